@@ -1,0 +1,31 @@
+"""The one exception that users see, and the helpers that word it."""
+
+import difflib
+import numbers
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """A problem that the caller can mend: a bad model, feed, option or file."""
+
+
+def listed(names: Iterable[object], most: int = 8) -> str:
+    """The first few names, quoted, and how many were left out."""
+    names = list(names)
+    shown = ", ".join(repr(name) for name in names[:most])
+    return shown + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> Error:
+    """The error for a name that is not among `known`, with the nearest one or else the choices."""
+    known = list(known)
+    nearest = difflib.get_close_matches(str(name), known, n=1)
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The choices are {listed(known) or 'none'}."
+    return Error(f"There is no {kind} named {name!r}. {hint}")
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    """`value` as an int, if it is a whole number no smaller than `least`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise Error(f"{name} must be a whole number, at least {least}, not {value!r}.")
+    return int(value)

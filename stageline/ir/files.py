@@ -1,0 +1,43 @@
+"""Writing files so that a reader sees the old content or the new, never a part."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from stageline.ir.errors import Error
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def atomic(path: PathLike) -> Iterator[Path]:
+    """Yields a scratch path to make a file or folder at. It takes the name `path` once it is whole and on disk.
+
+    A file replaces an existing file. A folder replaces only an empty folder.
+    """
+    path = Path(os.path.abspath(path))
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield scratch
+        for written in [*scratch.rglob("*"), scratch]:
+            _flush(written)
+        os.replace(scratch, path)
+        _flush(path.parent)
+    except OSError as error:
+        raise Error(f"Cannot write {path}: {error.strerror or error}.") from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        with suppress(OSError):
+            scratch.unlink()
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
