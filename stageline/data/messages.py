@@ -9,10 +9,12 @@ from functools import cache
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from stageline.data.binary import damaged, varint
 from stageline.ir.files import PathLike
+
+_DEEPEST_SEARCH = 8
 
 # Each field is "number name type", and a star marks a repeated one.
 _SCHEMA = {
@@ -39,8 +41,10 @@ _SCHEMA = {
     # Graphs
     "SavedModel": "2 meta_graphs MetaGraph*",
     "MetaGraph": "2 graph GraphDef",
-    "GraphDef": "1 nodes Node*",
-    "Node": "1 name bytes, 2 op bytes, 5 attributes AttributeEntry*",
+    "GraphDef": "1 nodes Node*, 2 library Library",
+    "Library": "1 functions Function*",
+    "Function": "3 nodes Node*",
+    "Node": "1 name bytes, 2 op bytes, 3 inputs bytes*, 5 attributes AttributeEntry*",
     "AttributeEntry": "1 name bytes, 2 value Attribute",
     "Attribute": "8 tensor Tensor",
     "Tensor": (
@@ -51,15 +55,14 @@ _SCHEMA = {
 }
 
 
-def parse(kind: str, data: bytes, path: PathLike, offset: int = 0) -> Any:
-    """The message of this `kind` in `data`, which came from `offset` in the file `path`."""
+def parse(kind: str | type[Message], data: bytes, path: PathLike, offset: int = 0) -> Any:
+    """The message in `data`, which came from `offset` in the file `path`. `kind` is a name above, or any class."""
+    message = _classes()[kind] if isinstance(kind, str) else kind
     try:
-        return _classes()[kind].FromString(data)
+        return message.FromString(data)
     except DecodeError:
-        offset += _first_bad_field(kind, data)
-        raise damaged(
-            path, offset, f"this is not a whole {kind} message: truncated, corrupt or another format."
-        ) from None
+        cause = f"this is not a whole {message.DESCRIPTOR.name} message: truncated, corrupt or another format."
+        raise damaged(path, offset + _first_bad_field(message.DESCRIPTOR, data), cause) from None
 
 
 def text(name: bytes) -> str:
@@ -85,9 +88,9 @@ def _classes() -> dict[str, Any]:
     return {kind: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"tf.{kind}")) for kind in _SCHEMA}
 
 
-def _first_bad_field(kind: str, data: bytes) -> int:
+def _first_bad_field(descriptor: Any, data: bytes, depth: int = 0) -> int:
     """Where parsing breaks down. The library does not say, so we hand it the fields one at a time."""
-    message = _classes()[kind]
+    message = message_factory.GetMessageClass(descriptor)
     start = 0
     with suppress(ValueError):
         while start < len(data):
@@ -100,9 +103,9 @@ def _first_bad_field(kind: str, data: bytes) -> int:
             try:
                 message.FromString(data[start:end])
             except DecodeError:
-                field = message.DESCRIPTOR.fields_by_number.get(tag >> 3)
-                if field and field.message_type and tag & 7 == 2:
-                    return body + _first_bad_field(field.message_type.name, data[body:end])
+                field = descriptor.fields_by_number.get(tag >> 3)
+                if field and field.message_type and tag & 7 == 2 and depth < _DEEPEST_SEARCH:
+                    return body + _first_bad_field(field.message_type, data[body:end], depth + 1)
                 break
             start = end
     return start
