@@ -1,0 +1,111 @@
+"""Converts to and from the names, layouts and folders of transformers."""
+
+import json
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from stageline.ir.errors import Error, listed
+from stageline.ir.files import PathLike, atomic
+from stageline.models.bert.config import Config
+from stageline.models.bert.config_file import transformers_settings
+from stageline.models.bert.data.vocabulary import Vocabulary
+from stageline.models.bert.weights.names import Meaning, recognise
+from stageline.models.bert.weights.parts import heads_among, present_shapes
+
+_RENAMES = {
+    r"layer_(\d+)": r"layer/\1",
+    r"_embeddings$": "_embeddings/weight",
+    r"(kernel|gamma|output_weights)$": "weight",
+    r"(beta|output_bias)$": "bias",
+    r"^cls/squad": "qa_outputs",
+    r"/": ".",
+}
+# The first class whose heads are all there is the one to name.
+_ARCHITECTURES = {
+    "BertForQuestionAnswering": {"squad"},
+    "BertForPreTraining": {"mlm", "nsp"},
+    "BertForMaskedLM": {"mlm"},
+    "BertForNextSentencePrediction": {"nsp"},
+    "BertModel": set(),
+}
+
+
+def to_huggingface(weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Our weights, or their gradients, as transformers' models with heads name them. Tied copies are left out."""
+    tensors = {}
+    for name, values in weights.items():
+        if recognise(name) != Meaning(name):
+            raise Error(f"{name!r} is not the name of one of BERT's weights.")
+        theirs = name
+        for pattern, replacement in _RENAMES.items():
+            theirs = re.sub(pattern, replacement, theirs)
+        tensors[theirs] = np.ascontiguousarray(np.transpose(values) if name.endswith("/kernel") else values)
+    return tensors
+
+
+def from_huggingface(tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Those arrays of a transformers state dict that are BERT's weights, under our names and in our layouts."""
+    weights: dict[str, np.ndarray] = {}
+    for theirs, tensor in tensors.items():
+        if meaning := recognise(theirs):
+            values = np.asarray(tensor)
+            values = np.array(values.T if meaning.transposed else values, order="C")
+            if not np.array_equal(weights.setdefault(meaning.name, values), values, equal_nan=True):
+                raise Error(
+                    f"{theirs!r} differs from another copy of {meaning.name}. Untied weights are not supported."
+                )
+    return weights
+
+
+def save_huggingface(
+    folder: PathLike,
+    config: Config,
+    weights: Mapping[str, np.ndarray],
+    vocabulary: PathLike | None = None,
+    lower_case: bool | None = None,
+) -> None:
+    """Writes a new folder that transformers loads. `vocabulary` is a vocab.txt or a tokenizer.json.
+
+    Without `lower_case`, the vocabulary tells whether text is lower-cased.
+    """
+    shapes = present_shapes(config, weights)
+    if surplus := [name for name in weights if name not in shapes]:
+        raise Error(f"The config has no place for {listed(surplus)}.")
+    for name, shape in shapes.items():
+        if np.shape(weights[name]) != shape:
+            raise Error(
+                f"{name} has the shape {list(np.shape(weights[name]))}, but the config calls for {list(shape)}."
+            )
+    architecture = next(name for name, heads in _ARCHITECTURES.items() if heads <= heads_among(shapes))
+    tensors = to_huggingface({name: np.asarray(weights[name], np.float32) for name in shapes})
+    if architecture == "BertModel":
+        tensors = {name.removeprefix("bert."): values for name, values in tensors.items()}
+    settings = {"architectures": [architecture], **transformers_settings(config)}
+    with atomic(folder) as scratch:
+        if Path(folder).is_file() or any(Path(folder).glob("*")):
+            raise Error(f"{folder} already exists and is not an empty folder. Remove it, or choose another name.")
+        scratch.mkdir()
+        _write_json(scratch / "config.json", settings)
+        if vocabulary is not None:
+            _write_tokenizer(scratch, Vocabulary.load(vocabulary, lower_case), config)
+        try:
+            safetensors.numpy.save_file(tensors, scratch / "model.safetensors", metadata={"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise Error(f"Cannot write {folder}: {error}.") from error
+        shutil.copymode(scratch / "config.json", scratch / "model.safetensors")  # the library makes its file private
+
+
+def _write_tokenizer(folder: Path, vocabulary: Vocabulary, config: Config) -> None:
+    vocabulary.save(folder / "vocab.txt")
+    settings = {"do_lower_case": vocabulary.lower_case, "model_max_length": config.max_positions}
+    _write_json(folder / "tokenizer_config.json", {"tokenizer_class": "BertTokenizer", **settings})
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")

@@ -1,0 +1,129 @@
+"""Loads a BERT from any source, and checks it against its config."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from stageline.data.jsonfile import read_json_object
+from stageline.ir.errors import Error, listed
+from stageline.ir.files import PathLike
+from stageline.models.bert.config import Config, Shape
+from stageline.models.bert.config_file import read_config
+from stageline.models.bert.weights.matching import Candidate, match, read_weight
+from stageline.models.bert.weights.names import WORD_EMBEDDINGS, is_training_state
+from stageline.models.bert.weights.parts import heads_among, present_shapes
+from stageline.models.bert.weights.sources import Source, open_source
+
+Found = dict[str, list[Candidate]]
+
+_FIRST_LAYER = "bert/encoder/layer_0"
+# Config fields that one axis of one weight tells.
+_SIZES = {
+    "vocab_size": (WORD_EMBEDDINGS, 0),
+    "hidden_size": (WORD_EMBEDDINGS, -1),
+    "max_positions": ("bert/embeddings/position_embeddings", 0),
+    "type_vocab_size": ("bert/embeddings/token_type_embeddings", 0),
+    "intermediate_size": (f"{_FIRST_LAYER}/intermediate/dense/bias", 0),
+}
+# These have BERT's names and shapes under their own prefix, but number their positions differently.
+_LOOKALIKE = re.compile(r"(roberta|camembert|mpnet)[./]")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A BERT as it was read."""
+
+    config: Config
+    weights: dict[str, np.ndarray] = field(repr=False)  # float32, named and shaped as in `weight_shapes`
+    unused: tuple[str, ...]  # the source's other tensors, apart from optimizer slots and counters
+    heads: frozenset[str]
+    vocabulary: Path | None
+    lower_case: bool | None
+
+
+def load(source: PathLike, config: Config | PathLike | None = None) -> Pretrained:
+    """Reads TensorFlow, safetensors or Stageline weights from a file, a folder or a Hugging Face hub name.
+
+    `config`, a Config or a JSON file, takes the place of the one in or beside the weights.
+    """
+    origin = open_source(source)
+    tensors = origin.tensors
+    found = match(tensors)
+    if not found:
+        raise Error(f"{tensors.path} holds none of BERT's weights. Its tensors are {listed(tensors, 4) or 'none'}.")
+    config = config if isinstance(config, Config) else _config(origin, found, config)
+    for candidate in found.get(WORD_EMBEDDINGS, []):
+        if family := _LOOKALIKE.match(candidate.key):
+            raise Error(f"{tensors.path} holds a {family[1]} model. Only BERT is supported.")
+    try:
+        shapes = present_shapes(config, found.keys())
+        for name, shape in shapes.items():
+            for candidate in found[name]:
+                _check_shape(name, candidate, shape, config.heads)
+    except Error as error:
+        raise Error(f"{tensors.path}: {error}") from None
+    used = {candidate.key for name in shapes for candidate in found[name]}
+    spare = [key for key, tensor in tensors.stored.items() if tensor.is_weight and key not in used]
+    return Pretrained(
+        config=config,
+        weights={name: read_weight(name, found[name]).reshape(shape) for name, shape in shapes.items()},
+        unused=tuple(sorted(key for key in spare if not is_training_state(key))),
+        heads=heads_among(shapes),
+        vocabulary=origin.beside("vocab.txt", "tokenizer.json"),
+        lower_case=_lower_case(origin.beside("tokenizer_config.json")),
+    )
+
+
+def _config(origin: Source, found: Found, path: PathLike | None) -> Config:
+    if path is None and origin.config:
+        return origin.config
+    names = [candidate.name for group in found.values() for candidate in group]
+    from_transformers = any(re.search(r"layer(\.|_\._)\d", name) for name in names)
+    files = ["bert_config.json", "config.json", "*bert_config*.json"]
+    if from_transformers:
+        files.insert(0, "config.json")
+    sizes = _sizes(found)
+    if path := path or origin.beside(*files):
+        return read_config(path, from_transformers=from_transformers, sizes=sizes)
+    if "heads" not in sizes:
+        raise Error(
+            f"There is no bert_config.json or config.json beside {origin.tensors.path}, and the shapes of the weights "
+            "do not tell the number of attention heads. Put the file there, or pass a config."
+        )
+    try:
+        return Config(**sizes, activation="gelu_tanh")
+    except Error as error:
+        raise Error(f"{origin.tensors.path}: {error}") from None
+
+
+def _sizes(found: Found) -> dict[str, int]:
+    """What the shapes tell of the config."""
+    shapes = {name: group[0].stored_shape for name, group in found.items()}
+    sizes = {size: shapes[name][axis] for size, (name, axis) in _SIZES.items() if shapes.get(name)}
+    if layers := [int(number[1]) for name in found if (number := re.search(r"/layer_(\d+)/", name))]:
+        sizes["layers"] = max(layers) + 1
+    if len(query := shapes.get(f"{_FIRST_LAYER}/attention/self/query/kernel", ())) == 3:
+        sizes["heads"] = query[1]
+    return sizes
+
+
+def _check_shape(name: str, candidate: Candidate, shape: Shape, heads: int) -> None:
+    allowed = [shape[::-1] if candidate.transposed else shape]
+    # Keras keeps an axis for the attention heads.
+    if "/attention/self/" in name and not candidate.transposed:
+        allowed.append((*shape[:-1], heads, shape[-1] // heads))
+    if name.endswith("/attention/output/dense/kernel") and not candidate.transposed:
+        allowed.append((heads, shape[0] // heads, shape[1]))
+    if candidate.stored_shape not in allowed:
+        expected = allowed[-1] if len(allowed[-1]) == len(candidate.stored_shape) else allowed[0]
+        label = name if candidate.key == name else f"{name} (stored as {candidate.key!r})"
+        raise Error(f"{label} has the shape {list(candidate.stored_shape)}, but the config calls for {list(expected)}.")
+
+
+def _lower_case(path: Path | None) -> bool | None:
+    value = read_json_object(path).get("do_lower_case") if path else None
+    if value is not None and str(value).lower() not in ("true", "false", "1", "0"):
+        raise Error(f"{path}: do_lower_case must be true or false, not {value!r}.")
+    return None if value is None else str(value).lower() in ("true", "1")

@@ -1,0 +1,122 @@
+"""Works out what kind of weights a path or hub name stands for, and opens them."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from stageline.data import tensorflow
+from stageline.data.binary import read_span
+from stageline.data.jsonfile import read_json_object
+from stageline.data.safetensors import read_safetensors
+from stageline.data.tensors import Tensors
+from stageline.ir.errors import Error, listed
+from stageline.ir.files import PathLike
+from stageline.models.bert.config import Config
+from stageline.models.bert.weights import hub
+from stageline.models.bert.weights.onnx_file import read_onnx
+
+_PICKLES = (".bin", ".pt", ".pth", ".pkl")
+
+
+@dataclass(frozen=True)
+class Source:
+    tensors: Tensors
+    config: Config | None = None  # our own files carry theirs
+
+    def beside(self, *patterns: str) -> Path | None:
+        """The first of these files that lies with the weights."""
+        for folder in _home(self.tensors.path.parent):
+            for pattern in patterns:
+                files = _files(folder, pattern)
+                if len(files) == 1:
+                    return files[0]
+        return None
+
+
+def open_source(source: PathLike) -> Source:
+    name = os.path.expanduser(source)
+    try:
+        path = _weights_file(Path(os.path.abspath(name)))
+        if path is None and not os.path.lexists(name) and hub.could_name_a_model(name):
+            path = _weights_file(hub.download(name))
+    except OSError as error:
+        raise Error(f"Cannot read {source}: {error.strerror or error}.") from error
+    if path is None:
+        raise Error(f"There are no TensorFlow, safetensors or Stageline weights at {source}.")
+    return _open(path)
+
+
+def _open(path: Path) -> Source:
+    if path.suffix == ".onnx":
+        tensors, text = read_onnx(path)
+        return Source(tensors, None if text is None else _our_config(path, text))
+    if path.name.endswith((".safetensors", ".safetensors.index.json")):
+        manifest = path.with_name("checkpoint.json")
+        ours = path.name == "weights.safetensors" and manifest.is_file()
+        extra = read_json_object(manifest).get("extra") if ours else None
+        text = extra.get("bert_config") if isinstance(extra, dict) else None
+        return Source(read_safetensors(path), None if text is None else _our_config(manifest, text))
+    if path.suffix in _PICKLES or (path.suffix == ".ckpt" and read_span(path, 0, 2, "a model") == b"PK"):
+        raise Error(
+            f"{path} is a pickle, which can run code when it is opened, so Stageline does not read it. If you trust "
+            "it, load the model in transformers and call save_pretrained to get safetensors."
+        )
+    return Source(tensorflow.read_tensors(path))
+
+
+def _our_config(path: Path, text: str) -> Config:
+    try:
+        return Config.from_json(text)
+    except Error as error:
+        raise Error(f"{path}: {error}") from None
+
+
+def _weights_file(path: Path) -> Path | None:
+    """The file to start reading from."""
+    if shard := re.fullmatch(r"(.*)-\d+-of-\d+\.safetensors", path.name):
+        index = path.with_name(f"{shard[1]}.safetensors.index.json")
+        if index.is_file():
+            return index
+    if path.is_file() and path.name in ("checkpoint.json", "config.json", "bert_config.json"):
+        path = path.parent
+    if not path.is_dir():
+        return tensorflow.find_model(path)
+    if (path / "checkpoint.json").is_file():
+        return path / "weights.safetensors"
+    saved = [*path.glob("checkpoints/step-*/checkpoint.json"), *path.glob("step-*/checkpoint.json")]
+    if steps := {int(step[1]): file for file in saved if (step := re.fullmatch(r"step-(\d+)", file.parent.name))}:
+        return steps[max(steps)].with_name("weights.safetensors")
+    return (
+        _only(path, "model.safetensors", "*.safetensors.index.json", "*.safetensors")
+        or tensorflow.find_model(path)
+        or _only(path, "model.onnx", "*.onnx", "pytorch_model*00001-of-*.bin", "pytorch_model.bin", "tf_model.h5")
+    )
+
+
+def _only(folder: Path, *patterns: str) -> Path | None:
+    """The file that matches the first pattern to match at all."""
+    for pattern in patterns:
+        match _files(folder, pattern):
+            case [file]:
+                return file
+            case [_, *_] as files:
+                raise Error(f"{folder} holds several models: {listed(file.name for file in files)}. Name one of them.")
+    return None
+
+
+def _files(folder: Path, pattern: str) -> list[Path]:
+    return sorted(path for path in folder.glob(pattern) if path.is_file() and not path.name.startswith("."))
+
+
+def _home(folder: Path) -> list[Path]:
+    """The folder of the weights, and those around it that belong to the same model."""
+    folders = [folder]
+    if folder.name == "variables":
+        folders.append(folder := folder.parent)
+    folders.append(folder / "assets")
+    if re.fullmatch(r"(step-)?\d+|saved_model", folder.name):  # one of a series, or an export
+        folders.append(folder.parent)
+        if folder.parent.name in ("checkpoints", "saved_model"):
+            folders.append(folder.parent.parent)
+    return folders
