@@ -1,0 +1,1 @@
+"""Making graphs: the `Builder` that users call, on the `Emitter` that the compiler calls too."""

@@ -1,0 +1,6 @@
+"""The graph that every layer shares: its types, our own operators, annotations, printing and errors."""
+
+import os
+
+# ONNX Runtime reads this once, as it loads, and otherwise sends telemetry.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

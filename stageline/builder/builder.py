@@ -1,0 +1,160 @@
+"""The public builder."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+
+from stageline.builder import definitions, writer
+from stageline.builder.emitter import Emitter, as_array
+from stageline.builder.tensor import Tensor
+from stageline.ir import protos
+from stageline.ir.dtypes import as_dtype, is_float
+from stageline.ir.errors import Error, whole_number
+from stageline.ir.graph import Graph, Place, Role, Shape, Value
+from stageline.ir.operators import ATTENTION
+
+DEFAULT_OPSET = 23
+NEWEST_OPSET = 28  # that ONNX Runtime runs
+
+
+class Builder(Emitter):
+    """Writes an ONNX model, checking types and shapes at each call."""
+
+    def __init__(self, opset: int = DEFAULT_OPSET) -> None:
+        if whole_number("opset", opset, least=7) > min(NEWEST_OPSET, onnx.defs.onnx_opset_version()):
+            raise Error(f"Opset {opset} is newer than onnx and ONNX Runtime both support.")
+        super().__init__(Graph(opset))
+        self._prefix = ""
+        self._nested = 0
+        self._weights: dict[str, np.ndarray] = {}
+        self._visible: dict[str, Value] = {}
+
+    def input(self, name: str, dtype: Any, shape: Sequence[int | str | None]) -> Tensor:
+        """A tensor that is fed at run time. A size may be a name, to be fixed by the feeds."""
+        return self.declare(self._scoped(name), as_dtype(dtype), _shape(name, shape), Role.FEED)
+
+    def weight(self, name: str, initial: Any) -> Tensor:
+        """A trainable parameter. To tie weights, use the returned tensor in several places."""
+        array = as_array(initial).copy()
+        if not is_float(array.dtype):
+            raise Error(f"The weight {name!r} is {array.dtype}, but only floats can be trained. Use `constant`.")
+        weight = self.declare(self._scoped(name), array.dtype, array.shape, Role.WEIGHT)
+        self._weights[weight.name] = array
+        return weight
+
+    def constant(self, content: Any, dtype: Any = None) -> Tensor:
+        """A fixed tensor. Python floats become float32 unless `dtype` says otherwise."""
+        return super().constant(as_array(content, dtype).copy())
+
+    @contextmanager
+    def scope(self, name: str) -> Iterator[None]:
+        """Names made inside start with `name/`."""
+        outer, self._prefix = self._prefix, self._scoped(name) + "/"
+        try:
+            yield
+        finally:
+            self._prefix = outer
+
+    @contextmanager
+    def place(self, stage: int | None = None, device: int | None = None) -> Iterator[None]:
+        """Nodes made inside belong to this pipeline stage and device. What is left out is inherited."""
+        given = {"stage": stage, "device": device}
+        changes: Any = {key: whole_number(key, number, least=0) for key, number in given.items() if number is not None}
+        if any(number >= 2**31 - 1 for number in changes.values()):
+            raise Error(f"{changes} is too large for ONNX to store.")
+        with self.at(replace(self.current_place, **changes), self._origin):
+            yield
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        heads: int,
+        bias: Tensor | None = None,
+        segments: Tensor | None = None,
+        causal: bool = False,
+        scale: float | None = None,
+        dropout: float = 0.0,
+        name: str | None = None,
+    ) -> Tensor:
+        """Multi-head attention over [batch, length, heads * size] tensors: dropout(softmax(scale q k' + bias)) v.
+
+        `bias` broadcasts to [batch, heads, queries, keys]. With `segments`, integers shaped [batch, length], a
+        position sees only those with its own number, which is how sequences are packed. With `causal` it sees no
+        later position. `scale` defaults to size ** -0.5. A query that sees nothing gives zeros.
+        """
+        if self.graph.opset < 18:
+            raise Error("Attention needs Builder(opset=18) or later.")
+        if not 0 <= dropout < 1:
+            raise Error(f"dropout must be at least 0 and below 1, not {dropout!r}.")
+        attrs: dict[str, Any] = {"heads": whole_number("heads", heads), "causal": int(causal), "ratio": float(dropout)}
+        if scale is not None:
+            attrs["scale"] = float(scale)
+        if self._nested:  # a subgraph is kept as a finished message, in standard operators only
+            return definitions.attention(query, key, value, bias, segments, **attrs)
+        return self.call(ATTENTION, query, key, value, bias, segments, name=name, **attrs)
+
+    def subgraph(self, body: Callable[..., Any], inputs: Sequence[tuple[Any, Sequence[Any]]] = ()) -> onnx.GraphProto:
+        """A branch or body for If, Loop and Scan: what `body` makes of tensors with these (dtype, shape) pairs.
+
+        `body` returns a tensor or several, and may use any tensor made before.
+        """
+        outer, self.graph.nodes = self.graph.nodes, []
+        self._nested += 1
+        try:
+            with self.at(Place(), self._origin):
+                formals = [Value(self.graph.fresh_name("body"), as_dtype(t), _shape("body", s)) for t, s in inputs]
+                results = body(*map(self.tensor, formals))
+                outputs = [self.op.Identity(x).value for x in ([results] if isinstance(results, Tensor) else results)]
+            return writer.write_graph(self.graph, formals, {value.name: value for value in outputs}, nested=True)
+        finally:
+            self.graph.nodes = outer
+            self._nested -= 1
+
+    def model(self, outputs: Mapping[str, Tensor] | Sequence[Tensor] | Tensor) -> onnx.ModelProto:
+        """The model so far, with these outputs. A dict gives them names."""
+        if not isinstance(outputs, Mapping):
+            tensors = outputs if isinstance(outputs, Sequence) else [outputs]
+            outputs = {getattr(tensor, "name", "?"): tensor for tensor in tensors}
+        if not outputs:
+            raise Error("A model needs at least one output.")
+        for name, tensor in outputs.items():
+            if not isinstance(tensor, Tensor) or tensor.builder is not self:
+                raise Error(f"The output {name!r} must be a tensor of this builder, not {tensor!r}.")
+            if not isinstance(name, str) or not name or (name != tensor.name and name in self.graph.names):
+                raise Error(f"An output needs a name that no other tensor has, not {name!r}.")
+        return writer.write_model(self.graph, self._weights, {name: x.value for name, x in outputs.items()})
+
+    def tensor(self, value: Value) -> Tensor:
+        self._visible[value.name] = value
+        return super().tensor(value)
+
+    def call(self, op: str, *inputs: Any, name: str | None = None, outputs: int | None = None, **attrs: Any) -> Any:
+        bodies = [item for item in attrs.values() if isinstance(item, onnx.GraphProto)]
+        wanted = [free for body in bodies for free in protos.free_names(body)]
+        if missing := [free for free in wanted if free not in self._visible]:
+            raise Error(f"A subgraph of {op} reads {missing[0]!r}, which this builder has not made.")
+        captured = {free: self._visible[free] for free in wanted}
+        results = self.emit(op, inputs, attrs, count=outputs, name=name, captured=captured)
+        return results[0] if len(results) == 1 else results
+
+    def _label(self, op: str, name: str | None) -> str:
+        return self._claim(self._scoped(name)) if name else self.graph.fresh_name(self._scoped(op.rpartition(".")[2]))
+
+    def _scoped(self, name: str) -> str:
+        if not isinstance(name, str) or not name:
+            raise Error(f"A name must be a non-empty string, not {name!r}.")
+        return self._prefix + name
+
+
+def _shape(name: str, sizes: Sequence[Any]) -> Shape:
+    if isinstance(sizes, str) or not isinstance(sizes, Sequence):
+        raise Error(f"The shape of {name!r} must be a list of sizes, not {sizes!r}.")
+    label = f"Each size of {name!r} that is not a name"
+    return tuple(size if size is None or isinstance(size, str) else whole_number(label, size, 0) for size in sizes)

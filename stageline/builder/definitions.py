@@ -1,0 +1,224 @@
+"""What composite operators compute, in simpler standard ones.
+
+A backend that has no kernel for an operator runs its definition. Files carry the definitions of our own operators
+as functions, so attention's holds for symbolic shapes too.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from stageline.builder.tensor import Tensor
+from stageline.ir.dtypes import INT32, INT64, UINT32
+from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, CROSS_ENTROPY, DROP, PUT, RANDOM_BITS, TAKE, TAP
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+
+class Rules(dict[str, Callable[..., Any]]):
+    """A table from operator to rule. Calling it gives a decorator that adds a row."""
+
+    def __call__(self, *ops: str) -> Callable[[Rule], Rule]:
+        def register(rule: Rule) -> Rule:
+            self.update(dict.fromkeys(ops, rule))
+            return rule
+
+        return register
+
+
+definition = DEFINITIONS = Rules()
+
+
+@definition("Softmax")
+def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    powers = x.op.Exp(x - x.max(axis, keepdims=True))
+    return powers * (1 / powers.sum(axis, keepdims=True))
+
+
+@definition("LogSoftmax")
+def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    shifted = x - x.max(axis, keepdims=True)
+    return shifted - x.op.Log(x.op.Exp(shifted).sum(axis, keepdims=True))
+
+
+def mean_from(x: Tensor, axis: int) -> Tensor:
+    """The mean over `axis` and every axis after it."""
+    return x.sum(range(axis % x.ndim, x.ndim), keepdims=True) / math.prod(x.shape[axis:])
+
+
+@definition("LayerNormalization")
+def layer_norm(
+    x: Tensor, gain: Tensor, shift: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, **_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    mean = mean_from(x, axis)
+    centred = x - mean
+    scale = 1 / x.op.Sqrt(mean_from(centred * centred, axis) + epsilon)
+    y = centred * scale * gain
+    return y if shift is None else y + shift, mean.astype("float32"), scale.astype("float32")
+
+
+GELU_SLOPE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+def gelu_gate(x: Tensor, approximate: str) -> Tensor:
+    """The share of x that GELU lets through."""
+    if approximate == "tanh":
+        return x.op.Sigmoid(x * (2 * GELU_SLOPE + 2 * GELU_SLOPE * GELU_CUBIC * (x * x)))
+    return 0.5 + 0.5 * x.op.Erf(x * math.sqrt(0.5))
+
+
+@definition("Gelu")
+def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    return x * gelu_gate(x, approximate)
+
+
+@definition("LeakyRelu")
+def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return x.op.Where(x < 0, x * alpha, x)
+
+
+@definition("Clip")
+def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    raised = x if low is None else x.op.Max(x, low.reshape([]))
+    return raised if high is None else x.op.Min(raised, high.reshape([]))
+
+
+@definition("ArgMax")
+def arg_max(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+    size = x.shape[axis]
+    numbers = x.builder.constant(np.arange(size, dtype=INT32).reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim)))
+    candidates = x.op.Where(x < x.max(axis, keepdims=True), -1 if select_last_index else size, numbers)
+    return (candidates.max if select_last_index else candidates.min)(axis, keepdims=bool(keepdims)).astype(INT64)
+
+
+@definition(TAP)
+def tap(x: Tensor, *, of: str) -> Tensor:
+    return x
+
+
+@definition(CROSS_ENTROPY)
+def cross_entropy(logits: Tensor, labels: Tensor, *, ignore: int | None) -> tuple[Tensor, Tensor, Tensor]:
+    top = logits.max(-1, keepdims=True)
+    log_total = logits.op.Log(logits.op.Exp(logits - top).sum(-1, keepdims=True))
+    rows = logits.reshape(labels.value.size, logits.shape[-1], 1)
+    picked = logits.builder.call(TAKE, rows, heeded(labels, ignore).reshape(rows.shape[0], 1), wrap=0)
+    loss = log_total - (picked.reshape(top.shape) - top)
+    return loss if ignore is None else logits.op.Where(labels[..., None] == ignore, 0, loss), top, log_total
+
+
+def heeded(labels: Tensor, ignore: int | None) -> Tensor:
+    """The labels, with class 0 standing in for the ignored ones."""
+    return labels if ignore is None else labels.op.Where(labels == ignore, 0, labels)
+
+
+@definition(TAKE)
+def take(x: Tensor, indices: Tensor, *, wrap: int) -> Tensor:
+    if not wrap:  # ONNX always wraps, so move negative indices beyond its reach
+        indices = x.op.Where(indices < 0, indices - x.shape[1], indices)
+    if x.shape[0] == 1:
+        return x.op.Gather(x, indices.reshape(indices.value.size), axis=1)
+    return x.op.GatherElements(x, x.op.Expand(indices[..., None], [*indices.shape, x.shape[2]]), axis=1)
+
+
+@definition(PUT)
+def put(updates: Tensor, indices: Tensor, *, size: int) -> Tensor:
+    op, (batch, _, width) = updates.op, updates.shape
+    zeros = op.Expand(updates.builder.constant(0, updates.dtype), [batch, size, width])
+    return op.ScatterElements(zeros, op.Expand(indices[..., None], updates.shape), updates, axis=1, reduction="add")
+
+
+def scramble(bits: Tensor, salt: Tensor) -> Tensor:
+    """Two rounds of xor-shift and multiply. `random_bits` in the native backend's prelude.h is the same hash."""
+    bits = (bits ^ bits.op.BitShift(bits, 16, direction="RIGHT")) * 0x21F0AAAD ^ salt
+    bits = (bits ^ bits.op.BitShift(bits, 15, direction="RIGHT")) * 0x735A2D97
+    return bits ^ bits.op.BitShift(bits, 15, direction="RIGHT")
+
+
+@definition(RANDOM_BITS)
+def random_bits(key: Tensor, *, shape: tuple[int, ...], stream: int) -> Tensor:
+    start, salt = scramble(key[0] + stream, key[1]), scramble(key[1] + stream, key[0])
+    numbers = key.op.Range(*(key.builder.constant(end, INT64) for end in (0, math.prod(shape), 1)))
+    return scramble(numbers.astype(UINT32).reshape(shape) + start, salt)
+
+
+def drop_threshold(ratio: float) -> int:
+    """An element is kept if its random bits are at least this."""
+    return min(round(ratio * 2**32), 2**32 - 1)
+
+
+def kept(key: Tensor, shape: tuple[int, ...], ratio: float, stream: int) -> Tensor:
+    return key.builder.call(RANDOM_BITS, key, shape=shape, stream=stream) >= drop_threshold(ratio)
+
+
+@definition(DROP)
+def drop(x: Tensor, key: Tensor, *, ratio: float, stream: int) -> Tensor:
+    return x.op.Where(kept(key, x.shape, ratio, stream), x * (1 / (1 - ratio)), 0)
+
+
+class AttentionParts:
+    """The intermediate tensors that attention and its gradients share, each [batch, heads, length, ...]."""
+
+    def __init__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None = None,
+        segments: Tensor | None = None,
+        key: Tensor | None = None,
+        *,
+        heads: int,
+        causal: int = 0,
+        scale: float | None = None,
+        ratio: float = 0.0,
+        stream: int = 0,
+    ) -> None:
+        op = q.op
+        self.heads, self.key, self.dropout = heads, key, {"ratio": ratio, "stream": stream}
+        self.scale = attention_scale(q.shape[2], heads, scale)
+        self.q, self.k, self.v = map(self.split, (q, k, v))
+        scores = self.q @ self.k.swapaxes(2, 3) * self.scale
+        if bias is not None:
+            scores = scores + bias
+        if segments is not None:
+            scores = op.Where(segments[:, None, :, None] == segments[:, None, None, :], scores, -math.inf)
+        if causal:
+            zero, one = q.builder.constant(0), q.builder.constant(1)
+            rows, columns = (op.Range(zero, op.Shape(x)[1], one) for x in (q, k))
+            scores = op.Where(rows[:, None] >= columns, scores, -math.inf)
+        self.weights = op.Softmax(scores)
+        if bias is not None:  # only a bias can hide every key from a query
+            self.weights = op.Where(scores.max(-1, keepdims=True) == -math.inf, 0, self.weights)
+
+    def split(self, x: Tensor) -> Tensor:
+        return x.reshape(0, 0, self.heads, x.shape[2] // self.heads).swapaxes(1, 2)
+
+    def join(self, x: Tensor) -> Tensor:
+        return x.swapaxes(1, 2).reshape(0, 0, self.heads * x.shape[3])
+
+    def drop(self, x: Tensor) -> Tensor:
+        return x if self.key is None else x.builder.call(DROP, x, self.key, **self.dropout)
+
+    def score_gradient(self, dy: Tensor) -> Tensor:
+        d_weights = self.drop(self.split(dy) @ self.v.swapaxes(2, 3))
+        return self.weights * (d_weights - (d_weights * self.weights).sum(-1, keepdims=True))
+
+
+def attention_scale(width: int, heads: int, scale: float | None) -> float:
+    return max(width // heads, 1) ** -0.5 if scale is None else scale
+
+
+@definition(ATTENTION)
+def attention(*inputs: Any, **attrs: Any) -> Tensor:
+    parts = AttentionParts(*inputs, **attrs)
+    return parts.join(parts.drop(parts.weights) @ parts.v)
+
+
+@definition(ATTENTION_GRAD)
+def attention_grad(dy: Tensor, *inputs: Any, **attrs: Any) -> tuple[Tensor, ...]:
+    parts = AttentionParts(*inputs, **attrs)
+    d_scores = parts.score_gradient(dy) * parts.scale
+    dv = parts.drop(parts.weights).swapaxes(2, 3) @ parts.split(dy)
+    return tuple(map(parts.join, (d_scores @ parts.k, d_scores.swapaxes(2, 3) @ parts.q, dv)))

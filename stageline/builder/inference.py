@@ -1,0 +1,135 @@
+"""The types of a node's outputs: ONNX's own inference, remembered, with the checks that it leaves out."""
+
+import math
+import re
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from stageline.ir import protos
+from stageline.ir.errors import Error
+from stageline.ir.graph import Node, Value
+from stageline.ir.operators import SIGNATURES, agree, stretches
+
+_known: dict[Hashable, list[Value]] = {}
+_MOST_KNOWN = 50_000
+
+
+def infer(node: Node, count: int, opset: int) -> list[Value]:
+    """`count` nameless values with the types of the node's outputs."""
+    if node.op in SIGNATURES:
+        return [Value("", dtype, shape) for dtype, shape in SIGNATURES[node.op](*node.inputs, **node.attrs)]
+    inputs = tuple(value and (value.dtype, value.shape, value.opaque, frozen(_data(value))) for value in node.inputs)
+    key = (node.op, opset, count, inputs, node.captured, tuple((k, frozen(v)) for k, v in node.attrs.items()))
+    outputs = _known.get(key)
+    if outputs is None:
+        checked = node.op in _CHECKS and not any(value.opaque for value in node.operands)
+        if checked and len(node.operands) > 1:
+            _CHECKS[node.op](*node.operands, **node.attrs)
+        outputs = _ask_onnx(node, count, opset)
+        if len(_known) > _MOST_KNOWN:
+            _known.clear()
+        _known[key] = outputs
+    return [Value("", value.dtype, value.shape, opaque=value.opaque) for value in outputs]
+
+
+def _data(value: Value) -> np.ndarray | None:
+    """A constant's content, if it is small enough to be a shape, a list of axes or a scale."""
+    most = 4096 if value.dtype.kind == "i" else 16
+    return value.const if value.const is not None and value.const.ndim <= 1 and value.size <= most else None
+
+
+def frozen(item: Any) -> Hashable:
+    """An attribute or an array as a dictionary key."""
+    if isinstance(item, np.ndarray):
+        return item.dtype, item.shape, item.tobytes()
+    if isinstance(item, tuple | list):
+        return tuple(map(frozen, item))
+    return item.SerializeToString() if hasattr(item, "SerializeToString") else (type(item), item)
+
+
+def _ask_onnx(node: Node, count: int, opset: int) -> list[Value]:
+    outputs = tuple(Value("", np.dtype(object), ()) for _ in range(count))
+    names = {value: f"#{number}" for number, value in enumerate([*node.operands, *outputs])}
+    names.update(zip(node.operands[len(node.operands) - len(node.captured) :], node.captured, strict=True))
+    try:
+        proto = protos.node_proto(replace(node, outputs=outputs), opset, names.__getitem__)
+        graph = helper.make_graph([proto], "node", [], [onnx.ValueInfoProto(name=names[value]) for value in outputs])
+        for value in dict.fromkeys(node.operands):
+            if (data := _data(value)) is None:
+                graph.input.append(protos.value_info(names[value], value))
+            else:
+                graph.initializer.append(numpy_helper.from_array(data, names[value]))
+        model = protos.make_model(graph, opset)
+        if not any(protos.subgraphs(proto)):  # on its own, the checker cannot resolve captured names
+            context = onnx.checker.C.CheckerContext()
+            context.ir_version, context.opset_imports = model.ir_version, {"": opset}
+            onnx.checker.check_node(proto, context)
+        inferred = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, TypeError, ValueError) as error:
+        types = ", ".join(value.type for value in node.operands)
+        raise Error(f"cannot be applied to ({types}). {_reason(error)}") from None
+    return [protos.typed_value("", output.type) for output in inferred.graph.output]
+
+
+def _reason(error: Exception) -> str:
+    """ONNX's message without its layers of prefixes."""
+    text = re.sub(r"\[\w+Error\] |Inference error\(s\): |\(op_type:.*?\): ", "", str(error))
+    return text.split("==> Context")[0].strip()
+
+
+def _check_matmul(a: Value, b: Value, **_: Any) -> None:
+    if a.shape and b.shape and not agree(a.shape[-1:], b.shape[-2:][:1]):
+        raise Error(f"cannot multiply {a.type} by {b.type}. The inner sizes differ; is the weight transposed?")
+
+
+def _check_gemm(a: Value, b: Value, c: Value | None = None, *, transA: int = 0, transB: int = 0, **_: Any) -> None:
+    left, right = (replace(x, shape=x.shape[::-1]) if flip else x for x, flip in ((a, transA), (b, transB)))
+    _check_matmul(left, right)
+    if c and not stretches(c.shape, (*left.shape[:1], *right.shape[-1:])):
+        raise Error(f"cannot add {c.type} to the product of {left.type} and {right.type}.")
+
+
+def _check_reshape(x: Value, shape: Value, *, allowzero: int = 0, **_: Any) -> None:
+    if shape.const is None or shape.const.ndim != 1 or not all(isinstance(size, int) for size in x.shape):
+        return
+    wanted = shape.const.tolist()
+    sizes = [x.shape[i] if size == 0 and not allowzero and i < len(x.shape) else size for i, size in enumerate(wanted)]
+    if -1 not in sizes and math.prod(sizes) != x.size:
+        raise Error(f"cannot reshape {x.type} to {wanted}. The numbers of elements differ.")
+
+
+def _check_norm(x: Value, *factors: Value, **_: Any) -> None:
+    for factor in factors:
+        if not stretches(factor.shape, x.shape):
+            raise Error(f"cannot scale or shift {x.type} by {factor.type}.")
+
+
+def _check_labels(scores: Value, labels: Value, weights: Value | None = None, **_: Any) -> None:
+    if len(scores.shape) < 2 or not agree(labels.shape, scores.shape[:1] + scores.shape[2:]):
+        raise Error(f"cannot score {scores.type} against labels {labels.type}. Classes go on axis 1 of the scores.")
+    if weights and not agree(weights.shape, scores.shape[1:2]):
+        raise Error(f"needs one weight for each class of {scores.type}, not {weights.type}.")
+
+
+def _check_gather_elements(x: Value, indices: Value, *, axis: int = 0, **_: Any) -> None:
+    pairs = [pair for i, pair in enumerate(zip(x.shape, indices.shape, strict=False)) if i != axis % len(x.shape)]
+    larger = any(isinstance(a, int) and isinstance(b, int) and b > a for a, b in pairs)
+    if larger or len(x.shape) != len(indices.shape):
+        raise Error(f"cannot index {x.type} by {indices.type}. Indices need its rank and, off the axis, no more sizes.")
+
+
+_CHECKS: dict[str, Callable[..., None]] = {
+    "MatMul": _check_matmul,
+    "Gemm": _check_gemm,
+    "Reshape": _check_reshape,
+    "LayerNormalization": _check_norm,
+    "RMSNormalization": _check_norm,
+    "SoftmaxCrossEntropyLoss": _check_labels,
+    "NegativeLogLikelihoodLoss": _check_labels,
+    "GatherElements": _check_gather_elements,
+}

@@ -1,0 +1,163 @@
+"""The in-memory graph: values, nodes in running order, and the walks that passes share."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from stageline.ir.dtypes import short_name
+
+# In the builder a size may be a name or None. After import every size is an int.
+Shape = tuple[Any, ...]
+
+
+class Role(enum.Enum):
+    """Where a value comes from."""
+
+    RESULT = "result"  # a node computes it
+    CONSTANT = "constant"
+    FEED = "feed"  # the host supplies it for each micro-batch
+    SETTING = "setting"  # the host supplies it for each update
+    WEIGHT = "weight"  # it stays on a device between runs
+    STATE = "state"  # likewise, and starts as zeros
+
+
+class Phase(enum.IntEnum):
+    """The parts of an update, in order. Forward and backward run for each micro-batch, the others once."""
+
+    BEGIN = 0
+    FORWARD = 1
+    BACKWARD = 2
+    REDUCE = 3
+    UPDATE = 4
+
+    @property
+    def repeats(self) -> bool:
+        return self in (Phase.FORWARD, Phase.BACKWARD)
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Value:
+    name: str
+    dtype: np.dtype
+    shape: Shape
+    role: Role = Role.RESULT
+    producer: Node | None = None
+    const: np.ndarray | None = None
+    opaque: bytes | None = None  # the TypeProto of a sequence, an optional or a tensor of unknown rank
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_variable(self) -> bool:
+        return self.role in (Role.WEIGHT, Role.STATE)
+
+    @property
+    def type(self) -> str:
+        sizes = "*" if self.opaque else ",".join("?" if size is None else str(size) for size in self.shape)
+        return f"{short_name(self.dtype)}[{sizes}]"
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.type}"
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    stage: int | None = None
+    device: int | None = None
+    phase: Phase = Phase.FORWARD
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Node:
+    op: str  # "Relu", or "domain.Name" outside the standard domain
+    inputs: tuple[Value | None, ...]  # None is an optional input that was left out
+    outputs: tuple[Value, ...]
+    attrs: dict[str, Any]
+    name: str  # of the user's node that this one is, or came from
+    place: Place
+    captured: tuple[str, ...] = ()  # what subgraphs call the last len(captured) inputs
+
+    @property
+    def operands(self) -> list[Value]:
+        return [value for value in self.inputs if value is not None]
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def stage(self) -> int:
+        assert self.place.stage is not None, "the graph has not been placed"
+        return self.place.stage
+
+    def __repr__(self) -> str:
+        return describe(self.name, self.op, self.place)
+
+
+def describe(name: str, op: str, place: Place) -> str:
+    """A node as error messages name it."""
+    return f"{name} ({op})" if place.stage is None else f"{name} ({op}, stage {place.stage})"
+
+
+@dataclass(eq=False)
+class Graph:
+    opset: int
+    nodes: list[Node] = field(default_factory=list)
+    inputs: dict[str, Value] = field(default_factory=dict)  # feeds, settings and variables
+    outputs: dict[str, Value] = field(default_factory=dict)
+    devices: list[int] = field(default_factory=list)  # of each stage, once placed
+    names: dict[str, int] = field(default_factory=dict)  # every name in use, and how often it was asked for
+
+    def fresh_name(self, wish: str) -> str:
+        name = wish
+        while name in self.names:
+            self.names[wish] += 1
+            name = f"{wish}_{self.names[wish]}"
+        self.names[name] = 0
+        return name
+
+    def inputs_with(self, role: Role) -> list[Value]:
+        return [value for value in self.inputs.values() if value.role is role]
+
+
+def readers(nodes: Iterable[Node]) -> dict[Value, list[Node]]:
+    """The nodes that read each value, once for each time they do."""
+    found: dict[Value, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for value in node.operands:
+            found[value].append(node)
+    return found
+
+
+def ancestors(values: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> set[Value]:
+    """`values` and all that they are computed from, not looking past those that `stop` picks."""
+    found, pending = set(), list(values)
+    while pending:
+        value = pending.pop()
+        if value not in found:
+            found.add(value)
+            if value.producer and not stop(value):
+                pending += value.producer.operands
+    return found
+
+
+def descendants(nodes: Iterable[Node], values: Iterable[Value]) -> set[Value]:
+    """`values` and all that `nodes` compute from them."""
+    found = set(values)
+    for node in nodes:
+        if not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found

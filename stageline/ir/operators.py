@@ -1,0 +1,131 @@
+"""Our own few operators, each as the function that checks its inputs and gives its outputs' types.
+
+What they compute is defined by standard operators in `stageline.builder.definitions`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stageline.ir.dtypes import UINT32, is_float
+from stageline.ir.errors import Error
+from stageline.ir.graph import Shape, Value
+
+DOMAIN = "stageline"
+VERSION = 1
+
+Types = list[tuple[np.dtype, Shape]]
+SIGNATURES: dict[str, Callable[..., Types]] = {}
+
+
+def operator(name: str) -> Callable[[Callable[..., Types]], str]:
+    """Registers a signature, and binds the operator's full name in its place."""
+
+    def register(signature: Callable[..., Types]) -> str:
+        SIGNATURES[f"{DOMAIN}.{name}"] = signature
+        return f"{DOMAIN}.{name}"
+
+    return register
+
+
+def agree(first: Shape, second: Shape) -> bool:
+    """Whether two shapes can be equal, once their named sizes are known."""
+    return len(first) == len(second) and all(
+        a == b or not (isinstance(a, int) and isinstance(b, int)) for a, b in zip(first, second, strict=True)
+    )
+
+
+def stretches(shape: Shape, to: Shape) -> bool:
+    """Whether `shape` can be broadcast to `to`."""
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(a == 1 or agree((a,), (b,)) for a, b in pairs)
+
+
+@operator("Attention")
+def ATTENTION(
+    q: Value,
+    k: Value,
+    v: Value,
+    bias: Value | None = None,
+    segments: Value | None = None,
+    key: Value | None = None,
+    *,
+    heads: int,
+    **_: Any,
+) -> Types:
+    """See `Builder.attention`. It drops out only once the compiler gives it a `key` and a `stream`."""
+    if not (is_float(q.dtype) and q.dtype == k.dtype == v.dtype):
+        raise Error("Queries, keys and values must have one float type.")
+    if any(len(x.shape) != 3 or not isinstance(x.shape[2], int) or x.shape[2] % heads for x in (q, k, v)):
+        raise Error(
+            f"Queries, keys and values must be [batch, length, width], with a fixed width that {heads} divides."
+        )
+    if not (agree(q.shape[::2], k.shape[::2]) and agree(k.shape[:2], v.shape[:2])):
+        raise Error("Keys must have the batch and width of the queries, and the batch and length of the values.")
+    scores = (q.shape[0], heads, q.shape[1], k.shape[1])
+    if bias and not (bias.dtype == q.dtype and stretches(bias.shape, scores)):
+        raise Error(f"The bias must have the queries' type and broadcast to the scores, {list(scores)}.")
+    if segments and not (segments.dtype.kind in "iu" and all(agree(segments.shape, x.shape[:2]) for x in (q, k))):
+        raise Error("Segments must be integers shaped [batch, length], and queries and keys equally long.")
+    return [(q.dtype, (*q.shape[:2], v.shape[2]))]
+
+
+@operator("AttentionGrad")
+def ATTENTION_GRAD(dy: Value, q: Value, k: Value, v: Value, *rest: Value | None, **_: Any) -> Types:
+    """The gradients of attention's queries, keys and values. It saves nothing but attention's inputs."""
+    return [(x.dtype, x.shape) for x in (q, k, v)]
+
+
+@operator("RandomBits")
+def RANDOM_BITS(key: Value, *, shape: Shape, stream: int) -> Types:
+    """A hash of (key, stream, element number): the same bits on any backend, layout or second evaluation."""
+    return [(UINT32, shape)]
+
+
+@operator("Drop")
+def DROP(x: Value, key: Value, *, ratio: float, stream: int) -> Types:
+    """Dropout by `RandomBits`."""
+    return [(x.dtype, x.shape)]
+
+
+@operator("CrossEntropy")
+def CROSS_ENTROPY(logits: Value, labels: Value, *, ignore: int | None) -> Types:
+    """The loss (0 where the label is `ignore`), largest logit and log-sum-exp less that, each with a last axis of 1."""
+    return [(logits.dtype, (*labels.shape, 1))] * 3
+
+
+@operator("Take")
+def TAKE(x: Value, indices: Value, *, wrap: int) -> Types:
+    """y[b, i] = x[b, indices[b, i]] for x of rank 3. With `wrap`, a negative index counts from the end."""
+    return [(x.dtype, (*indices.shape, x.shape[2]))]
+
+
+@operator("Put")
+def PUT(updates: Value, indices: Value, *, size: int) -> Types:
+    """The adjoint of `Take`: zeros, to which y[b, indices[b, i]] += updates[b, i]."""
+    return [(updates.dtype, (updates.shape[0], size, updates.shape[2]))]
+
+
+@operator("Tap")
+def TAP(x: Value, *, of: str) -> Types:
+    """An identity that simplifying leaves alone, so that the gradient at this very point can be fetched."""
+    return [(x.dtype, x.shape)]
+
+
+def _effect(target: Value, x: Value) -> Types:
+    assert (target.dtype, target.shape) == (x.dtype, x.shape), (target, x)
+    return []
+
+
+# The only nodes with effects. Assign overwrites a variable, after every earlier node has read it. Accumulate adds
+# to one, or to a view of one, which nothing reads in the same phase.
+ASSIGN = operator("Assign")(_effect)
+ACCUMULATE = operator("Accumulate")(_effect)
+EFFECTS = (ASSIGN, ACCUMULATE)
+
+# Standard operators that give another result each time they run.
+RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
+
+# Standard operators that only re-address their first input.
+VIEWS = ("Reshape", "Transpose", "Slice", "Expand")

@@ -1,0 +1,108 @@
+"""Translation between our values and nodes and ONNX's messages."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, helper, numpy_helper
+
+from stageline.ir.dtypes import as_dtype, onnx_type
+from stageline.ir.graph import Node, Value
+
+
+def full_name(node: onnx.NodeProto) -> str:
+    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+
+
+def type_proto(value: Value) -> onnx.TypeProto:
+    if value.opaque:
+        return onnx.TypeProto.FromString(value.opaque)
+    return helper.make_tensor_type_proto(onnx_type(value.dtype), value.shape)
+
+
+def value_info(name: str, value: Value) -> onnx.ValueInfoProto:
+    return helper.make_value_info(name, type_proto(value))
+
+
+def typed_value(name: str, proto: onnx.TypeProto) -> Value:
+    tensor = proto.tensor_type
+    dtype = as_dtype(tensor.elem_type) if tensor.elem_type else np.dtype(object)
+    if not tensor.HasField("shape"):
+        return Value(name, dtype, (), opaque=proto.SerializeToString())
+    return Value(name, dtype, tuple(_size(dim) for dim in tensor.shape.dim))
+
+
+def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value"):
+        return dim.dim_value if dim.dim_value >= 0 else None
+    # Shape inference numbers unknown sizes afresh in each call, so equal names there would not mean equal sizes.
+    return dim.dim_param if dim.dim_param and not dim.dim_param.startswith("unk__") else None
+
+
+def node_proto(node: Node, opset: int, name_of: Callable[[Value], str]) -> onnx.NodeProto:
+    domain, _, op_type = node.op.rpartition(".")
+    explicit = node.inputs[: len(node.inputs) - len(node.captured)]
+    inputs = [name_of(value) if value else "" for value in explicit]
+    proto = helper.make_node(op_type, inputs, [name_of(v) for v in node.outputs], node.name, domain=domain or None)
+    declared = {} if domain else onnx.defs.get_schema(op_type, opset).attributes
+    for name, value in node.attrs.items():
+        kind = AttributeProto.AttributeType.Value(declared[name].type.name) if name in declared else None
+        if isinstance(value, np.ndarray):
+            value = numpy_helper.from_array(value)
+        proto.attribute.append(helper.make_attribute(name, value, attr_type=kind))
+    return proto
+
+
+def attribute_value(attribute: AttributeProto) -> Any:
+    """An attribute as plain Python: text for bytes, tuples for lists, arrays for tensors."""
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, onnx.TensorProto):
+            return numpy_helper.to_array(item)
+        return item.decode(errors="replace") if isinstance(item, bytes) else item
+
+    value = helper.get_attribute_value(attribute)
+    return tuple(map(plain, value)) if isinstance(value, list) else plain(value)
+
+
+def real_attributes(node: onnx.NodeProto) -> list[AttributeProto]:
+    """The attributes less PopART's annotations and hints, whose names start with two underscores."""
+    return [attribute for attribute in node.attribute if not attribute.name.startswith("__")]
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def names_read(node: onnx.NodeProto) -> list[str]:
+    """The node's inputs, and what its subgraphs capture."""
+    return [name for name in node.input if name] + [name for body in subgraphs(node) for name in free_names(body)]
+
+
+def free_names(graph: onnx.GraphProto) -> list[str]:
+    """The names that a subgraph takes from the graphs around it."""
+    bound = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    bound.update(name for node in graph.node for name in node.output)
+    read = [name for node in graph.node for name in names_read(node)] + [value.name for value in graph.output]
+    return [name for name in dict.fromkeys(read) if name not in bound]
+
+
+def nodes_needed(nodes: Sequence[onnx.NodeProto], names: Iterable[str]) -> list[tuple[int, onnx.NodeProto]]:
+    """The nodes that the named tensors are computed by, each with its position in `nodes`."""
+    makers = {name: number for number, node in enumerate(nodes) for name in node.output}
+    found, pending = set(), list(names)
+    while pending:
+        number = makers.get(pending.pop())
+        if number is not None and number not in found:
+            found.add(number)
+            pending += names_read(nodes[number])
+    return [(number, nodes[number]) for number in sorted(found)]
+
+
+def make_model(graph: onnx.GraphProto, opset: int) -> onnx.ModelProto:
+    """A model of the oldest IR version that its opset allows, so that the most readers accept it."""
+    imports = [helper.make_opsetid("", opset)]
+    version = max(4, helper.find_min_ir_version_for(imports))
+    return helper.make_model(graph, opset_imports=imports, ir_version=version, producer_name="stageline")
