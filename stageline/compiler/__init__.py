@@ -1,0 +1,1 @@
+"""From an ONNX model to a `Plan`. `passes.PASSES` lists the way."""

@@ -1,0 +1,116 @@
+"""The reverse walk. It alone undoes broadcasts, sums fan-out, and places gradients in their node's stage."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from stageline.builder.tensor import Tensor
+from stageline.compiler.gradients import GRADIENTS
+from stageline.compiler.importer import LOSS
+from stageline.compiler.means import find_means
+from stageline.compiler.plan import GRADIENT, Plan, Request
+from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
+from stageline.compiler.simplify import SIMPLIFY, expand, full
+from stageline.ir.dtypes import is_float
+from stageline.ir.errors import Error, listed
+from stageline.ir.graph import Graph, Node, Phase, Place, Role, Value
+from stageline.ir.operators import ACCUMULATE
+
+SEED = "stageline/seed"  # the gradient that each micro-batch's loss starts with
+
+
+def accumulator_name(weight: str, device: int) -> str:
+    return f"stageline/gradient{device}/{weight}"
+
+
+def differentiate(plan: Plan, request: Request) -> None:
+    """Backward nodes add each trained weight's gradient to an accumulator on each device that uses the weight."""
+    if not request.optimizer:
+        return
+    graph = plan.graph
+    wanted = {name: graph.outputs[name] for name in request.outputs if name not in request.source.names}
+    for name, value in wanted.items():
+        if not is_float(value.dtype):
+            raise Error(f"{name.removeprefix(GRADIENT)!r} is {value.type}, and only floats have gradients.")
+    walk = _Walk(graph, [graph.inputs[name] for name in request.trainable], list(wanted.values()))
+    loss = graph.outputs.pop(LOSS)
+    if plan.counts:
+        walk.counted = {mean.division: mean.count.name for mean in find_means(graph, loss) or []}
+    walk.run(loss)
+
+    if walk.unsupported:
+        lines = [
+            f"  {op}: {listed(dict.fromkeys(names[::-1]), most=3)}" for op, names in sorted(walk.unsupported.items())
+        ]
+        advice = "Replace them, or leave the weights before them out of `trainable`."
+        raise Error(
+            "\n".join(["These operators lie between the weights and the loss, and have no gradient:", *lines, advice])
+        )
+    plan.trained = [name for name in request.trainable if graph.inputs[name] in walk.reached]
+    if not plan.trained and not wanted:
+        raise Error(f"The loss {request.loss!r} does not depend on any trainable weight.")
+    with walk.b.at(Place(0, phase=Phase.BACKWARD), "gradient"):
+        for name, value in wanted.items():
+            graph.outputs[name] = walk.totals.get(value, full(walk.b.tensor(value), 0)).value
+    drop_dead_nodes(graph)
+
+
+class _Walk:
+    def __init__(self, graph: Graph, trainable: Sequence[Value], wanted: Sequence[Value]) -> None:
+        self.graph, self.b = graph, Rewriter(graph, SIMPLIFY)
+        self.trainable, self.wanted = set(trainable), set(wanted)
+        self.totals: dict[Value, Tensor] = {}
+        self.reached: set[Value] = set()
+        self.counted: dict[Node, str] = {}
+        self.unsupported: dict[str, list[str]] = defaultdict(list)
+        self.active = self.trainable | self.wanted
+        for node in graph.nodes:
+            if not self.active.isdisjoint(node.inputs):
+                self.active.update(value for value in node.outputs if is_float(value.dtype))
+
+    def run(self, loss: Value) -> None:
+        forward = list(self.graph.nodes)
+        with self.b.at(Place(loss.producer.stage if loss.producer else 0, phase=Phase.BACKWARD), "loss"):
+            self.add(loss, self.b.declare(SEED, loss.dtype, (), Role.SETTING))
+        for node in reversed(forward):
+            if not self.totals.keys().isdisjoint(node.outputs) and not self.active.isdisjoint(node.inputs):
+                with self.b.at(replace(node.place, phase=Phase.BACKWARD), node.name):
+                    for value, gradient in zip(node.inputs, self.apply_rule(node), strict=False):
+                        if value is not None and gradient is not None:
+                            self.add(value, gradient)
+
+    def apply_rule(self, node: Node) -> Sequence[Tensor | None]:
+        inputs = [value and self.b.tensor(value) for value in node.inputs]
+        dys, ys = [self.totals.get(value) for value in node.outputs], list(map(self.b.tensor, node.outputs))
+        if node in self.counted:  # the host divides by the whole update's count instead
+            return [self.totals[node.output] * self.b.declare(self.counted[node], node.output.dtype, (), Role.SETTING)]
+        if node.op not in GRADIENTS:  # walk on, to list every such operator at once
+            self.unsupported[node.op].append(node.name)
+            return [full(self.b.tensor(value), 0) if value and value in self.active else None for value in node.inputs]
+        arguments = (dys, ys) if len(ys) > 1 else (dys[0], ys[0])
+        result = GRADIENTS[node.op](*arguments, *inputs, **node.attrs)
+        return [result] if result is None or isinstance(result, Tensor) else result
+
+    def add(self, value: Value, gradient: Tensor) -> None:
+        if value not in self.active:
+            return
+        gradient = _fit(gradient, value)
+        if value in self.trainable:
+            self.reached.add(value)
+            name = accumulator_name(value.name, self.graph.devices[self.b.current_place.stage or 0])
+            if name not in self.graph.inputs:
+                self.b.declare(name, value.dtype, value.shape, Role.STATE)
+            self.b.emit(ACCUMULATE, [self.b.tensor(self.graph.inputs[name]), gradient], {})
+        if value not in self.trainable or value in self.wanted:
+            self.totals[value] = self.totals[value] + gradient if value in self.totals else gradient
+
+
+def _fit(gradient: Tensor, value: Value) -> Tensor:
+    """Sums the gradient over the axes along which `value` was broadcast, and spreads it along those it lacks."""
+    extra = gradient.ndim - len(value.shape)
+    padded = (1,) * extra + value.shape
+    if extra >= 0:
+        axes = [axis for axis, size in enumerate(padded) if size == 1 and gradient.shape[axis] != 1]
+        gradient = gradient.sum(axes, keepdims=True)
+        gradient = gradient.reshape(gradient.shape[extra:])
+    return expand(gradient, value.shape)

@@ -1,0 +1,66 @@
+"""Lowering the graph for its backend, and cutting it into one program for each stage and phase."""
+
+from collections import defaultdict
+
+from stageline.builder.emitter import Emitter
+from stageline.compiler.plan import Plan, Program, Request
+from stageline.compiler.rewriting import clone, drop_dead_nodes, rewrite
+from stageline.ir.graph import Graph, Node, Place, Role, Value
+from stageline.ir.operators import VIEWS
+
+
+def lower(plan: Plan, request: Request) -> None:
+    """The backend can run every node."""
+    rewrite(plan.graph, *request.lowering.rules)
+
+
+def partition(plan: Plan, request: Request) -> None:
+    """Every node is in the program of its stage and phase, and programs know what they take and give."""
+    graph, b = plan.graph, Emitter(plan.graph)
+    for name, value in graph.outputs.items():
+        if value.role is not Role.RESULT:  # only a program has outputs to fetch
+            with b.at(Place(0), name):
+                graph.outputs[name] = b.op.Identity(b.tensor(value)).value
+    _repeat_views(graph)
+
+    groups: dict[Place, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        groups[node.place].append(node)
+    plan.programs = [
+        Program(nodes[0].stage, at.phase, graph.devices[nodes[0].stage], nodes) for at, nodes in groups.items()
+    ]
+    plan.programs.sort(key=lambda program: (program.phase, program.stage))
+
+    leaving = set(graph.outputs.values())
+    for program in plan.programs:
+        made = {value for node in program.nodes for value in node.outputs}
+        read = dict.fromkeys(value for node in program.nodes for value in node.operands)
+        program.inputs = [value for value in read if value not in made and value.const is None]
+        leaving.update(program.inputs)
+    for program in plan.programs:
+        program.outputs = [value for node in program.nodes for value in node.outputs if value in leaving]
+
+
+def _repeat_views(graph: Graph) -> None:
+    """A program takes a view again, rather than having it stashed or sent, if what it views is at hand anyway."""
+    nodes, graph.nodes = graph.nodes, []
+    clones: dict[Place, dict[Value, Value]] = defaultdict(dict)
+
+    def local(value: Value, place: Place) -> Value:
+        view = value.producer
+        if view and view.op in VIEWS and view.place != place and value not in clones[place] and _at_hand(value, place):
+            local(view.operands[0], place)
+            graph.nodes.append(clone(graph, view, clones[place], place=place))
+        return clones[place].get(value, value)
+
+    for node in nodes:
+        node.inputs = tuple(value and local(value, node.place) for value in node.inputs)
+        graph.nodes.append(node)
+    drop_dead_nodes(graph)
+
+
+def _at_hand(value: Value, place: Place) -> bool:
+    same_stage = value.producer is not None and value.producer.stage == place.stage
+    while value.producer and value.producer.op in VIEWS:
+        value = value.producer.operands[0]
+    return same_stage or value.producer is None

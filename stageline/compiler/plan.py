@@ -1,0 +1,201 @@
+"""What the compiler is asked for, and the plain data that it answers with."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from stageline.builder.definitions import Rules
+from stageline.compiler.views import View
+from stageline.ir.graph import Graph, Node, Phase, Shape, Value
+
+if TYPE_CHECKING:
+    from stageline.compiler.optimizers import Optimizer
+    from stageline.compiler.source import Source
+
+KEY = "stageline/key"  # the feed that random masks are drawn from
+NORM = "stageline/gradient_norm"  # the output of each update
+GRADIENT = "Gradient___"
+
+
+def grad(name: str) -> str:
+    """The name by which to fetch the gradient of the loss with respect to the tensor `name`."""
+    return GRADIENT + name
+
+
+class Kind(enum.Enum):
+    """How a backend runs a node."""
+
+    VIEW = "view"  # it does not: readers use other strides
+    LOOP = "loop"  # in a generated loop, with its neighbours
+    TEMPLATE = "template"  # in a kernel written for this operator
+    FOREIGN = "foreign"  # in ONNX Runtime
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """What a backend tells the compiler about itself."""
+
+    rules: Sequence[Rules]  # rewrites towards operators that it runs
+    kind: Callable[[Node], Kind]
+    reads: Callable[[Node, int, View], bool]  # whether a template can read an input through these strides
+    absorbs: Callable[[Node, Node], bool]  # whether a template can also do the one node that reads its result
+
+
+@dataclass(frozen=True)
+class Request:
+    source: Source
+    shapes: Mapping[str, Shape]  # of one micro-batch of each feed
+    outputs: Sequence[str]
+    lowering: Lowering
+    micro_batches: int = 1  # of an update, or of a whole run for inference
+    devices: int | None = None
+    schedule: str = "1f1b"
+    loss: str | None = None
+    optimizer: Optimizer | None = None
+    trainable: Sequence[str] = ()
+    reduction: str | None = None
+    recompute: bool = False
+    cuts: Mapping[str, int] | None = None  # an earlier plan's, to keep its placement
+
+
+@dataclass(eq=False)
+class Kernel:
+    """Nodes that run as one call."""
+
+    kind: Kind
+    nodes: list[Node]
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A value's bytes in its device's arena. A stashed value has a slot for each micro-batch in flight."""
+
+    offset: int
+    slots: int = 1
+    stride: int = 0
+
+    def start(self, micro: int) -> int:
+        return self.offset + micro % self.slots * self.stride
+
+
+@dataclass(eq=False, repr=False)
+class Program:
+    """One phase of one stage."""
+
+    stage: int
+    phase: Phase
+    device: int
+    nodes: list[Node]
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    kernels: list[Kernel] = field(default_factory=list)
+    views: dict[Value, View] = field(default_factory=dict)  # of the values that have no bytes of their own
+    extents: dict[Value, Extent] = field(default_factory=dict)
+    slots: int = 1
+
+    def view(self, value: Value) -> View:
+        return self.views.get(value) or View.of(value)
+
+    def __repr__(self) -> str:
+        return f"stage {self.stage} {self.phase.name.lower()}"
+
+
+@dataclass(frozen=True)
+class Load:
+    """Copies a feed or a setting from the host."""
+
+    program: Program
+    micro: int
+    value: Value
+
+
+@dataclass(frozen=True)
+class Recv:
+    program: Program
+    micro: int
+    value: Value
+    source: int
+
+
+@dataclass(frozen=True)
+class Run:
+    program: Program
+    micro: int
+
+
+@dataclass(frozen=True)
+class Send:
+    """Never waits for the receiver."""
+
+    program: Program
+    micro: int
+    value: Value
+    target: int
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Copies an output to the host."""
+
+    program: Program
+    micro: int
+    value: Value
+    name: str
+
+
+Instruction = Load | Recv | Run | Send | Fetch
+
+
+@dataclass(frozen=True)
+class Device:
+    """`instructions` make one update, or for inference one run."""
+
+    instructions: list[Instruction]
+    variables: list[Value]
+    stash_bytes: int = 0
+    scratch_bytes: int = 0
+
+    @property
+    def arena_bytes(self) -> int:
+        return self.stash_bytes + self.scratch_bytes
+
+
+@dataclass(frozen=True)
+class Count:
+    """What a mean in the loss divides by: max(count, floor) + offset. The prelude gives the count under `name`."""
+
+    name: str
+    floor: float = -float("inf")
+    offset: float = 0.0
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """Where some indices must lie. The prelude gives their least and greatest under `name` + "/min" and "/max"."""
+
+    name: str
+    low: int
+    high: int
+    node: str
+    feeds: tuple[str, ...]
+
+
+@dataclass(eq=False)
+class Plan:
+    """Each pass fills in or rewrites a part."""
+
+    graph: Graph
+    cuts: dict[str, int] = field(default_factory=dict)  # the stage of each of the user's nodes, if we chose it
+    reduction: str | None = None
+    trained: list[str] = field(default_factory=list)
+    groups: list[tuple[str, ...]] = field(default_factory=list)  # each set of the optimizer's globs that a weight has
+    prelude: Plan | None = None  # runs on the host before the devices start, from the feeds alone
+    counts: list[Count] = field(default_factory=list)
+    bounds: list[Bounds] = field(default_factory=list)
+    programs: list[Program] = field(default_factory=list)
+    devices: list[Device] = field(default_factory=list)

@@ -1,0 +1,54 @@
+"""The prelude: what the host needs to know about the feeds before any device starts."""
+
+from stageline.builder.definitions import heeded
+from stageline.compiler.importer import LOSS
+from stageline.compiler.means import beyond_feeds, find_means
+from stageline.compiler.plan import KEY, Bounds, Plan, Request
+from stageline.compiler.rewriting import Rewriter, clone, drop_dead_nodes
+from stageline.compiler.simplify import SIMPLIFY
+from stageline.ir.errors import Error
+from stageline.ir.graph import Graph, Place, Role, Value, ancestors, descendants, describe
+from stageline.ir.operators import CROSS_ENTROPY, TAKE
+
+
+def add_prelude(plan: Plan, request: Request) -> None:
+    """The prelude gives the counts of the loss's means, and the extremes of each index that follows from the feeds."""
+    graph = plan.graph
+    counted = _choose_reduction(plan, request) if request.optimizer else {}
+    unknown = beyond_feeds(graph) | descendants(graph.nodes, [graph.inputs[KEY]])
+    prelude = Graph(graph.opset, inputs=dict(graph.inputs), devices=[0], names=dict(graph.names))
+    clones: dict[Value, Value] = {}
+    prelude.nodes = [clone(prelude, node, clones, place=Place(0)) for node in graph.nodes if node.output not in unknown]
+    prelude.outputs = {name: clones.get(value, value) for name, value in counted.items()}
+
+    b = Rewriter(prelude, SIMPLIFY)
+    for node in graph.nodes:
+        if node.op in (TAKE, CROSS_ENTROPY) and node.operands[1] not in unknown and node.operands[1].size:
+            table, indices = node.operands
+            size = table.shape[1 if node.op == TAKE else -1]
+            feeds = tuple(sorted(value.name for value in ancestors([indices]) if value.role is Role.FEED))
+            name, low = f"stageline/bounds{len(plan.bounds)}", -size if node.attrs.get("wrap") else 0
+            where = describe(node.name, "a lookup" if node.op == TAKE else "a loss", node.place)
+            plan.bounds.append(Bounds(name, low, size, where, feeds))
+            with b.at(Place(0), node.name):
+                used = heeded(b.tensor(clones.get(indices, indices)), node.attrs.get("ignore"))
+                prelude.outputs.update({f"{name}/min": used.min().value, f"{name}/max": used.max().value})
+    drop_dead_nodes(prelude)
+    plan.prelude = Plan(prelude) if prelude.outputs else None
+
+
+def _choose_reduction(plan: Plan, request: Request) -> dict[str, Value]:
+    """Settles how micro-batches combine. Returns what must be counted for it."""
+    loss = plan.graph.outputs[LOSS]
+    if loss.size != 1 or loss.dtype.kind != "f":
+        raise Error(f"The loss {request.loss!r} is {loss.type}, but must be a float scalar. Take its mean.")
+    means = find_means(plan.graph, loss)
+    if request.reduction == "weighted" and means is None:
+        raise Error(
+            f"reduction='weighted' needs a loss that is a sum of means whose counts follow from the feeds, "
+            f"and {request.loss!r} is not. Use 'mean' or 'sum'."
+        )
+    plan.reduction = request.reduction or ("mean" if means is None else "weighted")
+    weighted = means if means and plan.reduction == "weighted" else []
+    plan.counts = [mean.count for mean in weighted]
+    return {mean.count.name: mean.counted for mean in weighted}

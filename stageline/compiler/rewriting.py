@@ -1,0 +1,152 @@
+"""What graph passes are made of: rewriting by rules, folding constants, merging equal nodes, dropping dead ones."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from onnx import helper
+from onnx.reference import ReferenceEvaluator
+
+from stageline.builder.definitions import DEFINITIONS, Rules
+from stageline.builder.emitter import Emitter
+from stageline.builder.inference import frozen
+from stageline.builder.tensor import Tensor
+from stageline.ir import protos
+from stageline.ir.errors import Error
+from stageline.ir.graph import Graph, Node, Role, Value
+from stageline.ir.operators import EFFECTS, RANDOM, SIGNATURES
+
+_SMALL = 4096  # a fold may make this many elements out of fewer
+
+
+class Rewriter(Emitter):
+    """An emitter that folds each new node if it can, and otherwise offers it to the rules.
+
+    A rule takes the node's first output (for its type), its inputs and its attributes. It returns what replaces
+    the outputs, or None to decline. The nodes that it makes are offered to the rules in turn.
+    """
+
+    def __init__(self, graph: Graph, *tables: Rules) -> None:
+        super().__init__(graph)
+        self._tables = tables
+
+    def _append(self, node: Node) -> Sequence[Value]:
+        if arrays := _fold(node, self.graph.opset):
+            pairs = zip(node.outputs, arrays, strict=True)
+            return [Value(value.name, array.dtype, array.shape, Role.CONSTANT, const=array) for value, array in pairs]
+        for value in node.outputs:
+            if value.opaque or not all(isinstance(size, int) for size in value.shape):
+                raise Error(f"{node}: the shape of its result, {value.type}, does not follow from the feeds' shapes.")
+        rules = [table[node.op] for table in self._tables if node.op in table]
+        arguments = [value and self.tensor(value) for value in (*(node.outputs[:1] or [None]), *node.inputs)]
+        for rule in rules:
+            first_new = len(self.graph.nodes)
+            with self.at(node.place, node.name):
+                results = rule(*arguments, **node.attrs)
+            if results is not None:
+                return self._adopt(node, [results] if isinstance(results, Tensor) else results, first_new)
+        return super()._append(node)
+
+    def _adopt(self, node: Node, results: Sequence[Tensor], first_new: int) -> list[Value]:
+        """Checks a rule's results, and hands the old names on to those that it made."""
+        new = self.graph.nodes[first_new:]
+        values = [result.value for result in results[: len(node.outputs)]]
+        for old, value in zip(node.outputs, values, strict=True):
+            assert (old.dtype, old.shape) == (value.dtype, value.shape), f"{node} gave {old}, and its rewrite {value}"
+            if value.producer in new:
+                value.name = old.name
+        return values
+
+
+def defined(*ops: str) -> Rules:
+    """Rules that replace these operators by their definitions."""
+    return Rules({op: lambda _, *inputs, op=op, **attrs: DEFINITIONS[op](*inputs, **attrs) for op in ops})
+
+
+def rewrite(graph: Graph, *tables: Rules) -> None:
+    """No rule applies to any node, no two nodes of one place are equal, and every node is needed."""
+    rewriter, replaced = Rewriter(graph, *tables), dict[Value, Value]()
+    nodes, graph.nodes = graph.nodes, []
+    for node in nodes:
+        _redirect(node, replaced)
+        replaced.update(zip(node.outputs, rewriter._append(node), strict=True))
+    graph.outputs = {name: replaced.get(value, value) for name, value in graph.outputs.items()}
+    merge_equal_nodes(graph)
+    drop_dead_nodes(graph)
+
+
+def merge_equal_nodes(graph: Graph) -> None:
+    """No two nodes of one stage and phase compute the same thing."""
+    seen: dict[Hashable, Node] = {}
+    replaced: dict[Value, Value] = {}
+    nodes, graph.nodes = graph.nodes, []
+    for node in nodes:
+        _redirect(node, replaced)
+        inputs = tuple(frozen(x.const) if x and x.const is not None and x.size <= 16 else x for x in node.inputs)
+        key = (node.op, node.place, inputs, len(node.outputs), frozen(sorted(node.attrs.items())))
+        twin = seen.setdefault(key, node) if is_pure(node) else node
+        if twin is node:
+            graph.nodes.append(node)
+        replaced.update(zip(node.outputs, twin.outputs, strict=True))
+    graph.outputs = {name: replaced.get(value, value) for name, value in graph.outputs.items()}
+
+
+def drop_dead_nodes(graph: Graph) -> None:
+    """Every remaining node contributes to an output or an effect."""
+    needed, kept = set(graph.outputs.values()), []
+    for node in reversed(graph.nodes):
+        if node.op in EFFECTS or not needed.isdisjoint(node.outputs):
+            needed.update(node.operands)
+            kept.append(node)
+    graph.nodes = kept[::-1]
+
+
+def is_pure(node: Node) -> bool:
+    """Whether running the node twice is the same as running it once."""
+    bodies = [body for body in node.attrs.values() if hasattr(body, "node")]
+    return node.op not in EFFECTS and node.op not in RANDOM and not any(map(_draws_numbers, bodies))
+
+
+def _draws_numbers(body: Any) -> bool:
+    return any(node.op_type in RANDOM or any(map(_draws_numbers, protos.subgraphs(node))) for node in body.node)
+
+
+def clone(graph: Graph, node: Node, clones: dict[Value, Value], **changes: Any) -> Node:
+    """A copy of `node` that reads the clones made so far. Its outputs join them."""
+    copy = replace(node, **changes)
+    _redirect(copy, clones)
+    copy.outputs = tuple(replace(value, name=graph.fresh_name(value.name), producer=copy) for value in node.outputs)
+    clones.update(zip(node.outputs, copy.outputs, strict=True))
+    return copy
+
+
+def _redirect(node: Node, replaced: dict[Value, Value]) -> None:
+    node.inputs = tuple(value and replaced.get(value, value) for value in node.inputs)
+
+
+def _fold(node: Node, opset: int) -> list[np.ndarray] | None:
+    """The node's results, if they are known already and cheaper to keep than to compute."""
+    operands = node.operands
+    if node.op == "Shape":
+        return [np.array(operands[0].shape[node.attrs.get("start") : node.attrs.get("end")], np.int64)]
+    if node.op == "Size":
+        return [np.array(operands[0].size, np.int64)]
+    if node.op == "Constant" and "value" in node.attrs:
+        return [node.attrs["value"]]
+    if any(value.const is None for value in operands) or node.op in SIGNATURES or node.captured or not is_pure(node):
+        return None
+    most = max(_SMALL, sum(value.size for value in operands))
+    if any(x.opaque or (all(isinstance(size, int) for size in x.shape) and x.size > most) for x in node.outputs):
+        return None
+    names = {value: str(number) for number, value in enumerate([*operands, *node.outputs])}
+    inputs, outputs = ([protos.value_info(names[x], x) for x in side] for side in (set(operands), node.outputs))
+    graph = helper.make_graph([protos.node_proto(node, opset, names.__getitem__)], "fold", inputs, outputs)
+    try:
+        with np.errstate(all="ignore"):
+            results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, {names[x]: x.const for x in operands})
+        pairs = list(zip(results, node.outputs, strict=True))
+        known = all(isinstance(size, int) for value in node.outputs for size in value.shape)
+        return [np.asarray(a, value.dtype).reshape(value.shape if known else np.shape(a)) for a, value in pairs]
+    except Exception:  # the reference lacks some cases; the backend will run the node, or say what is wrong with it
+        return None

@@ -1,0 +1,187 @@
+"""A model as the user gave it, read once: its weights set apart, its nodes sorted and in one opset."""
+
+import heapq
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper, helper, inliner, numpy_helper, version_converter
+
+from stageline.ir import annotations, protos
+from stageline.ir.dtypes import is_float, onnx_type
+from stageline.ir.errors import Error
+from stageline.ir.files import PathLike
+from stageline.ir.graph import Value
+from stageline.ir.operators import DOMAIN
+
+OLDEST_WORKING_OPSET = 23
+
+# Float inputs that configure an operator, and so are never parameters.
+_SETTINGS = {
+    "Resize": (1, 2),
+    "Upsample": (1,),
+    "BatchNormalization": (3, 4),
+    "OneHot": (1, 2),
+    "Dropout": (1,),
+    "SoftmaxCrossEntropyLoss": (2,),
+    "NegativeLogLikelihoodLoss": (2,),
+}
+
+
+class Source:
+    def __init__(self, model: onnx.ModelProto | PathLike) -> None:
+        folder = ""
+        if isinstance(model, str | os.PathLike):
+            folder, model = str(Path(model).parent), _read(model)
+        if not isinstance(model, onnx.ModelProto) or not model.graph.output:
+            raise Error("The model must be an onnx.ModelProto that has outputs, or the path of one.")
+        _check_format(model)
+
+        # The user's own graph, less the initializers, which export writes back.
+        self.skeleton = _without(model, "graph")
+        self.skeleton.graph.CopyFrom(_without(model.graph, "initializer"))
+        self.headers = [_header(tensor) for tensor in model.graph.initializer]
+        try:
+            external_data_helper.load_external_data_for_model(self.skeleton, folder)
+            arrays = {tensor.name: numpy_helper.to_array(tensor, folder) for tensor in model.graph.initializer}
+        except (OSError, ValueError, TypeError, onnx.checker.ValidationError) as error:
+            raise Error(f"Cannot read the model's initializers: {error}") from None
+
+        names = _parameter_names(model, arrays)
+        self.weights = {name: Value(name, arrays[name].dtype, arrays[name].shape) for name in names}
+        self.initial = {name: arrays[name] for name in names}  # until a session takes them
+        self.constants = {name: array for name, array in arrays.items() if name not in self.weights}
+        graph = model.graph
+        self.feeds = {x.name: protos.typed_value(x.name, x.type) for x in graph.input if x.name not in arrays}
+        self.outputs = [output.name for output in graph.output]
+        self.declared_types = {
+            **{
+                x.name: protos.typed_value(x.name, x.type).dtype
+                for x in (*graph.value_info, *graph.input, *graph.output)
+            },
+            **{name: array.dtype for name, array in arrays.items()},
+        }
+
+        # Read first, and kept by output name, because the version converter drops annotations.
+        self.places = {name: annotations.read_place(node) for node in graph.node for name in node.output if name}
+        self.opset, self.nodes = self._normalise(arrays)
+        self.names = {
+            *self.feeds,
+            *self.weights,
+            *self.constants,
+            *(x for node in self.nodes for x in node.output if x),
+        }
+
+    def _normalise(self, arrays: dict[str, np.ndarray]) -> tuple[int, list[onnx.NodeProto]]:
+        model = _without(self.skeleton)
+        versions = [entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
+        if not versions:
+            raise Error("The model does not say which ONNX opset it uses.")
+        if versions[0] > onnx.defs.onnx_opset_version():
+            raise Error(f"The model uses opset {versions[0]}, which is newer than the installed onnx package.")
+        nodes = _in_running_order(model.graph.node, {*self.feeds, *arrays})
+        foreign = [(function.domain, function.name) for function in model.functions if function.domain != DOMAIN]
+        if not foreign and versions[0] >= OLDEST_WORKING_OPSET:
+            return versions[0], nodes
+
+        model.graph.CopyFrom(onnx.GraphProto(node=nodes, **_fields(model.graph, "node")))
+        declared = {x.name for x in model.graph.input}
+        for name, array in arrays.items():  # ONNX's tools copy the whole model, so show them only small arrays
+            if name in self.constants and array.size <= 1024:
+                model.graph.initializer.append(numpy_helper.from_array(array, name))
+            elif name not in declared:
+                model.graph.input.append(helper.make_tensor_value_info(name, onnx_type(array.dtype), array.shape))
+        for node in model.graph.node:
+            node.CopyFrom(onnx.NodeProto(attribute=protos.real_attributes(node), **_fields(node, "attribute")))
+        model.ir_version = max(model.ir_version, 4)
+        try:
+            if foreign:
+                model = inliner.inline_selected_functions(model, foreign)
+            if versions[0] < OLDEST_WORKING_OPSET:
+                model = version_converter.convert_version(model, OLDEST_WORKING_OPSET)
+        except (RuntimeError, ValueError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+            raise Error(f"Cannot bring the model from opset {versions[0]} to {OLDEST_WORKING_OPSET}: {error}") from None
+        self.constants.update((x.name, numpy_helper.to_array(x)) for x in model.graph.initializer)
+        return max(versions[0], OLDEST_WORKING_OPSET), list(model.graph.node)
+
+
+def _read(path: PathLike) -> onnx.ModelProto:
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise Error(f"Cannot read {path}: {error.strerror}.") from None
+    except DecodeError:
+        raise Error(f"{path} is not an ONNX model, or is cut short.") from None
+    if not model.graph.output:
+        raise Error(f"{path} is not an ONNX model with outputs.")
+    return model
+
+
+def _check_format(model: onnx.ModelProto) -> None:
+    key, version = annotations.FORMAT
+    for entry in model.metadata_props:
+        if entry.key == key and entry.value != version:
+            raise Error(f"The model is in Stageline's format {entry.value}, and this release reads {version}. Upgrade.")
+
+
+def _fields(message: Any, *left_out: str) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields() if field.name not in left_out}
+
+
+def _without(message: Any, *left_out: str) -> Any:
+    return type(message)(**_fields(message, *left_out))
+
+
+def _header(tensor: onnx.TensorProto) -> onnx.TensorProto:
+    """What an initializer says about itself, apart from its content."""
+    return onnx.TensorProto(
+        name=tensor.name, doc_string=tensor.doc_string or None, metadata_props=tensor.metadata_props
+    )
+
+
+def _parameter_names(model: onnx.ModelProto, arrays: dict[str, np.ndarray]) -> list[str]:
+    """Those made by `Builder.weight`, and other float initializers that are neither scalars nor settings."""
+    settings = {
+        name for node in model.graph.node for i, name in enumerate(node.input) if i in _SETTINGS.get(node.op_type, ())
+    }
+    return [
+        tensor.name
+        for tensor in model.graph.initializer
+        if is_float(arrays[tensor.name].dtype)
+        and (
+            any((entry.key, entry.value) == annotations.WEIGHT for entry in tensor.metadata_props)
+            or (tensor.dims and tensor.name not in settings)
+        )
+    ]
+
+
+def _in_running_order(nodes: Sequence[onnx.NodeProto], given: set[str]) -> list[onnx.NodeProto]:
+    """The nodes in their own order, but for those that must wait for a later one."""
+    made = set(given)
+    for name in (name for node in nodes for name in node.output if name):
+        if name in made:
+            raise Error(f"The model defines the tensor {name!r} twice.")
+        made.add(name)
+    missing = [set(protos.names_read(node)) - given for node in nodes]
+    waiting = defaultdict(list)
+    for number, names in enumerate(missing):
+        for name in names:
+            if name not in made:
+                raise Error(f"{nodes[number].name or nodes[number].op_type} reads {name!r}, which nothing provides.")
+            waiting[name].append(number)
+    ready, ordered = [number for number, names in enumerate(missing) if not names], []
+    while ready:
+        ordered.append(nodes[heapq.heappop(ready)])
+        for name in ordered[-1].output:
+            for number in waiting.pop(name, ()):
+                missing[number].remove(name)
+                if not missing[number]:
+                    heapq.heappush(ready, number)
+    if waiting:
+        raise Error(f"The model has a cycle, which {next(iter(waiting))!r} is on or behind.")
+    return ordered
