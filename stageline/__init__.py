@@ -1,5 +1,36 @@
 """Stageline compiles an ONNX model into a pipeline over devices, then trains or serves it."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from stageline.ir.errors import Error
 
-__all__ = ["Error"]
+if TYPE_CHECKING:
+    from stageline import data, optim
+    from stageline.builder.builder import Builder
+    from stageline.builder.tensor import Tensor
+    from stageline.compiler.plan import grad
+    from stageline.runtime.session import Session
+
+__all__ = ["Builder", "Error", "Session", "Tensor", "data", "grad", "optim"]
+__version__ = "0.1.0"
+
+# Loaded on first use, so that the command line starts without waiting for ONNX and NumPy.
+_HOMES = {
+    "Builder": "builder.builder",
+    "Tensor": "builder.tensor",
+    "Session": "runtime.session",
+    "grad": "compiler.plan",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"stageline.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"stageline.{name}")
+    raise AttributeError(f"module 'stageline' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

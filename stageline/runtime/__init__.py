@@ -1,0 +1,1 @@
+"""Running plans: the session, its workers, and what goes in and out."""

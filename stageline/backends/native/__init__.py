@@ -1,0 +1,1 @@
+"""The native backend: generated C, and BLAS."""

@@ -1,0 +1,120 @@
+"""Binding a program's kernels to their buffers, as tables that a team of threads runs in one C call."""
+
+import ctypes
+import itertools
+import os
+import struct
+import weakref
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from stageline.backends.base import Backend, Storage, aligned
+from stageline.backends.native import blas
+from stageline.backends.native.calls import Call
+from stageline.backends.native.loops import loop_calls
+from stageline.backends.native.lowering import LOWERING
+from stageline.backends.native.templates import TEMPLATES
+from stageline.backends.native.toolchain import c_file, find_toolchain
+from stageline.backends.onnxruntime import OnnxRuntimeBackend
+from stageline.compiler.plan import Kernel, Kind, Program
+from stageline.compiler.views import View
+from stageline.ir.errors import Error
+from stageline.ir.operators import TAKE
+
+_POINTER, _INT = ctypes.c_void_p, ctypes.c_int64
+
+
+class NativeBackend(Backend):
+    lowering = LOWERING
+    running = staticmethod(blas.single_threaded)
+
+    def __init__(self, opset: int, threads: int) -> None:
+        toolchain = find_toolchain()
+        assert toolchain
+        self._toolchain, self._fallback = toolchain, OnnxRuntimeBackend(opset, threads)
+        library, granted = toolchain.library(c_file("team.c")), _INT(threads)
+        self._team = ctypes.CFUNCTYPE(_POINTER, _POINTER)(("team_open", library))(ctypes.byref(granted))
+        if not self._team:
+            raise MemoryError
+        super().__init__(opset, granted.value)
+        self._run = ctypes.CFUNCTYPE(_INT, _POINTER, _POINTER, _INT, _POINTER, _INT, _POINTER)(("team_run", library))
+        self._disband = weakref.finalize(self, _disband, library, self._team, os.getpid())
+        self._disband.atexit = False
+        self._calls: weakref.WeakKeyDictionary[Kernel, list[Call]] = weakref.WeakKeyDictionary()
+        self._workspaces = np.empty((self.threads, 0), np.uint8)
+
+    def load(self, programs: Sequence[Program]) -> None:
+        self._fallback.load(programs)
+        fresh = {
+            kernel: self._calls_of(kernel, program)
+            for program in programs
+            for kernel in program.kernels
+            if kernel.kind is not Kind.FOREIGN and kernel not in self._calls
+        }
+        calls = [call for each in fresh.values() for call in each]
+        self._toolchain.load(call.source for call in calls)
+        self._calls.update(fresh)
+        needed = max((call.workspace_bytes for call in calls), default=0)
+        if needed > self._workspaces.shape[1]:
+            self._workspaces = aligned((self.threads, -(-needed // 64) * 64), np.dtype(np.uint8))
+
+    def _calls_of(self, kernel: Kernel, program: Program) -> list[Call]:
+        if not any(value.size for node in kernel.nodes for value in node.outputs or node.operands):
+            return []
+        if kernel.kind is Kind.LOOP:
+            return loop_calls(kernel, program, self.threads)
+        return [TEMPLATES[kernel.nodes[0].op].call(kernel, program, self.threads)]
+
+    def bind(self, program: Program, storage: Storage) -> Callable[[], None]:
+        steps = []
+        for foreign, kernels in itertools.groupby(program.kernels, lambda kernel: kernel.kind is Kind.FOREIGN):
+            if foreign:
+                steps += [self._fallback.bind_kernel(kernel, program, storage) for kernel in kernels]
+            elif calls := [(kernel, call) for kernel in kernels for call in self._calls[kernel]]:
+                steps.append(self._bind_calls(calls, storage))
+
+        def run() -> None:
+            for step in steps:
+                step()
+
+        return run
+
+    def _bind_calls(self, calls: list[tuple[Kernel, Call]], storage: Storage) -> Callable[[], None]:
+        arrays = []
+
+        def word(argument: int | float | View) -> int:
+            if isinstance(argument, View):
+                arrays.append(storage(argument.base))
+                assert argument.is_inside(arrays[-1].size), f"a view of {argument.base} reaches outside it"
+                return arrays[-1].ctypes.data + argument.offset * arrays[-1].itemsize
+            return struct.unpack("q", struct.pack("d", argument))[0] if isinstance(argument, float) else argument
+
+        words = [np.array([word(argument) for argument in call.arguments], np.int64) for _, call in calls]
+        functions = [getattr(self._toolchain.library(call.source), call.function) for _, call in calls]
+        rows = [
+            (ctypes.cast(function, _POINTER).value, arguments.ctypes.data, call.threads)
+            for function, arguments, (_, call) in zip(functions, words, calls, strict=True)
+        ]
+        table, bad_index = np.array(rows, np.int64), _INT()
+        start = (self._team, table.ctypes.data, len(table))
+
+        def run(_keep_alive: object = (arrays, words, table)) -> None:
+            spaces = self._workspaces
+            failed = self._run(*start, spaces.ctypes.data, spaces.shape[1], ctypes.byref(bad_index))
+            if failed >= 0:
+                node = calls[failed][0].nodes[0]
+                size = (node.operands[0] if node.op == TAKE else node.output).shape[1]
+                raise Error(
+                    f"{node.name} (stage {node.stage}): the index {bad_index.value} is out of range for {size} entries."
+                )
+
+        return run
+
+    def close(self) -> None:
+        self._disband()
+
+
+def _disband(library: ctypes.CDLL, team: int, process: int) -> None:
+    if os.getpid() == process:  # a forked child has no such threads to wait for
+        ctypes.CFUNCTYPE(None, _POINTER)(("team_close", library))(team)

@@ -1,0 +1,62 @@
+"""Each elementwise operator as a C expression. A new one is one row."""
+
+import numpy as np
+
+from stageline.ir.dtypes import BOOL, FLOAT32
+from stageline.ir.graph import Node
+
+# Keyed by operator: the kinds of input that it is for (NumPy's letters), and its expression. `{T}` is the first
+# input's C type, and `{f}` the suffix of its libm functions. Conditions use & and |, which do not branch.
+_EXPRESSIONS = {
+    "Identity": ("biuf", "{0}"),
+    "Cast": ("biuf", "{0}"),
+    "Add": ("iuf", "{0} + {1}"),
+    "Sub": ("iuf", "{0} - {1}"),
+    "Mul": ("iuf", "{0} * {1}"),
+    "Div": ("f", "{0} / {1}"),  # dividing integers can trap
+    "Neg": ("if", "-{0}"),
+    "Abs": ("iuf", "{0} <= 0 ? 0 - {0} : {0}"),
+    "Sign": ("iuf", "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}"),
+    "Relu": ("if", "{0} < 0 ? 0 : {0}"),
+    "Max": ("iuf", "({0} > {1}) | ({0} != {0}) ? {0} : {1}"),
+    "Min": ("iuf", "({0} < {1}) | ({0} != {0}) ? {0} : {1}"),
+    "Where": ("biuf", "{0} ? {1} : {2}"),
+    "Reciprocal": ("f", "1 / {0}"),
+    "Sqrt": ("f", "__builtin_sqrt{f}({0})"),
+    "Exp": ("f", "exp_{T}({0})"),
+    "Log": ("f", "log_{T}({0})"),
+    "Erf": ("f", "erf_{T}({0})"),
+    "Tanh": ("f", "tanh_{T}({0})"),
+    "Sigmoid": ("f", "1 / (1 + exp_{T}(-{0}))"),
+    "Pow": ("f", "__builtin_pow{f}({0}, {1})"),
+    "Sin": ("f", "__builtin_sin{f}({0})"),
+    "Cos": ("f", "__builtin_cos{f}({0})"),
+    "Floor": ("f", "__builtin_floor{f}({0})"),
+    "Ceil": ("f", "__builtin_ceil{f}({0})"),
+    "Round": ("f", "__builtin_nearbyint{f}({0})"),
+    "IsNaN": ("f", "{0} != {0}"),
+    "Equal": ("biuf", "{0} == {1}"),
+    "Less": ("iuf", "{0} < {1}"),
+    "LessOrEqual": ("iuf", "{0} <= {1}"),
+    "Greater": ("iuf", "{0} > {1}"),
+    "GreaterOrEqual": ("iuf", "{0} >= {1}"),
+    "Not": ("b", "{0} ^ 1"),
+    "And": ("b", "{0} & {1}"),
+    "Or": ("b", "{0} | {1}"),
+    "Xor": ("b", "{0} ^ {1}"),
+    "BitwiseNot": ("iu", "~{0}"),
+    "BitwiseAnd": ("iu", "{0} & {1}"),
+    "BitwiseOr": ("iu", "{0} | {1}"),
+    "BitwiseXor": ("iu", "{0} ^ {1}"),
+}
+
+
+def has_expression(node: Node) -> bool:
+    return node.op in _EXPRESSIONS and all(value.dtype.kind in _EXPRESSIONS[node.op][0] for value in node.operands)
+
+
+def expression(op: str, operands: list[str], given: np.dtype, result: np.dtype) -> str:
+    if op == "Cast" and result == BOOL:
+        return f"{operands[0]} != 0"
+    single = given == FLOAT32
+    return _EXPRESSIONS[op][1].format(*operands, T="float" if single else "double", f="f" if single else "")

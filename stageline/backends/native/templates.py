@@ -1,0 +1,145 @@
+"""The kernels that are written out in c/: which nodes each takes, which strides it reads, and its arguments."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from stageline.backends.native.blas import gemm_address
+from stageline.backends.native.calls import C_TYPES, Call, threads_for
+from stageline.backends.native.toolchain import c_file
+from stageline.builder.definitions import attention_scale, drop_threshold
+from stageline.compiler.cost import PER_ELEMENT, cost
+from stageline.compiler.plan import Kernel, Program
+from stageline.compiler.views import View, coalesce
+from stageline.ir.dtypes import FLOAT32, FLOAT64, INT64
+from stageline.ir.graph import Node
+from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, PUT, TAKE
+
+_BLAS_LIMIT = 2**31
+_QUERY_BLOCK = 64
+
+
+@dataclass(frozen=True)
+class Template:
+    takes: Callable[[Node], bool]
+    reads: Callable[[Node, int, View], bool]
+    call: Callable[[Kernel, Program, int], Call]
+    absorbs: Callable[[Node, Node], bool] = lambda template, node: False
+
+
+def _source(dtype: np.dtype, *files: str) -> str:
+    return "\n".join([f"typedef {C_TYPES[dtype]} real;", *map(c_file, files)])
+
+
+def _target(kernel: Kernel, program: Program) -> tuple[View, bool]:
+    """Where the result goes, and whether it is added to what is there."""
+    last = kernel.nodes[-1]
+    return (program.view(last.operands[0]), True) if last.op == ACCUMULATE else (View.of(last.output), False)
+
+
+def _matrix(view: View) -> list[Any] | None:
+    """The last two axes as c/blas.h's Matrix, if BLAS can read them."""
+    (rows, columns), (down, across) = view.shape[-2:], view.strides[-2:]
+    for transposed, (count, length, lead, step) in enumerate(
+        [(rows, columns, down, across), (columns, rows, across, down)]
+    ):
+        if not rows * columns or count == 1:
+            lead = max(length, 1)
+        if (step == 1 or length == 1 or not rows * columns) and length <= lead < _BLAS_LIMIT:
+            return [view, lead, transposed]
+    return None
+
+
+def _matmul(kernel: Kernel, program: Program, threads: int) -> Call:
+    node, last = kernel.nodes[0], kernel.nodes[-1]
+    z, accumulate = _target(kernel, program)
+    batch = z.shape[:-2]
+    x, y = (program.view(value) for value in node.operands)
+    x, y = (view.broadcast(batch + view.shape[-2:]) for view in (x, y))
+    others = [program.view(value).broadcast(z.shape) for value in last.operands if value is not node.output]
+    addend = others[0] if last.op == "Add" else z
+
+    # When every entry of the batch has the same y, the batch is just more rows.
+    rows = math.prod(z.shape[:-1])
+    folded = [view.reshaped((rows, view.shape[-1])) for view in (x, z, addend)]
+    flat = [view for view in folded if view]
+    if not any(y.strides[:-2]) and rows < _BLAS_LIMIT and len(flat) == 3 and _matrix(flat[0]) and _matrix(flat[1]):
+        (x, z, addend), y, batch = flat, replace(y, shape=y.shape[-2:], strides=y.strides[-2:]), ()
+
+    sizes, strides = coalesce(batch, [view.strides[:-2] for view in (x, y, z, addend)])
+    arguments = [gemm_address(node.output.dtype), *z.shape[-2:], x.shape[-1], accumulate]
+    arguments += [part for view in (x, y, z) for part in _matrix(view) or ()]
+    arguments += [addend if last.op == "Add" else 0, *addend.strides[-2:], len(sizes)]
+    arguments += [number for axis in zip(sizes, *strides, strict=True) for number in axis]
+    work = cost(node) + PER_ELEMENT * node.operands[1].size
+    return Call(_source(node.output.dtype, "blas.h", "matmul.c"), "matmul", arguments, threads_for(work, threads))
+
+
+def _attention_inputs(node: Node) -> list[Any]:
+    """q, k, v, bias, segments and key."""
+    return [*node.inputs[node.op == ATTENTION_GRAD :], None, None, None][:6]
+
+
+def _attention_reads(node: Node, position: int, view: View) -> bool:
+    role = position - (node.op == ATTENTION_GRAD)
+    return role == 3 or (role < 3 and view.strides[2] == 1 and view.shape[2] <= view.strides[1] < _BLAS_LIMIT)
+
+
+def _attention(kernel: Kernel, program: Program, threads: int) -> Call:
+    (node,), backward = kernel.nodes, kernel.nodes[0].op == ATTENTION_GRAD
+    q, k, v, bias, segments, key = (value and program.view(value) for value in _attention_inputs(node))
+    heads, ratio = node.attrs["heads"], node.attrs.get("ratio", 0.0)
+    (batch, queries, width), keys = q.shape, k.shape[1]
+    arguments = [gemm_address(FLOAT32), batch, heads, queries, keys, width // heads, v.shape[2] // heads]
+    arguments += [node.attrs.get("causal", 0), _QUERY_BLOCK]
+    arguments += [float(attention_scale(width, heads, node.attrs.get("scale"))), 1 / (1 - ratio)]
+    arguments += [drop_threshold(ratio), node.attrs.get("stream", 0), key or 0, segments or 0]
+    arguments += [bias, *bias.broadcast((batch, heads, queries, keys)).strides] if bias else [0] * 5
+    for view in (q, k, v, *map(program.view, node.operands[:backward]), *map(View.of, node.outputs)):
+        arguments += [view, view.strides[0], max(view.strides[1], view.shape[2])]
+    function, workspace = "attention_gradient" if backward else "attention", (2 * _QUERY_BLOCK + 1) * keys * 4
+    threads = threads_for(cost(node), min(threads, batch * heads))
+    return Call(_source(FLOAT32, "blas.h", "attention.c"), function, arguments, threads, workspace)
+
+
+def _takes_attention(node: Node) -> bool:
+    q, k, v, _, segments, _ = _attention_inputs(node)
+    sized = all(x.size and max(x.shape) < _BLAS_LIMIT for x in (q, k, v))
+    return q.dtype == FLOAT32 and sized and (segments is None or segments.dtype == INT64)
+
+
+def _indexing(kernel: Kernel, program: Program, threads: int) -> Call:
+    node = kernel.nodes[0]
+    (given, indices), (result, accumulate) = map(program.view, node.operands), _target(kernel, program)
+    table, rows = (given, result) if node.op == TAKE else (result, given)
+    arguments: list[Any] = [*table.shape[:2], *rows.shape[1:], node.attrs.get("wrap", 1), accumulate]
+    arguments += [indices, *indices.strides, table, *table.strides[:2], rows, *rows.strides[:2]]
+    work = PER_ELEMENT * math.prod((rows if accumulate else result).shape)
+    function = "take" if node.op == TAKE else "put"
+    return Call(_source(node.output.dtype, "indexing.c"), function, arguments, threads_for(work, threads))
+
+
+_ATTENTION = Template(_takes_attention, _attention_reads, _attention)
+_INDEXING = Template(
+    takes=lambda node: node.output.dtype in C_TYPES,
+    reads=lambda node, position, view: position == 1 or view.shape[2] == 1 or view.strides[2] == 1,
+    call=_indexing,
+    absorbs=lambda template, node: template.op == PUT and node.op == ACCUMULATE,
+)
+TEMPLATES = {
+    "MatMul": Template(
+        takes=lambda node: node.output.dtype in (FLOAT32, FLOAT64) and max(x.size for x in node.operands) < _BLAS_LIMIT,
+        reads=lambda node, position, view: _matrix(view) is not None,
+        call=_matmul,
+        absorbs=lambda product, node: (
+            node.op == ACCUMULATE or (node.op == "Add" and node.output.shape == product.output.shape)
+        ),
+    ),
+    ATTENTION: _ATTENTION,
+    ATTENTION_GRAD: _ATTENTION,
+    TAKE: _INDEXING,
+    PUT: _INDEXING,
+}

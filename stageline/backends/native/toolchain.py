@@ -1,0 +1,125 @@
+"""Compiling C with the system's compiler, through a cache on disk."""
+
+import atexit
+import ctypes
+import functools
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from importlib import resources
+from pathlib import Path
+
+from stageline.ir.errors import Error
+
+# The two math flags only say that nothing reads errno or the exception flags. Results stay IEEE's.
+_FLAGS = ["-O3", "-fPIC", "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-fopenmp-simd"]
+_TUNINGS = (["-march=native", "-mprefer-vector-width=512"], ["-mcpu=native"], [])
+_DIGEST_BYTES = 32
+
+
+@functools.cache
+def c_file(name: str) -> str:
+    return (resources.files(__package__) / "c" / name).read_text()
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Toolchain:
+    def __init__(self, command: list[str], macros: bytes) -> None:
+        self._command = command
+        # The predefined macros spell out the compiler's version and the processor's features.
+        self._identity = repr(command).encode() + macros + c_file("prelude.h").encode()
+        self._folder = _cache_folder()
+        self._libraries: dict[str, ctypes.CDLL] = {}
+        self._lock = threading.Lock()
+
+    def load(self, sources: Iterable[str]) -> None:
+        """Makes these sources ready for `library`, compiling those that are not cached side by side."""
+        with self._lock:
+            if missing := [source for source in dict.fromkeys(sources) if source not in self._libraries]:
+                with ThreadPoolExecutor(cores()) as pool:
+                    self._libraries.update(zip(missing, pool.map(self._open, missing), strict=True))
+
+    def library(self, source: str) -> ctypes.CDLL:
+        if source not in self._libraries:
+            self.load([source])
+        return self._libraries[source]
+
+    def _open(self, source: str) -> ctypes.CDLL:
+        name = hashlib.sha256(self._identity + source.encode()).hexdigest()[:32] + ".so"
+        for attempt in range(2):
+            path = self._folder / name
+            try:
+                if not _is_whole(path):
+                    self._compile(source, path)
+                return ctypes.CDLL(str(path))
+            except OSError as error:
+                if attempt:
+                    raise Error(f"Cannot keep compiled kernels in {self._folder}: {error}") from None
+                self._folder = _temporary_folder()
+        raise AssertionError
+
+    def _compile(self, source: str, path: Path) -> None:
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            built = Path(folder) / path.name
+            command = [*self._command, "-shared", "-pthread", "-x", "c", "-", "-o", str(built), "-lm"]
+            text = c_file("prelude.h") + source
+            # In a process group of its own, the compiler does not die of a Ctrl-C that the caller means to handle.
+            result = subprocess.run(command, input=text, capture_output=True, text=True, process_group=0)
+            if result.returncode:
+                raise Error(f"The C compiler failed. backend='onnxruntime' does without it.\n{result.stderr[-2000:]}")
+            content = built.read_bytes()
+            built.write_bytes(content + hashlib.sha256(content).digest())
+            built.replace(path)
+
+
+def _is_whole(path: Path) -> bool:
+    """Loading a damaged library could crash the process, so each ends with its own digest."""
+    content = path.read_bytes() if path.exists() else b""
+    return hashlib.sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]
+
+
+def _cache_folder() -> Path:
+    try:
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        folder = Path(os.environ.get("STAGELINE_CACHE") or caches / "stageline").absolute() / "kernels"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+    except (OSError, RuntimeError):
+        return _temporary_folder()
+    private = status.st_uid == os.getuid() and not status.st_mode & 0o022
+    return folder if private else _temporary_folder()
+
+
+def _temporary_folder() -> Path:
+    folder = tempfile.mkdtemp(prefix="stageline-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def find_toolchain() -> Toolchain | None:
+    """The compiler that CC names, or else the first of cc, gcc and clang that works."""
+    return _find(os.environ.get("CC"), os.environ.get("PATH"), os.environ.get("STAGELINE_CACHE"))
+
+
+@functools.cache
+def _find(chosen: str | None, *_environment: str | None) -> Toolchain | None:
+    for compiler in [chosen] if chosen else ["cc", "gcc", "clang"]:
+        for tuning in _TUNINGS:
+            try:
+                command = [*shlex.split(compiler), *_FLAGS, *tuning]
+                probe = [*command, "-E", "-dM", "-x", "c", "-"]
+                result = subprocess.run(probe, input=b"#include <pthread.h>", capture_output=True, timeout=60)
+            except (OSError, ValueError, subprocess.TimeoutExpired):
+                break
+            if not result.returncode and result.stdout:
+                return Toolchain(command, b"".join(sorted(result.stdout.splitlines())))
+    return None

@@ -1,0 +1,131 @@
+"""Running kernels as ONNX Runtime sessions bound to our buffers. As a backend, a whole program is one kernel."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from stageline.backends.base import Backend, Storage, viewed
+from stageline.builder.definitions import DEFINITIONS
+from stageline.compiler.plan import Kernel, Kind, Lowering, Program
+from stageline.compiler.rewriting import defined
+from stageline.ir import protos
+from stageline.ir.dtypes import onnx_type
+from stageline.ir.errors import Error
+from stageline.ir.graph import Value
+from stageline.ir.operators import ASSIGN, EFFECTS, SIGNATURES
+
+_MOST_SESSIONS = 256
+
+
+class OnnxRuntimeBackend(Backend):
+    lowering = Lowering(
+        rules=[defined(*(op for op in SIGNATURES if op in DEFINITIONS))],
+        kind=lambda node: Kind.FOREIGN,
+        reads=lambda node, position, view: False,
+        absorbs=lambda template, node: False,
+    )
+
+    def __init__(self, opset: int, threads: int) -> None:
+        super().__init__(opset, threads)
+        self._sessions: dict[bytes, Any] = {}  # equal layers share one
+
+    def load(self, programs: Sequence[Program]) -> None:
+        for kernel in (kernel for program in programs for kernel in program.kernels if kernel.kind is Kind.FOREIGN):
+            self._session(kernel)
+
+    def bind(self, program: Program, storage: Storage) -> Callable[[], None]:
+        (kernel,) = program.kernels
+        return self.bind_kernel(kernel, program, storage)
+
+    def bind_kernel(self, kernel: Kernel, program: Program, storage: Storage) -> Callable[[], None]:
+        session = self._session(kernel)
+        inputs = [viewed(program, storage, value) for value in _inputs(kernel)]
+        # ONNX Runtime corrupts outputs that overlap inputs, so effects go through buffers of their own.
+        effects = [
+            (node.op, viewed(program, storage, target), np.empty(target.shape, target.dtype))
+            for node in kernel.nodes
+            if node.op in EFFECTS
+            for target in node.operands[:1]
+        ]
+        outputs = [*map(storage, kernel.outputs), *(result for _, _, result in effects)]
+        binding = session.io_binding()
+        for bind, prefix, arrays in ((binding.bind_input, "#in", inputs), (binding.bind_output, "#out", outputs)):
+            for number, array in enumerate(arrays):
+                bind(f"{prefix}{number}", "cpu", 0, onnx_type(array.dtype), list(array.shape), array.ctypes.data)
+
+        def run(_keep_alive: object = (inputs, outputs)) -> None:
+            try:
+                session.run_with_iobinding(binding)
+            except Exception as error:
+                raise _failure(kernel, error) from None
+            for op, target, result in effects:
+                if op == ASSIGN:
+                    target[...] = result
+                else:
+                    with np.errstate(all="ignore"):
+                        target += result
+
+        return run
+
+    def _session(self, kernel: Kernel) -> Any:
+        import onnxruntime  # takes a while, and a native plan may never need it
+
+        model = _model(kernel, self.opset).SerializeToString()
+        if model not in self._sessions:
+            options = onnxruntime.SessionOptions()
+            options.intra_op_num_threads, options.log_severity_level = self.threads, 4
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+            if len(self._sessions) >= _MOST_SESSIONS:
+                del self._sessions[next(iter(self._sessions))]
+            try:
+                self._sessions[model] = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+            except Exception as error:
+                raise _failure(kernel, error) from None
+        return self._sessions[model]
+
+
+def _inputs(kernel: Kernel) -> list[Value]:
+    read = {value for node in kernel.nodes for value in node.operands[node.op in EFFECTS :]}
+    return [value for value in kernel.inputs if value in read and value.const is None]
+
+
+def _model(kernel: Kernel, opset: int) -> onnx.ModelProto:
+    """The kernel as a model whose names are positions."""
+    graph = onnx.GraphProto(name="kernel")
+    names = {value: f"#in{number}" for number, value in enumerate(_inputs(kernel))}
+    graph.input.extend(protos.value_info(name, value) for value, name in names.items())
+    for value in kernel.inputs:
+        if value.const is not None:
+            names[value] = f"#{len(names)}"
+            graph.initializer.append(numpy_helper.from_array(value.const, names[value]))
+    results = [*kernel.outputs, *(node.operands[1] for node in kernel.nodes if node.op in EFFECTS)]
+    for number, value in enumerate(results):
+        graph.output.append(protos.value_info(f"#out{number}", value))
+        names.setdefault(value, f"#out{number}")
+
+    captured: set[str] = set()
+    for number, node in enumerate(kernel.nodes):
+        for name, value in zip(node.captured[::-1], node.operands[::-1], strict=False):
+            graph.node.extend([] if name in captured else [helper.make_node("Identity", [names[value]], [name])])
+            captured.add(name)
+        if node.op not in EFFECTS:
+            for value in node.outputs:
+                names.setdefault(value, f"#{len(names)}")
+            graph.node.append(protos.node_proto(replace(node, name=f"#node{number}"), opset, names.__getitem__))
+    for output, value in zip(graph.output, results, strict=True):
+        if names[value] != output.name:
+            graph.node.append(helper.make_node("Identity", [names[value]], [output.name]))
+    return protos.make_model(graph, opset)
+
+
+def _failure(kernel: Kernel, error: Exception) -> Error:
+    found = re.search(r"#node(\d+)", str(error))
+    node = kernel.nodes[int(found[1]) if found else 0]
+    reason = re.sub(r"#node\d+", lambda _: node.name, str(error).rpartition("Status Message: ")[2]).strip()
+    return Error(f"{node}{'' if found or len(kernel.nodes) == 1 else ' or a node after it'} failed: {reason}")

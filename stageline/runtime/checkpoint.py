@@ -1,0 +1,94 @@
+"""Checkpoints: a folder with one safetensors file, so that replacing one is a single rename.
+
+The file holds every weight under its own name, and optimizer state as `stageline/<slot>/<weight>`. Its metadata key
+`stageline` is JSON: the format's version, the counters, the caller's extras, and a CRC-32C of each tensor and of the rest.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import google_crc32c
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from stageline.ir.errors import Error
+from stageline.ir.files import PathLike, atomic
+
+FILE = "checkpoint.safetensors"
+FORMAT = 1
+
+
+@dataclass
+class Progress:
+    """All that a checkpoint holds besides tensors."""
+
+    step: int = 0
+    skipped: int = 0
+    seed: int = 0
+    optimizer: str | None = None
+    extra: dict[str, Any] = field(default_factory=dict)
+
+
+def save_checkpoint(folder: PathLike, tensors: Mapping[str, np.ndarray], progress: Progress) -> None:
+    try:
+        body = {"progress": asdict(progress), "checksums": {name: _checksum(array) for name, array in tensors.items()}}
+        text = json.dumps({"format": FORMAT, **body, "checksum": _json_checksum(body)})
+    except (TypeError, ValueError) as error:
+        raise Error(f"A checkpoint's extras must be plain JSON data: {error}") from None
+    folder = Path(folder)
+    replacing = folder.is_dir()
+    with atomic(folder / FILE if replacing else folder) as scratch:
+        if not replacing:
+            scratch.mkdir()
+        try:
+            save_file(dict(tensors), scratch if replacing else scratch / FILE, {"stageline": text})
+        except SafetensorError as error:
+            raise OSError(str(error)) from None
+
+
+def read_checkpoint(folder: PathLike, *, tensors: bool = True) -> tuple[dict[str, np.ndarray], Progress]:
+    path = Path(folder) if Path(folder).is_file() else Path(folder) / FILE
+    if not path.is_file():
+        raise Error(f"{folder} is not a checkpoint: it has no {FILE}.")
+    try:
+        with safe_open(path, "numpy") as file:
+            header = json.loads((file.metadata() or {})["stageline"])
+            if header["format"] != FORMAT:
+                raise Error(
+                    f"{path} is in checkpoint format {header['format']}, and this release reads {FORMAT}. Upgrade."
+                )
+            body = {key: header[key] for key in ("progress", "checksums")}
+            if _json_checksum(body) != header["checksum"]:
+                raise Error(f"{path} is damaged: the checksum of its header, at offset 8, does not match.")
+            arrays = {name: file.get_tensor(name) for name in header["checksums"] if tensors}
+    except (SafetensorError, OSError, KeyError, ValueError, TypeError) as error:
+        raise Error(
+            f"{path} is cut short, damaged or not a checkpoint. Its header, at offset 8, gave: {error}"
+        ) from None
+    for name, array in arrays.items():
+        if _checksum(array) != header["checksums"][name]:
+            raise Error(
+                f"{path} is damaged: the checksum of {name!r}, at offset {_offset(path, name)}, does not match."
+            )
+    return arrays, Progress(**header["progress"])
+
+
+def _checksum(array: np.ndarray) -> int:
+    data, checksum = array.reshape(-1).view(np.uint8), google_crc32c.Checksum()
+    for start in range(0, data.size, 2**20):
+        checksum.update(data[start : start + 2**20].tobytes())
+    return int.from_bytes(checksum.digest(), "big")
+
+
+def _json_checksum(body: Any) -> int:
+    return google_crc32c.value(json.dumps(json.loads(json.dumps(body)), sort_keys=True).encode())
+
+
+def _offset(path: Path, name: str) -> int:
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        return 8 + size + json.loads(file.read(size))[name]["data_offsets"][0]

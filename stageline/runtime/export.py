@@ -1,0 +1,131 @@
+"""Writing the user's own graph back, with new weights and ready for inference."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import helper, numpy_helper
+
+from stageline.compiler.source import Source
+from stageline.ir import protos
+from stageline.ir.dtypes import onnx_type
+from stageline.ir.errors import Error, unknown
+from stageline.ir.files import PathLike, atomic
+from stageline.ir.operators import ATTENTION
+
+_MOST_INLINE_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph
+_LEAST_EXTERNAL_BYTES = 1024
+
+
+def export_model(
+    source: Source,
+    weights: Mapping[str, np.ndarray],
+    path: PathLike,
+    outputs: Sequence[str] | None = None,
+    external_data: bool = False,
+) -> None:
+    model, path = onnx.ModelProto(), Path(path)
+    model.CopyFrom(source.skeleton)
+    arrays = {**source.constants, **weights}
+    if outputs is not None:
+        _choose_outputs(model, [outputs] if isinstance(outputs, str) else list(outputs), source, arrays)
+    _switch_off_dropout(model.graph, arrays)
+    read = _prune(model.graph, arrays, all_inputs=outputs is None)
+    headers = [header for header in source.headers if header.name in read]
+
+    outdated = _data_files(path)
+    if external_data or sum(arrays[header.name].nbytes for header in headers) > _MOST_INLINE_BYTES:
+        # A new name each time keeps the old model whole until the new one has replaced it.
+        data = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.data" if path.exists() else f"{path.name}.data")
+        with atomic(data) as scratch, scratch.open("wb") as file:
+            for header in headers:
+                _add_initializer(model.graph, header, arrays[header.name], file, data.name)
+    else:
+        for header in headers:
+            _add_initializer(model.graph, header, arrays[header.name])
+    with atomic(path) as scratch:
+        scratch.write_bytes(model.SerializeToString())
+    for file_path in outdated:
+        with suppress(OSError):
+            file_path.unlink()
+
+
+def _data_files(path: Path) -> list[Path]:
+    """The data files that an earlier export to `path` wrote, and that its model still refers to."""
+    candidates = [x for x in path.parent.glob("*.data") if x.name.startswith(f"{path.name}.")]
+    try:
+        tensors = onnx.load(path, "protobuf", load_external_data=False).graph.initializer if candidates else []
+    except (OSError, DecodeError):
+        return []
+    locations = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
+    return [candidate for candidate in candidates if candidate.name in locations]
+
+
+def _add_initializer(
+    graph: onnx.GraphProto, header: onnx.TensorProto, array: np.ndarray, file: Any = None, location: str = ""
+) -> None:
+    tensor = numpy_helper.from_array(array)
+    tensor.MergeFrom(header)
+    if file and len(content := tensor.raw_data) >= _LEAST_EXTERNAL_BYTES:
+        file.write(bytes(-file.tell() % 64))
+        for key, value in (("location", location), ("offset", file.tell()), ("length", len(content))):
+            tensor.external_data.add(key=key, value=str(value))
+        file.write(content)
+        tensor.ClearField("raw_data")
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+    graph.initializer.append(tensor)
+
+
+def _choose_outputs(model: onnx.ModelProto, names: list[str], source: Source, arrays: Mapping[str, np.ndarray]) -> None:
+    graph = model.graph
+    present = {*source.feeds, *arrays, *(name for node in graph.node for name in node.output if name)}
+    for name in names:
+        if name not in present:
+            raise unknown("tensor", name, present)
+    if not names:
+        raise Error("An exported model needs at least one output.")
+    typed = onnx.ModelProto()
+    typed.CopyFrom(model)
+    for name in arrays.keys() - {value.name for value in graph.input}:
+        array = arrays[name]
+        if array.size <= 64:  # small ones may be shapes
+            typed.graph.initializer.append(numpy_helper.from_array(array, name))
+        typed.graph.input.append(helper.make_tensor_value_info(name, onnx_type(array.dtype), array.shape))
+    typed = onnx.shape_inference.infer_shapes(typed, data_prop=True)
+    known = {value.name: value for value in (*typed.graph.value_info, *typed.graph.input, *graph.output)}
+    chosen = [
+        onnx.ValueInfoProto(name=name, type=known[name].type if name in known else None)
+        for name in dict.fromkeys(names)
+    ]
+    del graph.output[:]
+    graph.output.extend(chosen)
+
+
+def _switch_off_dropout(graph: onnx.GraphProto, arrays: Mapping[str, np.ndarray]) -> None:
+    """A mode that the user feeds stays theirs to set."""
+    fixed = {*arrays, *(node.output[0] for node in graph.node if node.op_type == "Constant")}
+    for node in graph.node:
+        if protos.full_name(node) == "Dropout" and len(node.input) == 3 and node.input[2] in fixed:
+            del node.input[1:]
+        elif protos.full_name(node) == ATTENTION:
+            for attribute in node.attribute:
+                if attribute.name == "ratio":
+                    attribute.f = 0.0
+
+
+def _prune(graph: onnx.GraphProto, arrays: Mapping[str, np.ndarray], all_inputs: bool) -> set[str]:
+    """Drops the nodes that no output needs. Returns the names that are still read."""
+    outputs = {output.name for output in graph.output}
+    nodes = [node for _, node in protos.nodes_needed(graph.node, outputs)]
+    read = outputs | {name for node in nodes for name in protos.names_read(node)}
+    inputs = [x for x in graph.input if x.name in read or (all_inputs and x.name not in arrays)]
+    described = [x for x in graph.value_info if x.name in read - outputs]
+    for field, kept in (("node", nodes), ("input", inputs), ("value_info", described)):
+        graph.ClearField(field)
+        getattr(graph, field).extend(kept)
+    return read

@@ -1,0 +1,82 @@
+"""Checking and converting what a caller feeds, before anything runs."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from stageline.compiler.plan import Bounds
+from stageline.ir.dtypes import convert, is_float
+from stageline.ir.errors import Error, listed, unknown, whole_number
+from stageline.ir.graph import Shape, Value
+from stageline.ir.operators import agree
+
+
+def checked_array(kind: str, content: Any, name: str, dtype: np.dtype) -> np.ndarray:
+    """`content` as `dtype`, if no meaning is lost on the way."""
+    try:
+        array = np.asarray(content.detach() if hasattr(content, "detach") else content)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise Error(f"The {kind} {name!r} cannot be read as an array: {error}") from None
+    # Floats where integers belong are a mistake even when they happen to be whole.
+    mistaken = is_float(array.dtype) and dtype.kind in "biu" and array.size
+    converted = None if mistaken else convert(array, dtype)
+    if converted is None:
+        raise Error(f"The {kind} {name!r} must be {dtype}, which cannot hold the {array.dtype} given.")
+    return converted
+
+
+def check_names(given: Any, declared: Mapping[str, Value], needed: Collection[str]) -> None:
+    if not isinstance(given, Mapping):
+        raise Error(f"Expected a dict keyed by the model's inputs ({listed(declared)}), not {type(given).__name__}.")
+    for name in given:
+        if name not in declared:
+            raise unknown("input", name, declared)
+    if missing := [name for name in needed if name not in given]:
+        raise Error(f"Missing from the feeds: {', '.join(repr(declared[name]) for name in missing)}.")
+
+
+def read_feeds(
+    feeds: Mapping[str, Any], declared: Mapping[str, Value], needed: Collection[str], count: int
+) -> tuple[dict[str, np.ndarray], bool]:
+    """The needed feeds, each shaped [count, *micro-batch], and whether the caller left that first axis off."""
+    check_names(feeds, declared, needed)
+    arrays = {name: checked_array("feed", feeds[name], name, declared[name].dtype) for name in needed}
+    bare = count == 1 and all(
+        declared[name].opaque or x.ndim <= len(declared[name].shape) for name, x in arrays.items()
+    )
+    for name, array in arrays.items():
+        wanted = declared[name].shape if bare else (count, *declared[name].shape)
+        if not agree(array.shape[: len(wanted)] if declared[name].opaque else array.shape, wanted):
+            reason = "" if bare else f" The first axis counts the run's micro-batches: {count}."
+            reason += " It may be left off, but then off every feed." if count == 1 and not bare else ""
+            raise Error(f"The feed {name!r} has shape {list(array.shape)}, and should have {list(wanted)}.{reason}")
+    return {name: array[None] if bare else array for name, array in arrays.items()}, bare
+
+
+def check_shapes(shapes: Mapping[str, Shape], declared: Mapping[str, Value]) -> None:
+    """Each shape fits its input, and a named size is the same wherever it stands."""
+    named: dict[str, tuple[str, int]] = {}
+    for name, shape in shapes.items():
+        wanted = declared[name].shape
+        if not declared[name].opaque and not agree(shape, wanted):
+            raise Error(f"The input {name!r} cannot have shape {list(shape)}. It is declared as {list(wanted)}.")
+        for size in shape:
+            whole_number(f"Each size of {name!r}", size, least=0)
+        for label, size in zip(wanted, shape, strict=False):
+            if isinstance(label, str) and label != "?" and named.setdefault(label, (name, size))[1] != size:
+                raise Error(f"The size {label!r} is {named[label][1]} in {named[label][0]!r} but {size} in {name!r}.")
+
+
+def check_bounds(bounds: Bounds, least: np.ndarray, greatest: np.ndarray) -> None:
+    """Takes the extremes of each micro-batch."""
+    for micro in np.flatnonzero((least < bounds.low) | (greatest >= bounds.high)):
+        index = greatest[micro] if greatest[micro] >= bounds.high else least[micro]
+        origin = f"from {listed(bounds.feeds)} in micro-batch {micro}" if bounds.feeds else "in the model"
+        raise Error(f"The index {index} {origin} is out of range: {bounds.node} has {bounds.high} entries.")
+
+
+def random_keys(seed: int, step: int, updates: int, accumulation: int) -> np.ndarray:
+    """Two words for each micro-batch, which depend on nothing but (seed, update number, micro-batch number)."""
+    sequences = (np.random.SeedSequence(seed, spawn_key=(step + update,)) for update in range(updates))
+    return np.concatenate([sequence.generate_state(2 * accumulation).reshape(-1, 2) for sequence in sequences])

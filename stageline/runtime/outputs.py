@@ -1,0 +1,58 @@
+"""Collecting a run's outputs, each in the mode that was asked for."""
+
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from stageline.compiler.plan import GRADIENT
+from stageline.compiler.source import Source
+from stageline.ir.dtypes import BOOL, INT64
+from stageline.ir.errors import Error, unknown
+from stageline.ir.graph import Value
+
+Mode = str | int
+
+
+def read_modes(outputs: Any, source: Source, count: int, training: bool) -> dict[str, Mode]:
+    """The `outputs` argument as a dict of name to "final", "sum" or a period."""
+    outputs = source.outputs if outputs is None else [outputs] if isinstance(outputs, str) else outputs
+    if not isinstance(outputs, Iterable) or not all(isinstance(name, str) for name in list(outputs)):
+        raise Error(f"outputs must be tensor names, or a dict of name to mode, not {outputs!r}.")
+    modes = dict(outputs) if isinstance(outputs, Mapping) else dict.fromkeys(outputs, "all")
+    if not modes and not training:
+        raise Error("An inference session needs at least one output.")
+    for name, mode in modes.items():
+        if name not in source.names and name.removeprefix(GRADIENT) not in source.names:
+            raise unknown("tensor", name.removeprefix(GRADIENT), source.names)
+        if name not in source.names and not training:
+            raise Error(f"Fetching the gradient of {name.removeprefix(GRADIENT)!r} needs a loss and an optimizer.")
+        periodic = isinstance(mode, numbers.Integral) and not isinstance(mode, bool) and 1 <= int(mode) <= count
+        if not periodic and mode not in ("all", "final", "sum"):
+            raise Error(
+                f"The mode of {name!r} must be 'all', 'final', 'sum' or a period from 1 to {count}, not {mode!r}."
+            )
+    return {name: 1 if mode == "all" else mode for name, mode in modes.items()}
+
+
+class Outputs:
+    def __init__(self, modes: Mapping[str, Mode], values: Mapping[str, Value], count: int) -> None:
+        self._modes, self._count = modes, count
+        self.arrays: dict[str, np.ndarray] = {}
+        for name, mode in modes.items():
+            value = values[name]
+            leading = () if isinstance(mode, str) else (count // mode,)
+            dtype = INT64 if mode == "sum" and value.dtype == BOOL else value.dtype
+            self.arrays[name] = np.zeros(leading + value.shape, dtype)
+
+    def deliver(self, name: str, micro: int, array: np.ndarray) -> None:
+        mode = self._modes[name]
+        if mode == "sum":
+            with np.errstate(all="ignore"):
+                self.arrays[name] += array
+        elif isinstance(mode, str):
+            if micro == self._count - 1:
+                self.arrays[name][...] = array
+        elif (micro + 1) % mode == 0:
+            self.arrays[name][micro // mode] = array

@@ -1,0 +1,96 @@
+"""The devices together: a thread for each, started and stopped as one."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+from stageline.backends.base import Backend
+from stageline.backends.native.toolchain import cores
+from stageline.compiler.plan import Instruction, Plan
+from stageline.ir.errors import Error
+from stageline.ir.graph import Phase
+from stageline.runtime.interrupts import interrupts_deferred
+from stageline.runtime.transport import Stopped, Transport
+from stageline.runtime.variables import Variables
+from stageline.runtime.worker import Streams, Worker
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A plan that is ready to run, with each device's instructions cut where the weights start to change."""
+
+    plan: Plan
+    passes: list[Sequence[Instruction]]
+    update: list[Sequence[Instruction]]
+
+
+class Pipeline:
+    def __init__(self, backend: type[Backend], variables: Variables) -> None:
+        self._backend, self._variables = backend, variables
+        self._workers: list[Worker] = []
+        self._threads: list[ThreadPoolExecutor] = []
+        self._host: Worker | None = None
+
+    def load(self, plan: Plan) -> Loaded:
+        count, opset = len(plan.devices), plan.graph.opset
+        for number in range(len(self._workers), count):
+            share = max(1, (cores() + count - 1 - number) // count)
+            self._workers.append(Worker(number, self._backend(opset, share), self._variables))
+            self._threads.append(ThreadPoolExecutor(1, f"stageline-device{number}"))
+        for worker in self._workers[:count]:
+            worker.load(plan)
+        if plan.prelude:
+            self._host = self._host or Worker(0, self._backend(opset, 1), self._variables)
+            self._host.load(plan.prelude)
+
+        lists = [device.instructions for device in plan.devices]
+        cuts = [next((i for i, x in enumerate(each) if x.program.phase >= Phase.REDUCE), len(each)) for each in lists]
+        pairs = list(zip(lists, cuts, strict=True))
+        return Loaded(plan, [each[:cut] for each, cut in pairs], [each[cut:] for each, cut in pairs])
+
+    def run_prelude(self, plan: Plan, streams: Streams) -> None:
+        assert self._host and plan.prelude
+        self._host.replay(plan.prelude.devices[0].instructions, streams, Transport())
+
+    def replay(self, loaded: Loaded, streams: Streams, updated: Callable[[], None] = lambda: None) -> None:
+        """No device starts its update until every device has finished its passes, and then nothing stops it."""
+        self._variables.serve(loaded.plan)
+        transport = Transport()
+        self._together(loaded.passes, streams, transport)
+        with interrupts_deferred():
+            if any(loaded.update):
+                self._together(loaded.update, streams, transport)
+            updated()
+
+    def _together(self, lists: list[Sequence[Instruction]], streams: Streams, transport: Transport) -> None:
+        def work(worker: Worker, instructions: Sequence[Instruction]) -> None:
+            try:
+                worker.replay(instructions, streams, transport)
+            except BaseException:
+                transport.stop()
+                raise
+
+        futures: list[Future[None]] = []
+        try:
+            with interrupts_deferred():
+                for thread, worker, instructions in zip(self._threads, self._workers, lists, strict=False):
+                    futures.append(thread.submit(work, worker, instructions))
+            wait(futures)
+        except BaseException:  # Ctrl-C. The buffers are in use until each worker's C call returns.
+            with interrupts_deferred():
+                transport.stop()
+                wait(futures)
+            raise
+        for number, future in enumerate(futures):
+            error = future.exception()
+            if isinstance(error, Error):
+                raise Error(f"On device {number}: {error}") from None
+            if error and not isinstance(error, Stopped):
+                raise Error(f"Device {number} failed with {type(error).__name__}: {error}") from error
+
+    def close(self) -> None:
+        for thread in self._threads:
+            thread.shutdown()
+        for worker in [*self._workers, *filter(None, [self._host])]:
+            worker.close()
+        self._workers, self._threads, self._host = [], [], None

@@ -1,0 +1,85 @@
+"""A device: its arena, its backend, and the loop that replays its instructions."""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from stageline.backends.base import Backend, aligned
+from stageline.compiler.plan import Fetch, Instruction, Load, Plan, Program, Recv, Run, Send
+from stageline.ir.graph import Role, Value
+from stageline.runtime.transport import Stopped, Transport
+from stageline.runtime.variables import Variables
+
+
+@dataclass
+class Streams:
+    """The host's side of one replay."""
+
+    feeds: Mapping[str, np.ndarray]  # each with a first axis over micro-batches
+    deliver: Callable[[str, int, np.ndarray], None]  # takes an output's name, its micro-batch, and a borrowed array
+    settings: Mapping[str, float] = field(default_factory=dict)
+    first: int = 0  # the micro-batch that the replay calls number 0
+
+
+@dataclass
+class _Binding:
+    """A program and the arrays at its edges, for one slot."""
+
+    run: Callable[[], None]
+    arrays: dict[Value, np.ndarray]
+
+
+class Worker:
+    def __init__(self, number: int, backend: Backend, variables: Variables) -> None:
+        self.number, self.backend, self.variables = number, backend, variables
+        self._arena = np.empty(0, np.uint8)  # shared by every plan, as only one runs at a time
+        self._bindings: weakref.WeakKeyDictionary[Program, dict[int, _Binding]] = weakref.WeakKeyDictionary()
+
+    def load(self, plan: Plan) -> None:
+        self.backend.load([program for program in plan.programs if program.device == self.number])
+        needed = plan.devices[self.number].arena_bytes
+        if needed > self._arena.size:
+            self._bindings.clear()
+            self._arena = aligned((needed,), self._arena.dtype)
+
+    def replay(self, instructions: Sequence[Instruction], streams: Streams, transport: Transport) -> None:
+        for instruction in instructions:
+            bound = self._bind(instruction.program, instruction.micro)
+            match instruction:
+                case Load(_, micro, value) if value.role is Role.FEED:
+                    bound.arrays[value][...] = streams.feeds[value.name][streams.first + micro]
+                case Load(_, _, value):
+                    bound.arrays[value][...] = streams.settings[value.name]
+                case Recv(_, micro, value, source):
+                    transport.receive(source, self.number, (value.name, micro), bound.arrays[value])
+                case Run():
+                    if transport.stopped:
+                        raise Stopped
+                    bound.run()
+                case Send(_, micro, value, target):
+                    transport.send(self.number, target, (value.name, micro), bound.arrays[value])
+                case Fetch(_, micro, value, name):
+                    streams.deliver(name, streams.first + micro, bound.arrays[value])
+
+    def _bind(self, program: Program, micro: int) -> _Binding:
+        slots, slot = self._bindings.setdefault(program, {}), micro % program.slots
+        if slot not in slots:
+
+            def storage(value: Value) -> np.ndarray:
+                if value.const is not None:
+                    return np.require(value.const, requirements=["C", "A"])
+                if value.is_variable:
+                    return self.variables.on(self.number, value.name)
+                start = program.extents[value].start(slot)
+                return self._arena[start : start + value.nbytes].view(value.dtype).reshape(value.shape)
+
+            edges = {value: storage(value) for value in (*program.inputs, *program.outputs)}
+            slots[slot] = _Binding(self.backend.bind(program, storage), edges)
+        return slots[slot]
+
+    def close(self) -> None:
+        self._bindings.clear()
+        self._arena = np.empty(0, np.uint8)
+        self.backend.close()

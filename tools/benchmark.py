@@ -1,0 +1,159 @@
+"""Times one BERT optimizer step in Stageline and in PyTorch eager, interleaved in one run.
+
+    python tools/benchmark.py [tiny mini base] [--rounds 7]
+
+The step is masked-word prediction in float32: length 128, vocabulary 30,522, tied embedding, 20 predictions for each
+sequence, dropout 0.1, AdamW. Each side has every core, and first picks its own best micro-batch size and layout.
+"""
+
+import argparse
+import os
+import statistics
+import time
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+import stageline as sl
+from stageline.models import bert
+
+LENGTH, PREDICTIONS, VOCABULARY, DROPOUT = 128, 20, 30522, 0.1
+SEQUENCES = {"tiny": 64, "mini": 64, "base": 32}
+
+
+def batch(sequences):
+    generator = np.random.default_rng(0)
+    return {
+        "input_ids": generator.integers(VOCABULARY, size=(sequences, LENGTH)),
+        "token_type_ids": generator.integers(2, size=(sequences, LENGTH)),
+        "attention_mask": np.ones((sequences, LENGTH), np.int64),
+        "mlm_positions": np.sort(generator.random((sequences, LENGTH)).argsort()[:, :PREDICTIONS]),
+        "mlm_labels": generator.integers(VOCABULARY, size=(sequences, PREDICTIONS)),
+    }
+
+
+def stageline_step(config, data, micro_batch, devices):
+    count = len(data["input_ids"]) // micro_batch
+    model = bert.pretraining_model(config, packed=False, devices=devices)
+    session = sl.Session(
+        model, loss="mlm_loss", outputs=["mlm_loss"], optimizer=sl.optim.AdamW(1e-4), accumulation=count
+    )
+    feeds = {name: array.reshape(count, micro_batch, -1) for name, array in data.items()}
+    return lambda: session.run(feeds)
+
+
+class TorchLayer(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        width, self.heads = config.hidden_size, config.heads
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        context = functional.scaled_dot_product_attention(q, k, v, dropout_p=DROPOUT).transpose(1, 2).flatten(2)
+        x = self.norm1(x + functional.dropout(self.out(context), DROPOUT))
+        return self.norm2(x + functional.dropout(self.down(functional.gelu(self.up(x))), DROPOUT))
+
+
+class TorchBert(nn.Module):
+    """Leaner than transformers' BERT: one product for q, k and v, no mask, and the head only where it is scored."""
+
+    def __init__(self, config):
+        super().__init__()
+        width = config.hidden_size
+        self.words, self.types = nn.Embedding(VOCABULARY, width), nn.Embedding(2, width)
+        self.positions, self.norm = nn.Embedding(config.max_positions, width), nn.LayerNorm(width)
+        self.layers = nn.Sequential(*(TorchLayer(config) for _ in range(config.layers)))
+        self.transform = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.LayerNorm(width))
+        self.bias = nn.Parameter(torch.zeros(VOCABULARY))
+        for parameter in self.parameters():
+            if parameter.ndim == 2:
+                nn.init.normal_(parameter, std=0.02)
+
+    def forward(self, input_ids, token_type_ids, mlm_positions, mlm_labels, **_):
+        x = self.words(input_ids) + self.types(token_type_ids) + self.positions.weight[:LENGTH]
+        x = self.layers(functional.dropout(self.norm(x), DROPOUT))
+        predicted = self.transform(x.take_along_dim(mlm_positions[..., None], 1).flatten(0, 1))
+        return functional.cross_entropy(
+            functional.linear(predicted, self.words.weight, self.bias), mlm_labels.flatten()
+        )
+
+
+def torch_step(config, data, micro_batch):
+    model = TorchBert(config)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    parts = {name: torch.from_numpy(array).split(micro_batch) for name, array in data.items()}
+    batches = [dict(zip(parts, each, strict=True)) for each in zip(*parts.values(), strict=True)]
+
+    def step():
+        optimizer.zero_grad()
+        for each in batches:
+            (model(**each) / len(batches)).backward()
+        optimizer.step()
+
+    return step
+
+
+def seconds(step):
+    time.sleep(0.05)  # lets the other side's threads stop spinning
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def fastest(candidates):
+    """The label and step of the best candidate, by the better of two steps after one to warm up."""
+    best = None
+    for label, make in candidates.items():
+        step = make()
+        step()
+        taken = min(seconds(step), seconds(step))
+        best = (taken, label, step) if best is None or taken < best[0] else best
+    return best[1:]
+
+
+def compare(size, rounds):
+    config, sequences = bert.PRESETS[size], SEQUENCES[size]
+    data, width = batch(sequences), config.hidden_size
+    work = (
+        6
+        * sequences
+        * (LENGTH * config.layers * (12 * width**2 + 256 * width) + PREDICTIONS * width * (width + VOCABULARY))
+    )
+    sizes = [8, 16] if size == "base" else [4, 8, 16, 32, 64]
+    layouts = [(micro, 1) for micro in sizes] + [(micro, 2) for micro in (2, 4) if torch.get_num_threads() > 1]
+    contenders = {
+        "Stageline": fastest(
+            {f"micro-batch {m}, {d} device(s)": lambda m=m, d=d: stageline_step(config, data, m, d) for m, d in layouts}
+        ),
+        "PyTorch eager": fastest({f"micro-batch {m}": lambda m=m: torch_step(config, data, m) for m in sizes}),
+    }
+    times = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, (_, step) in contenders.items():
+            times[name].append(seconds(step))
+    medians = {name: statistics.median(each) for name, each in times.items()}
+    for name, (label, _) in contenders.items():
+        print(f"{size:5} {name:14} {medians[name] * 1e3:8.0f} ms {work / medians[name] / 1e9:5.0f} GFLOP/s  {label}")
+    print(f"{size:5} Stageline is {medians['PyTorch eager'] / medians['Stageline']:.2f}x as fast")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("sizes", nargs="*", default=["tiny", "mini"], help=f"of {', '.join(SEQUENCES)}")
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments = parser.parse_args()
+    torch.set_num_threads(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count())
+    print(
+        f"{torch.get_num_threads()} cores, PyTorch {torch.__version__}, median of {arguments.rounds} interleaved steps"
+    )
+    for size in arguments.sizes:
+        compare(size, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
