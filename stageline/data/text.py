@@ -1,0 +1,175 @@
+"""Streams text files as people have them: in any Unicode encoding, with any line ends, compressed or not."""
+
+import bz2
+import codecs
+import glob
+import gzip
+import io
+import json
+import lzma
+import os
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from stageline.ir.errors import Error, listed
+from stageline.ir.files import PathLike
+
+Inputs = PathLike | Iterable[PathLike]  # files, folders or globs
+
+_HEAD = 4096  # the bytes that show a file's compression and encoding
+_COMPRESSIONS: dict[bytes, Any] = {rb"\x1f\x8b\x08": gzip.open, rb"BZh\d1AY&SY": bz2.open, rb"\xfd7zXZ\0": lzma.open}
+_MARKS = {  # UTF-32 comes first, because its little-endian mark starts with UTF-16's
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+_UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError)
+
+# A decoder fails a whole buffer ahead of the line being read. So bad bytes become a character that no valid text
+# decodes to, and the line that holds it is reported.
+_BAD_BYTES = "\udfff"
+codecs.register_error("stageline.mark", lambda error: (_BAD_BYTES, error.end))
+
+
+def find_files(inputs: Inputs) -> list[Path]:
+    """The files named, matched by a glob or anywhere under a folder: each once, in a stable order, none hidden."""
+    files: dict[str, Path] = {}
+    for pattern in [inputs] if isinstance(inputs, str | os.PathLike) else inputs:
+        found = [file for match in find_paths(pattern) for file in _files_under(match)]
+        if not found:
+            raise Error(f"There are no files in {pattern}.")
+        for file in found:
+            files.setdefault(os.path.realpath(file), file)
+    if not files:
+        raise Error("No input files were given.")
+    return list(files.values())
+
+
+def find_paths(pattern: PathLike) -> list[Path]:
+    """The file or folder of this very name, or else those that it matches as a glob."""
+    if not isinstance(pattern, str | os.PathLike):
+        raise Error(f"An input must be a path or a glob, not {type(pattern).__name__}.")
+    name = os.path.expanduser(pattern)
+    matches = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
+    if not matches:
+        raise Error(f"There is no file or folder that matches {os.fspath(pattern)!r}.")
+    return [Path(match) for match in matches]
+
+
+def _files_under(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    visible = (found for found in path.rglob("*") if not any(p.startswith(".") for p in found.relative_to(path).parts))
+    return sorted(found for found in visible if not found.is_dir())
+
+
+def is_text(path: PathLike) -> bool:
+    """Whether the file starts like text, rather than like an array of numbers."""
+    with _opened(path) as stream:
+        return _encoding(stream.read(_HEAD)) is not None
+
+
+def is_json_lines(path: PathLike) -> bool:
+    """Whether the file's name or its first line says that it holds a JSON value on each line."""
+    if {".jsonl", ".ndjson", ".json"} & {suffix.lower() for suffix in Path(path).suffixes[-2:]}:
+        return True
+    first = next((line for _, line in read_lines(path, longest=_HEAD) if line.strip()), "")
+    return re.match(r'\s*\{\s*"[^"]*"\s*:', first) is not None
+
+
+def read_lines(path: PathLike, longest: int | None = None) -> Iterator[tuple[int, str]]:
+    """Each line's number and its text, without the line end.
+
+    A line of more than `longest` characters comes in pieces of about that size, cut at spaces, under one number.
+    """
+    with _opened(path) as stream:
+        head = stream.read(_HEAD)
+    if head.startswith(b"version https://git-lfs"):
+        raise Error(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    if (encoding := _encoding(head)) is None:
+        raise Error(f"{path} is not a text file: it has a zero byte at offset {head.index(0)}.")
+
+    number, carried = 1, ""
+    with _opened(path) as stream, io.TextIOWrapper(stream, encoding, errors="stageline.mark") as text:
+        try:
+            while piece := text.readline(longest or -1):
+                if _BAD_BYTES in piece:
+                    before = (carried + piece.partition(_BAD_BYTES)[0])[-30:]
+                    raise Error(
+                        f"{path}, line {number}: the bytes after {before!r} are not valid {encoding.upper()}. "
+                        "Save the file as UTF-8."
+                    )
+                # Files that were joined together have a byte-order mark at the start of later lines too.
+                line, carried = (carried + piece).lstrip("\ufeff"), ""
+                if len(piece) == longest and not piece.endswith("\n") and (space := line.rfind(" ")) > 0:
+                    line, carried = line[:space], line[space:]
+                yield number, line.removesuffix("\n")
+                number += piece.endswith("\n")
+        except _UNREADABLE as error:
+            raise Error(f"{path}, line {number}: the file is truncated or corrupt ({error}).") from error
+    if carried:
+        yield number, carried
+
+
+def read_json(path: PathLike) -> Any:
+    """The one JSON value that the file holds."""
+    return _parsed("\n".join(line for _, line in read_lines(path)), path, 1)
+
+
+def read_json_lines(path: PathLike, field: str = "text") -> Iterator[str]:
+    """The text on each line of a JSON Lines file: a string, or an object's `field`. Blank lines are skipped."""
+    for number, line in read_lines(path):
+        if not line.strip():
+            continue
+        value = _parsed(line, path, number, " JSON Lines needs one whole value on each line.")
+        if isinstance(value, dict):
+            if field not in value:
+                raise Error(f"{path}, line {number}: there is no field {field!r}, only {listed(value) or 'none'}.")
+            value = value[field]
+        if not isinstance(value, str):
+            raise Error(f"{path}, line {number}: expected text in the field {field!r}, not {json.dumps(value):.40}.")
+        yield value
+
+
+def _parsed(text: str, path: PathLike, first_line: int, hint: str = "") -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except json.JSONDecodeError as error:
+        place = f"line {first_line + error.lineno - 1}, column {error.colno}"
+        raise Error(f"{path}, {place}: this is not valid JSON ({error.msg}).{hint}") from error
+    except (RecursionError, ValueError) as error:
+        raise Error(f"{path}, line {first_line}: the JSON is nested too deeply or has too long a number.") from error
+
+
+@contextmanager
+def _opened(path: PathLike) -> Iterator[Any]:
+    """The file's bytes, decompressed."""
+    try:
+        if os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path):
+            raise Error(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
+        with open(path, "rb") as file:
+            head = file.peek(_HEAD)
+            decompress = next((opener for magic, opener in _COMPRESSIONS.items() if re.match(magic, head)), None)
+            with decompress(file) if decompress else file as stream:
+                yield stream
+    except _UNREADABLE as error:
+        cause = getattr(error, "strerror", None) or f"it is truncated or corrupt ({error})"
+        raise Error(f"Cannot read {path}: {cause}.") from error
+
+
+def _encoding(head: bytes) -> str | None:
+    """The encoding of a file that starts with `head`, or None if it is not text."""
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    if head.count(0) <= len(head) // 100:
+        return "utf-8"
+    # UTF-16 with no mark: its spaces and Latin letters put zeros in every other byte, but never make a zero character.
+    encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    return None if re.search("[\0-\x08]", head.decode(encoding, "replace")) else encoding
