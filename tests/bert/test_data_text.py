@@ -183,6 +183,11 @@ def test_paragraphs_are_split_and_headings_open_a_document(tmp_path):
     assert prepare_documents(["w5 w6\nw7 w8\n\nw9 w10"], tmp_path / "wrapped", VOCABULARY).sentences == 2
 
 
+def test_decomposed_accents_read_as_composed(tmp_path):
+    (tmp_path / "text").write_text("cafe\u0301", encoding="utf-8")
+    assert list(read_texts(tmp_path / "text")) == ["caf\xe9"]
+
+
 def test_conversions_are_reused_until_the_text_changes_or_they_rot(tmp_path):
     def fingerprint():
         return open_dataset(tmp_path, vocabulary=VOCABULARY, work_folder=tmp_path / "work").fingerprint

@@ -95,7 +95,7 @@ def test_an_empty_context_has_an_empty_answer():
 
 @pytest.mark.parametrize("start", [0, "45", 44.0, -1])
 def test_a_drifted_offset_finds_the_nearest_occurrence(read, start):
-    (example,) = read([question("x", "", answers=[{"text": "w1", "answer_start": start}])])
+    (example,) = read([question("x", "", answers=[{"text": "W1 ", "answer_start": start}])])
     assert example.answers[0].start == CONTEXT.index("w1")
 
 

@@ -4,6 +4,7 @@ A corpus is one stream of sentences, in which an empty string ends a document, s
 """
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -57,6 +58,7 @@ def _plain_sentences(path: Path) -> Iterator[str]:
 
 
 def _split(paragraph: str) -> Iterator[str]:
+    paragraph = unicodedata.normalize("NFC", paragraph)  # a cased vocabulary has "é", and not "e" with an accent after
     start = 0
     for stop in [*(match.end() for match in _SENTENCE_END.finditer(paragraph)), len(paragraph)]:
         if sentence := paragraph[start:stop].strip():

@@ -65,7 +65,7 @@ def _answer(entry: Any, context: str, where: str) -> Answer:
 
     # Offsets drift when a context is edited or was counted in other units, so the nearest occurrence is taken.
     for form in (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)):
-        pattern = re.compile(r"\s+".join(map(re.escape, form.split())))
+        pattern = re.compile(r"\s+".join(map(re.escape, form.split())), re.IGNORECASE)
         exact = pattern.match(context, start) if start >= 0 else None
         match = exact or min(pattern.finditer(context), key=lambda found: abs(found.start() - start), default=None)
         if match and match.group():
