@@ -176,7 +176,7 @@ class AttentionParts:
         stream: int = 0,
     ) -> None:
         op = q.op
-        self.heads, self.key, self.dropout = heads, key, {"ratio": ratio, "stream": stream}
+        self.heads, self.key, self.ratio, self.stream = heads, key, ratio, stream
         self.scale = attention_scale(q.shape[2], heads, scale)
         self.q, self.k, self.v = map(self.split, (q, k, v))
         scores = self.q @ self.k.swapaxes(2, 3) * self.scale
@@ -199,7 +199,7 @@ class AttentionParts:
         return x.swapaxes(1, 2).reshape(0, 0, self.heads * x.shape[3])
 
     def drop(self, x: Tensor) -> Tensor:
-        return x if self.key is None else x.builder.call(DROP, x, self.key, **self.dropout)
+        return x if self.key is None else x.builder.call(DROP, x, self.key, ratio=self.ratio, stream=self.stream)
 
     def score_gradient(self, dy: Tensor) -> Tensor:
         d_weights = self.drop(self.split(dy) @ self.v.swapaxes(2, 3))

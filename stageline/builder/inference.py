@@ -49,7 +49,7 @@ def frozen(item: Any) -> Hashable:
         return item.dtype, item.shape, item.tobytes()
     if isinstance(item, tuple | list):
         return tuple(map(frozen, item))
-    return item.SerializeToString() if hasattr(item, "SerializeToString") else (type(item), item)
+    return item.SerializeToString() if hasattr(item, "SerializeToString") else (type(item).__name__, item)
 
 
 def _ask_onnx(node: Node, count: int, opset: int) -> list[Value]:

@@ -11,6 +11,7 @@ from onnx.defs import OpSchema
 from stageline.ir.dtypes import FLOAT32, INT64, as_dtype, onnx_type
 from stageline.ir.errors import Error, unknown
 from stageline.ir.graph import Value
+from stageline.ir.protos import attribute_kinds
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
@@ -30,14 +31,9 @@ def find(op: str, opset: int) -> OpSchema:
     return onnx.defs.get_schema(op, opset)
 
 
-@functools.cache
-def _attribute_kinds(op: str, opset: int) -> dict[str, str]:
-    return {name: attribute.type.name for name, attribute in find(op, opset).attributes.items()}
-
-
 def attribute(op: str, opset: int, name: str, value: Any) -> Any:
     """`value` in the one spelling that nodes hold."""
-    kinds = _attribute_kinds(op, opset)
+    kinds = attribute_kinds(find(op, opset).name, opset)
     if name not in kinds:
         raise unknown("attribute", name, kinds)
     if name in _TYPE_ATTRIBUTES and kinds[name] == "INT" and not isinstance(value, int):

@@ -14,21 +14,12 @@ from stageline.ir.operators import EFFECTS
 def schedule(plan: Plan, request: Request) -> None:
     """Each device has the list of instructions that makes one update."""
     routes = _Routes(plan)
-    lists: list[list[Instruction]] = [[] for _ in range(max(plan.graph.devices) + 1)]
-    once = [Run(program, 0) for program in plan.programs if not program.phase.repeats]
-    begin = [run for run in once if run.program.phase is Phase.BEGIN]
-    rest = [run for run in once if run.program.phase is not Phase.BEGIN]
-
-    for run in [*begin, *_interleave(plan, request, routes)]:
-        lists[run.program.device] += routes.around(run)
-    routes.copy_variables(lists, written_in=Phase.BACKWARD)
-    for run in rest:
-        lists[run.program.device] += routes.around(run)
-    routes.copy_variables(lists, written_in=Phase.UPDATE)
-
-    for device, instructions in enumerate(lists):
+    begin = [Run(program, 0) for program in plan.programs if program.phase is Phase.BEGIN]
+    end = [Run(program, 0) for program in plan.programs if program.phase >= Phase.REDUCE]
+    passes = routes.instructions([*begin, *_interleave(plan, request, routes)], Phase.BACKWARD)
+    for device, lists in enumerate(zip(passes, routes.instructions(end, Phase.UPDATE), strict=True)):
         held = (value for program in plan.programs if program.device == device for value in program.inputs)
-        plan.devices.append(Device(instructions, [value for value in dict.fromkeys(held) if value.is_variable]))
+        plan.devices.append(Device(*lists, [value for value in dict.fromkeys(held) if value.is_variable]))
 
 
 def frame(program: Program) -> tuple[int, bool]:
@@ -59,6 +50,14 @@ class _Routes:
                         self.leaving[self.maker[value]].append((value, program.device))
         for name, value in plan.graph.outputs.items():
             self.fetched[self.maker[value]].append((value, name))
+
+    def instructions(self, runs: list[Run], last: Phase) -> list[list[Instruction]]:
+        """For each device, its share of the runs with their transfers."""
+        lists: list[list[Instruction]] = [[] for _ in range(max(self.plan.graph.devices) + 1)]
+        for run in runs:
+            lists[run.program.device] += self.around(run)
+        self.copy_variables(lists, written_in=last)
+        return lists
 
     def around(self, run: Run) -> Iterator[Instruction]:
         program, micro = run.program, run.micro
@@ -114,8 +113,12 @@ def _interleave(plan: Plan, request: Request, routes: _Routes) -> Iterator[Run]:
 
 
 def check_deadlock(plan: Plan, request: Request | None = None) -> None:
-    """Every device gets to the end of its list, and every message sent is received."""
-    lists = [deque(device.instructions) for device in plan.devices]
+    """Every device gets to the end of its lists, and every message sent is received."""
+    _dry_run([deque(device.passes) for device in plan.devices])
+    _dry_run([deque(device.update) for device in plan.devices])
+
+
+def _dry_run(lists: list[deque[Instruction]]) -> None:
     in_flight: Counter[tuple[int, int, Value, int]] = Counter()
     moved = True
     while moved:

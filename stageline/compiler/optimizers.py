@@ -36,23 +36,16 @@ class Optimizer:
     loss_scale: Setting
     groups: Groups
 
-    def __init__(
-        self,
-        *,
-        max_grad_norm: Setting | None = None,
-        loss_scale: Setting = 1.0,
-        groups: Groups | None = None,
-        **own: Any,
-    ) -> None:
-        given = {**own, "max_grad_norm": max_grad_norm, "loss_scale": loss_scale, "groups": groups or {}}
+    def __init__(self, common: Mapping[str, Any], **own: Any) -> None:
+        given = {**own, "max_grad_norm": None, "loss_scale": 1.0, "groups": None}
         self.__dict__.update(given)
-        for name, value in given.items():
+        for name, value in {**given, **common}.items():
             setattr(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.__dict__:
             raise unknown(f"{type(self).__name__} hyperparameter", name, self.__dict__)
-        self.__dict__[name] = self._checked_groups(value) if name == "groups" else _checked(name, value)
+        self.__dict__[name] = self._checked_groups(value or {}) if name == "groups" else _checked(name, value)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.__dict__.items())})"
@@ -127,7 +120,7 @@ class SGD(Optimizer):
         **common: Any,
     ) -> None:
         own = {"momentum": momentum, "dampening": dampening, "weight_decay": weight_decay, "nesterov": nesterov}
-        super().__init__(lr=lr, maximize=maximize, **own, **_only_common(common))
+        super().__init__(common, lr=lr, maximize=maximize, **own)
         if nesterov and (not momentum or dampening):
             raise Error("Nesterov's method needs momentum, and no dampening.")
 
@@ -194,7 +187,7 @@ class Adam(_Moments):
         **common: Any,
     ) -> None:
         own = {"amsgrad": amsgrad, "maximize": maximize, "bias_correction": bias_correction}
-        super().__init__(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **own, **_only_common(common))
+        super().__init__(common, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **own)
 
     def update(self, c: SimpleNamespace, w: Tensor, g: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
         step, *moments = self.direction(c, c.sign * g + c.decay * w, *state)
@@ -239,7 +232,7 @@ class Lamb(_Moments):
         **common: Any,
     ) -> None:
         own = {"bias_correction": bias_correction, "max_weight_norm": max_weight_norm, "trust_ratio": trust_ratio}
-        super().__init__(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **own, **_only_common(common))
+        super().__init__(common, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **own)
 
     def coefficients(self, h: SimpleNamespace, t: int) -> dict[str, float]:
         limit = math.inf if h.max_weight_norm is None else h.max_weight_norm
@@ -251,10 +244,3 @@ class Lamb(_Moments):
         step = step + c.decay * w
         size, length = op.Min(op.Sqrt((w * w).sum()), c.max_weight_norm), op.Sqrt((step * step).sum())
         return w - c.lr * op.Where((size > 0) & (length > 0), size / length, 1) * step, *moments
-
-
-def _only_common(given: dict[str, Any]) -> dict[str, Any]:
-    common = ("max_grad_norm", "loss_scale", "groups")
-    for name in given.keys() - common:
-        raise unknown("argument of this optimizer", name, ("lr", "weight_decay", *common))
-    return given

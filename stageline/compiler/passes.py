@@ -15,7 +15,7 @@ from stageline.compiler.prelude import add_prelude
 from stageline.compiler.recompute import recompute
 from stageline.compiler.simplify import simplify
 from stageline.compiler.updates import add_updates
-from stageline.ir.graph import Graph, Role
+from stageline.ir.graph import Graph, Role, Value
 from stageline.ir.printing import format_bytes, format_graph, format_node
 
 Pass = Callable[[Plan, Request], None]
@@ -45,7 +45,7 @@ def _run(passes: Sequence[Pass], plan: Plan, request: Request, dump: Callable[[s
 
 
 def _verify(graph: Graph, name: str) -> None:
-    made = set()
+    made: set[Value] = set()
     for node in graph.nodes:
         for value in node.operands:
             assert value.role is not Role.RESULT or value in made, f"after {name}, {node} reads {value} too early"

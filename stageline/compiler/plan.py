@@ -153,12 +153,20 @@ Instruction = Load | Recv | Run | Send | Fetch
 
 @dataclass(frozen=True)
 class Device:
-    """`instructions` make one update, or for inference one run."""
+    """A device's instructions for one update, or for inference one run.
 
-    instructions: list[Instruction]
+    No device starts on `update` until every device has finished `passes`, so a failure leaves no weight changed.
+    """
+
+    passes: list[Instruction]
+    update: list[Instruction]
     variables: list[Value]
     stash_bytes: int = 0
     scratch_bytes: int = 0
+
+    @property
+    def instructions(self) -> list[Instruction]:
+        return self.passes + self.update
 
     @property
     def arena_bytes(self) -> int:

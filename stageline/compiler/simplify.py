@@ -1,6 +1,7 @@
 """Rewrites to a small set of canonical operators, so that gradients and backends have few cases to know."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -92,7 +93,7 @@ def transpose(y: Tensor, x: Tensor, *, perm: Sequence[int] | None = None) -> Ten
 def split(y: Tensor, x: Tensor, *_: Any, axis: int = 0, **__: Any) -> list[Tensor]:
     assert y.value.producer
     ends = np.cumsum([0] + [part.shape[axis] for part in y.value.producer.outputs]).tolist()
-    return [x.op.Slice(x, [start], [end], [axis]) for start, end in zip(ends, ends[1:], strict=False)]
+    return [x.op.Slice(x, [start], [end], [axis]) for start, end in itertools.pairwise(ends)]
 
 
 @rule("Sum")

@@ -1,5 +1,6 @@
 """Translation between our values and nodes and ONNX's messages."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -40,14 +41,21 @@ def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
     return dim.dim_param if dim.dim_param and not dim.dim_param.startswith("unk__") else None
 
 
+@functools.cache
+def attribute_kinds(op: str, opset: int) -> dict[str, str]:
+    """The attributes of a standard operator, each with its kind: "INT", "FLOATS" and so on."""
+    declared: dict[str, Any] = onnx.defs.get_schema(op, opset).attributes
+    return {name: attribute.type.name for name, attribute in declared.items()}
+
+
 def node_proto(node: Node, opset: int, name_of: Callable[[Value], str]) -> onnx.NodeProto:
     domain, _, op_type = node.op.rpartition(".")
     explicit = node.inputs[: len(node.inputs) - len(node.captured)]
     inputs = [name_of(value) if value else "" for value in explicit]
     proto = helper.make_node(op_type, inputs, [name_of(v) for v in node.outputs], node.name, domain=domain or None)
-    declared = {} if domain else onnx.defs.get_schema(op_type, opset).attributes
+    declared = {} if domain else attribute_kinds(op_type, opset)
     for name, value in node.attrs.items():
-        kind = AttributeProto.AttributeType.Value(declared[name].type.name) if name in declared else None
+        kind = AttributeProto.AttributeType.Value(declared[name]) if name in declared else None
         if isinstance(value, np.ndarray):
             value = numpy_helper.from_array(value)
         proto.attribute.append(helper.make_attribute(name, value, attr_type=kind))

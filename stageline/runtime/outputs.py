@@ -18,9 +18,10 @@ Mode = str | int
 def read_modes(outputs: Any, source: Source, count: int, training: bool) -> dict[str, Mode]:
     """The `outputs` argument as a dict of name to "final", "sum" or a period."""
     outputs = source.outputs if outputs is None else [outputs] if isinstance(outputs, str) else outputs
-    if not isinstance(outputs, Iterable) or not all(isinstance(name, str) for name in list(outputs)):
+    names = list(outputs) if isinstance(outputs, Iterable) else [outputs]
+    if not all(isinstance(name, str) for name in names):
         raise Error(f"outputs must be tensor names, or a dict of name to mode, not {outputs!r}.")
-    modes = dict(outputs) if isinstance(outputs, Mapping) else dict.fromkeys(outputs, "all")
+    modes = dict(outputs) if isinstance(outputs, Mapping) else dict.fromkeys(names, "all")
     if not modes and not training:
         raise Error("An inference session needs at least one output.")
     for name, mode in modes.items():

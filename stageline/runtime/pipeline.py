@@ -2,26 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
 
 from stageline.backends.base import Backend
 from stageline.backends.native.toolchain import cores
 from stageline.compiler.plan import Instruction, Plan
 from stageline.ir.errors import Error
-from stageline.ir.graph import Phase
 from stageline.runtime.interrupts import interrupts_deferred
 from stageline.runtime.transport import Stopped, Transport
 from stageline.runtime.variables import Variables
 from stageline.runtime.worker import Streams, Worker
-
-
-@dataclass(frozen=True)
-class Loaded:
-    """A plan that is ready to run, with each device's instructions cut where the weights start to change."""
-
-    plan: Plan
-    passes: list[Sequence[Instruction]]
-    update: list[Sequence[Instruction]]
 
 
 class Pipeline:
@@ -31,7 +20,7 @@ class Pipeline:
         self._threads: list[ThreadPoolExecutor] = []
         self._host: Worker | None = None
 
-    def load(self, plan: Plan) -> Loaded:
+    def load(self, plan: Plan) -> None:
         count, opset = len(plan.devices), plan.graph.opset
         for number in range(len(self._workers), count):
             share = max(1, (cores() + count - 1 - number) // count)
@@ -43,26 +32,21 @@ class Pipeline:
             self._host = self._host or Worker(0, self._backend(opset, 1), self._variables)
             self._host.load(plan.prelude)
 
-        lists = [device.instructions for device in plan.devices]
-        cuts = [next((i for i, x in enumerate(each) if x.program.phase >= Phase.REDUCE), len(each)) for each in lists]
-        pairs = list(zip(lists, cuts, strict=True))
-        return Loaded(plan, [each[:cut] for each, cut in pairs], [each[cut:] for each, cut in pairs])
-
     def run_prelude(self, plan: Plan, streams: Streams) -> None:
         assert self._host and plan.prelude
-        self._host.replay(plan.prelude.devices[0].instructions, streams, Transport())
+        self._host.replay(plan.prelude.devices[0].passes, streams, Transport())
 
-    def replay(self, loaded: Loaded, streams: Streams, updated: Callable[[], None] = lambda: None) -> None:
-        """No device starts its update until every device has finished its passes, and then nothing stops it."""
-        self._variables.serve(loaded.plan)
+    def replay(self, plan: Plan, streams: Streams, updated: Callable[[], None] = lambda: None) -> None:
+        """The passes can be stopped. Once they are through, the update is made whole, and `updated` is called."""
+        self._variables.serve(plan)
         transport = Transport()
-        self._together(loaded.passes, streams, transport)
+        self._together([device.passes for device in plan.devices], streams, transport)
         with interrupts_deferred():
-            if any(loaded.update):
-                self._together(loaded.update, streams, transport)
+            if any(device.update for device in plan.devices):
+                self._together([device.update for device in plan.devices], streams, transport)
             updated()
 
-    def _together(self, lists: list[Sequence[Instruction]], streams: Streams, transport: Transport) -> None:
+    def _together(self, lists: list[list[Instruction]], streams: Streams, transport: Transport) -> None:
         def work(worker: Worker, instructions: Sequence[Instruction]) -> None:
             try:
                 worker.replay(instructions, streams, transport)

@@ -1,6 +1,7 @@
 """A plan in the user's terms: what runs where, and in how much memory."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stageline.compiler.cost import cost
@@ -98,6 +99,6 @@ def _span(names: tuple[str, ...]) -> str:
     return ", ".join(scopes) if len(scopes) < 3 else f"{scopes[0]} ... {scopes[-1]}"
 
 
-def _table(rows: list[tuple[str, ...]]) -> str:
+def _table(rows: Sequence[tuple[str, ...]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

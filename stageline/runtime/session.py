@@ -26,7 +26,7 @@ from stageline.runtime import feeds as checks
 from stageline.runtime.checkpoint import Progress, read_checkpoint, save_checkpoint
 from stageline.runtime.export import export_model
 from stageline.runtime.outputs import Mode, Outputs, read_modes
-from stageline.runtime.pipeline import Loaded, Pipeline
+from stageline.runtime.pipeline import Pipeline
 from stageline.runtime.report import Report, make_report
 from stageline.runtime.variables import Variables
 from stageline.runtime.worker import Streams
@@ -86,7 +86,7 @@ class Session:
             name, array = source.initial.popitem()
             self._variables.write(name, array.astype(widened(array.dtype), copy=False))
         self._pipeline = Pipeline(BACKENDS[self._backend], self._variables)
-        self._plans: dict[Any, Loaded] = {}  # the most recently used comes last
+        self._plans: dict[Any, Plan] = {}  # the most recently used comes last
         self._compiles, self._gradient_norm = 0, float("nan")
         self._lock, self._process, self._closed = threading.RLock(), os.getpid(), False
         if self._static_shapes().keys() == set(self._needed):
@@ -131,16 +131,16 @@ class Session:
         """Runs `batches_per_step * accumulation` micro-batches, which the first axis of each array counts."""
         with self._in_use():
             arrays, bare = checks.read_feeds(feeds, self._source.feeds, self._needed, self._count)
-            loaded = self._load({name: array.shape[1:] for name, array in arrays.items()})
+            plan = self._load({name: array.shape[1:] for name, array in arrays.items()})
             arrays[KEY] = checks.random_keys(self._progress.seed, self.step, self._updates, self._accumulation)
-            outputs = Outputs(self._modes, loaded.plan.graph.outputs, self._count)
+            outputs = Outputs(self._modes, plan.graph.outputs, self._count)
             with BACKENDS[self._backend].running():
-                counts = self._screen(loaded.plan, arrays)
+                counts = self._screen(plan, arrays)
                 if self._optimizer:
                     for update in range(self._updates):
-                        self._update(self._optimizer, loaded, arrays, outputs, counts, update * self._accumulation)
+                        self._update(self._optimizer, plan, arrays, outputs, counts, update * self._accumulation)
                 else:
-                    self._pipeline.replay(loaded, Streams(arrays, outputs.deliver))
+                    self._pipeline.replay(plan, Streams(arrays, outputs.deliver))
                     self._progress.step += self._updates
         return {name: self._present(name, array, bare) for name, array in outputs.arrays.items()}
 
@@ -159,7 +159,7 @@ class Session:
     def _update(
         self,
         optimizer: Optimizer,
-        loaded: Loaded,
+        plan: Plan,
         arrays: Mapping[str, np.ndarray],
         outputs: Outputs,
         counts: Mapping[str, np.ndarray],
@@ -167,7 +167,7 @@ class Session:
     ) -> None:
         totals = {name: float(each[first : first + self._accumulation].sum()) for name, each in counts.items()}
         applied = self.step - self.skipped
-        settings = updates.settings(loaded.plan, optimizer, self._accumulation, totals, self.step, applied)
+        settings = updates.settings(plan, optimizer, self._accumulation, totals, self.step, applied)
         norm = np.zeros(())
 
         def deliver(name: str, micro: int, array: np.ndarray) -> None:
@@ -181,7 +181,7 @@ class Session:
             self._progress.step += 1
             self._progress.skipped += not np.isfinite(norm)
 
-        self._pipeline.replay(loaded, Streams(arrays, deliver, settings, first), updated)
+        self._pipeline.replay(plan, Streams(arrays, deliver, settings, first), updated)
         if not np.isfinite(norm):
             warnings.warn("A gradient was not finite, so an update was skipped. See `Session.skipped`.", stacklevel=3)
 
@@ -208,9 +208,9 @@ class Session:
         with self._lock:
             if not self._plans:
                 raise Error("There is no plan yet, since the inputs have symbolic sizes. Call compile(shapes) or run.")
-            return make_report(self._latest().plan, self._backend, self._options["schedule"], self._compiles)
+            return make_report(self._latest(), self._backend, self._options["schedule"], self._compiles)
 
-    def _latest(self) -> Loaded:
+    def _latest(self) -> Plan:
         return next(reversed(self._plans.values()))
 
     def _static_shapes(self) -> dict[str, Shape]:
@@ -232,19 +232,20 @@ class Session:
                 raise Error(
                     f"The optimizer's group {glob!r} matches none of the weights: {listed(self._source.weights)}."
                 )
-        cuts = self._latest().plan.cuts if self._plans else None
+        cuts = self._latest().cuts if self._plans else None
         return Request(self._source, shapes, optimizer=self._optimizer, cuts=cuts, **self._options)
 
-    def _load(self, shapes: Mapping[str, Shape]) -> Loaded:
+    def _load(self, shapes: Mapping[str, Shape]) -> Plan:
         key = (tuple(shapes.values()), self._optimizer and (self._optimizer.slots, tuple(self._optimizer.groups)))
-        loaded = self._plans.pop(key, None)
-        if loaded is None:
-            loaded = self._pipeline.load(compile_plan(self._request(shapes)))
+        plan = self._plans.pop(key, None)
+        if plan is None:
+            plan = compile_plan(self._request(shapes))
+            self._pipeline.load(plan)
             self._compiles += 1
             if len(self._plans) >= _MOST_PLANS:
                 del self._plans[next(iter(self._plans))]
-        self._plans[key] = loaded
-        return loaded
+        self._plans[key] = plan
+        return plan
 
     def weights(self) -> dict[str, np.ndarray]:
         """A copy of every parameter, trained or not."""

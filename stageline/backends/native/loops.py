@@ -19,7 +19,7 @@ from stageline.ir.dtypes import BOOL
 from stageline.ir.graph import Node, Value, readers
 from stageline.ir.operators import ASSIGN, EFFECTS, RANDOM_BITS
 
-_RUN = 4096  # a float sum is carried over to a double after this many terms
+_RUN, _RUN_ROWS = 4096, 256  # a float sum is carried over to a double after this many columns, or rows
 _COMBINE = {"ReduceSum": "Add", "ReduceMax": "Max", "ReduceMin": "Min"}
 _CLAUSES = {"ReduceSum": "+", "ReduceMax": "max", "ReduceMin": "min"}
 
@@ -123,6 +123,9 @@ class _Loop:
         self.workspace_bytes += -(-count // 8) * 64
         return offset
 
+    def scratch_row(self) -> str:
+        return f"(void *)((char *)workspace(share, share->thread) + {self.reserve(self.columns)})"
+
     def name(self, value: Value) -> str:
         return f"v{self.numbers[value]}"
 
@@ -131,7 +134,7 @@ class _Loop:
         return {0: f"*{pointer}", 1: f"{pointer}[j]"}.get(self.steps[value], f"{pointer}[j * {pointer}_step]")
 
     def source(self) -> str:
-        start, end, finish = self._partial_results()
+        start, carry, finish = self._partial_results()
         row = self._row_start()
         for number in range(max(self.passes.values()) + 1):
             row += self._statements(
@@ -139,6 +142,12 @@ class _Loop:
             )
             row += self._pass(number)
         row += self._statements([node for node in self.nodes if node in self.narrow and node.op in EFFECTS])
+        if carry:
+            row += [
+                f"if (row % {_RUN_ROWS} == {_RUN_ROWS - 1} || (row + 1) * columns >= stop) {{",
+                *_indent(carry),
+                "}",
+            ]
         loop = [
             *self.setup,
             *start,
@@ -148,7 +157,6 @@ class _Loop:
             "    const i64 begin = at - row * columns, end = least(columns, stop - row * columns);",
             *_indent(row),
             "}",
-            *end,
         ]
         functions = {"loop": loop, "finish": [self.setup[0], *finish]} if finish else {"loop": loop}
         return "".join(
@@ -198,7 +206,7 @@ class _Loop:
                 run_start.append(f"{c_type} {v}_nan = 0;")
                 clauses += f" reduction(+:{v}_nan)"
                 run_end.append(f"{v}_run += {v}_nan;")
-            run_end.append(_combine(node, f"{v}_total", f"{v}_run"))
+            run_end.append(_combine(node, f"{v}_total" if self.forms[node] is Form.ROW else f"*{v}_parts", f"{v}_run"))
             if self.forms[node] is Form.ROW:
                 before.append(f"{_carrier(node)} {v}_total = {_neutral(node)};")
                 after += [f"const {c_type} {v} = {v}_total;", *self._store(node.output)]
@@ -211,8 +219,7 @@ class _Loop:
 
     def _spill(self, value: Value) -> None:
         """Keeps a row of a value in the workspace, for a later pass."""
-        place = f"(char *)workspace(share, share->thread) + {self.reserve(self.columns)}"
-        self.setup.append(f"{C_TYPES[value.dtype]} *p{self.numbers[value]} = (void *)({place});")
+        self.setup.append(f"{C_TYPES[value.dtype]} *p{self.numbers[value]} = {self.scratch_row()};")
         self.steps[value] = 1
 
     def _store(self, value: Value) -> list[str]:
@@ -242,36 +249,39 @@ class _Loop:
     def _reduction_step(self, node: Node) -> list[str]:
         v, term = self.name(node.output), self.name(node.operands[0])
         if self.forms[node] is Form.COLUMN:
-            return [_combine(node, f"{v}_parts[j]", term)]
+            return [_combine(node, f"{v}_run[j]", term)]
         if node.op == "ReduceSum":
             return [f"{v}_run += {term};"]
         step = f"{v}_run = {term} {'>' if node.op == 'ReduceMax' else '<'} {v}_run ? {term} : {v}_run;"
         return [step, f"{v}_nan += {term} != {term} ? {term} : 0;"] if node.output.dtype.kind == "f" else [step]
 
     def _partial_results(self) -> tuple[list[str], list[str], list[str]]:
-        """For reductions across rows: how a thread starts its part, how it leaves it, and how parts are combined."""
-        start, end, finish = [], [], []
+        """For reductions across rows: how a thread starts its part, carries it over, and how parts are combined.
+
+        Column reductions run in `_run`, in the input's type, and are carried over to `_parts` every so many rows.
+        """
+        start, carry, finish = [], [], []
         for node in self.partials:
-            v, by_column = self.name(node.output), self.forms[node] is Form.COLUMN
-            kept = C_TYPES[node.output.dtype] if by_column else _carrier(node)
-            offset = self.reserve(self.columns if by_column else 1)
-            parts = f"(({kept} *)((char *)workspace(share, {{}}) + {offset}))"
-            start.append(f"{kept} *{v}_parts = {parts.format('share->thread')};")
-            if by_column:
-                start.append(f"for (i64 j = 0; j < columns; j++) {v}_parts[j] = {_neutral(node)};")
-            else:
-                start.append(f"{kept} {v}_total = {_neutral(node)};")
-                end.append(f"*{v}_parts = {v}_total;")
-            count, c_type = "columns" if by_column else "1", C_TYPES[node.output.dtype]
+            v, c_type, carrier = self.name(node.output), C_TYPES[node.output.dtype], _carrier(node)
+            count, size = ("columns", self.columns) if self.forms[node] is Form.COLUMN else ("1", 1)
+            parts = f"({carrier} *)((char *)workspace(share, {{}}) + {self.reserve(size)})"
+            start.append(f"{carrier} *{v}_parts = {parts.format('share->thread')};")
+            start.append(f"for (i64 j = 0; j < {count}; j++) {v}_parts[j] = {_neutral(node)};")
+            if self.forms[node] is Form.COLUMN:
+                start.append(f"{c_type} *{v}_run = {self.scratch_row()};")
+                start.append(f"for (i64 j = 0; j < columns; j++) {v}_run[j] = {_neutral(node)};")
+                step = _combine(node, f"{v}_parts[j]", f"{v}_run[j]")
+                carry.append(f"for (i64 j = 0; j < columns; j++) {{ {step} {v}_run[j] = {_neutral(node)}; }}")
             body = [
                 f"{c_type} *result = ({c_type} *){self.argument(self.program.view(node.output))};",
+                f"{carrier} *total = {parts.format(0)};",
                 f"const i64 begin = border({count}, 16, share->thread, share->threads);",
                 f"const i64 end = border({count}, 16, share->thread + 1, share->threads);",
-                f"for (i64 j = begin; j < end; j++) result[j] = {_neutral(node)};",
-                "for (i64 thread = 0; thread < threads; thread++) {",
-                f"    const {kept} *parts = {parts.format('thread')};",
-                f"    for (i64 j = begin; j < end; j++) {_combine(node, 'result[j]', 'parts[j]')}",
+                "for (i64 thread = 1; thread < threads; thread++) {",
+                f"    const {carrier} *part = {parts.format('thread')};",
+                f"    for (i64 j = begin; j < end; j++) {_combine(node, 'total[j]', 'part[j]')}",
                 "}",
+                "for (i64 j = begin; j < end; j++) result[j] = total[j];",
             ]
             finish += ["{", *_indent(body), "}"]
-        return start, end, finish
+        return start, carry, finish

@@ -19,7 +19,7 @@ from stageline.ir.errors import Error
 
 # The two math flags only say that nothing reads errno or the exception flags. Results stay IEEE's.
 _FLAGS = ["-O3", "-fPIC", "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-fopenmp-simd"]
-_TUNINGS = (["-march=native", "-mprefer-vector-width=512"], ["-mcpu=native"], [])
+_TUNINGS = [["-march=native", "-mprefer-vector-width=512"], ["-mcpu=native"], []]
 _DIGEST_BYTES = 32
 
 

@@ -48,9 +48,10 @@ INLINE float log_float(float x) {
     return x < 0.f ? __builtin_nanf("") : y;
 }
 
+/* `y`, held to [-1, 1], and exactly 1 or -1 once |x| is beyond `limit`. */
 INLINE float saturate(float y, float x, float limit) {
-    y = (x > limit) | (y > 1.f) ? 1.f : y;
-    return (x < -limit) | (y < -1.f) ? -1.f : y;
+    float size = __builtin_fabsf(x) > limit ? 1.f : __builtin_fabsf(y);
+    return __builtin_copysignf(size > 1.f ? 1.f : size, x);
 }
 
 INLINE float erf_float(float x) {
