@@ -15,3 +15,20 @@ def shared():
         return SHARED / name
 
     return find
+
+
+@pytest.fixture
+def hub():
+    """Downloads a model's files from Hugging Face, and skips the test if they cannot be had."""
+
+    def download(name):
+        from huggingface_hub import snapshot_download
+
+        try:
+            return Path(
+                snapshot_download(name, allow_patterns=["config.json", "model.safetensors", "vocab.txt", "tokenizer*"])
+            )
+        except Exception as error:
+            pytest.skip(f"{name} cannot be downloaded: {error}")
+
+    return download

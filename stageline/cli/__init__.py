@@ -1,0 +1,54 @@
+"""The `stageline` command: it parses arguments, calls the library and prints."""
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import stageline
+
+# Each is a module here, loaded only when it is called, so that --help need not wait for ONNX.
+_COMMANDS = {
+    "demo": "pretrain a small packed BERT on two devices, with no download and no data file",
+    "bert": "prepare, pretrain, export, squad, fill-mask and warmup",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    debug = "--debug" in arguments
+    arguments = [argument for argument in arguments if argument != "--debug"]
+    parser = argparse.ArgumentParser(prog="stageline", description=stageline.__doc__)
+    parser.add_argument("--version", action="version", version=f"stageline {stageline.__version__}")
+    parser.add_argument("--debug", action="store_true", help="show the traceback of an error")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, about in _COMMANDS.items():
+        commands.add_parser(name, help=about)
+    command = parser.parse_args(arguments[:1] or ["--help"]).command
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            importlib.import_module(f"stageline.cli.{command}").main(arguments[1:])
+    except stageline.Error as error:
+        if debug:
+            raise
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt as interrupt:
+        return 128 + getattr(interrupt, "number", 2)
+    except BrokenPipeError:  # the reader has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
+
+
+def printable(text: str) -> str:
+    """Names come from users' files, and must not reach the terminal as control codes."""
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+
+
+def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+    print(f"warning: {printable(str(message))}", file=sys.stderr)

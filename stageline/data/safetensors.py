@@ -10,8 +10,8 @@ import numpy as np
 import safetensors
 
 from stageline.data.binary import damaged, read_span
-from stageline.data.jsonfile import read_json_object
 from stageline.data.tensors import Stored, Tensors
+from stageline.data.text import read_json_object
 from stageline.ir.errors import Error
 
 _HEADER_START = 8

@@ -122,6 +122,13 @@ def read_json(path: PathLike) -> Any:
     return _parsed("\n".join(line for _, line in read_lines(path)), path, 1)
 
 
+def read_json_object(path: PathLike) -> dict[str, Any]:
+    content = read_json(path)
+    if not isinstance(content, dict):
+        raise Error(f"{path} must hold one JSON object, in braces.")
+    return content
+
+
 def read_json_lines(path: PathLike, field: str = "text") -> Iterator[str]:
     """The text on each line of a JSON Lines file: a string, or an object's `field`. Blank lines are skipped."""
     for number, line in read_lines(path):

@@ -50,7 +50,8 @@ def save_checkpoint(folder: PathLike, tensors: Mapping[str, np.ndarray], progres
             raise OSError(str(error)) from None
 
 
-def read_checkpoint(folder: PathLike, *, tensors: bool = True) -> tuple[dict[str, np.ndarray], Progress]:
+def read_checkpoint(folder: PathLike, *, state: bool = True) -> tuple[dict[str, np.ndarray], Progress]:
+    """The weights, with the optimizer's `state` unless that is not wanted."""
     path = Path(folder) if Path(folder).is_file() else Path(folder) / FILE
     if not path.is_file():
         raise Error(f"{folder} is not a checkpoint: it has no {FILE}.")
@@ -64,7 +65,8 @@ def read_checkpoint(folder: PathLike, *, tensors: bool = True) -> tuple[dict[str
             body = {key: header[key] for key in ("progress", "checksums")}
             if _json_checksum(body) != header["checksum"]:
                 raise Error(f"{path} is damaged: the checksum of its header, at offset 8, does not match.")
-            arrays = {name: file.get_tensor(name) for name in header["checksums"] if tensors}
+            names = [name for name in header["checksums"] if state or not name.startswith("stageline/")]
+            arrays = {name: file.get_tensor(name) for name in names}
     except (SafetensorError, OSError, KeyError, ValueError, TypeError) as error:
         raise Error(
             f"{path} is cut short, damaged or not a checkpoint. Its header, at offset 8, gave: {error}"

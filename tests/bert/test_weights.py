@@ -1,6 +1,5 @@
 """Loading from TensorFlow's files and from our own."""
 
-import json
 import re
 from dataclasses import replace
 
@@ -12,10 +11,10 @@ from bert.weight_files import CONFIG, model_garden, random_weights, write_google
 from data.tensorflow_files import VALUE, graph, write_checkpoint, write_saved_model
 from data.wire import mutations
 from onnx import helper, numpy_helper
-from safetensors.numpy import save_file
 
 from stageline import Error
 from stageline.models.bert.weights import load
+from stageline.runtime.checkpoint import Progress, save_checkpoint
 
 HEADS = ("pooler", "mlm", "nsp", "squad")
 WEIGHTS = random_weights(*HEADS)
@@ -229,15 +228,13 @@ def test_damage_to_an_onnx_file_is_never_a_crash(tmp_path):
         ("", 10),
         ("checkpoints", 10),
         ("checkpoints/step-00000009", 9),
-        ("checkpoints/step-00000009/weights.safetensors", 9),
+        ("checkpoints/step-00000009/checkpoint.safetensors", 9),
     ],
 )
 def test_our_checkpoints(tmp_path, given, seed):
     for step in (9, 10):
         checkpoint = tmp_path / "checkpoints" / f"step-{step:08}"
-        checkpoint.mkdir(parents=True)
-        save_file(random_weights(seed=step), checkpoint / "weights.safetensors")
-        (checkpoint / "checkpoint.json").write_text(json.dumps({"extra": {"bert_config": CONFIG.to_json()}}))
+        save_checkpoint(checkpoint, random_weights(seed=step), Progress(extra={"bert_config": CONFIG.to_json()}))
     (tmp_path / "checkpoints" / ".step-00000011.1234.partial").mkdir()
     (tmp_path / "vocab.txt").touch()
     assert_holds(load(tmp_path / given), random_weights(seed=seed))

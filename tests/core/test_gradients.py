@@ -70,9 +70,9 @@ def built_statistics(x, gain):
 
 REPEATS = np.array([[1, -1, 1], [0, 1, 3]])
 RUNS = np.array([np.repeat([1, 2, 3, 0], [70, 5, 55, 20]), np.repeat([1, 2, 1, 3], [20, 40, 89, 1])], np.int32)
+UNARY = ["Neg", "Abs", "Exp", "Sin", "Cos", "Tanh", "Sigmoid", "Erf", "Relu", "Floor", "Ceil", "Round", "Sign"]
 CASES = [
-    *(Case(op, [(3, 5)], getattr(torch, op.lower())) for op in "Neg Abs Exp Sin Cos Tanh Sigmoid Erf Relu".split()),
-    *(Case(op, [(3, 5)], getattr(torch, op.lower())) for op in "Floor Ceil Round Sign".split()),
+    *(Case(op, [(3, 5)], getattr(torch, op.lower())) for op in UNARY),
     *(Case(op, [(3, 5)], getattr(torch, op.lower()), positive=True) for op in ("Sqrt", "Log", "Reciprocal")),
     Case("Softplus", [(3, 5)], F.softplus),
     Case("LeakyRelu", [(3, 5)], lambda x: F.leaky_relu(x, 0.2), attrs={"alpha": 0.2}),

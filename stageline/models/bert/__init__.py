@@ -1,6 +1,26 @@
-"""BERT: its graphs, weights, data and training."""
+"""BERT: its graphs, weights, data and training. docs/bert.md is the manual."""
 
+from stageline.models.bert.answering import squad
 from stageline.models.bert.config import PRESETS, Config
+from stageline.models.bert.conversion import export
+from stageline.models.bert.filling import fill_mask
 from stageline.models.bert.graphs import inference_model, pretraining_model, squad_model
+from stageline.models.bert.job import Listener
+from stageline.models.bert.latency import warmup
+from stageline.models.bert.pretraining import pretrain
+from stageline.models.bert.weights import load
 
-__all__ = ["PRESETS", "Config", "inference_model", "pretraining_model", "squad_model"]
+__all__ = [
+    "PRESETS",
+    "Config",
+    "Listener",
+    "export",
+    "fill_mask",
+    "inference_model",
+    "load",
+    "pretrain",
+    "pretraining_model",
+    "squad",
+    "squad_model",
+    "warmup",
+]

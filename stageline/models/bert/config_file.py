@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stageline.data.jsonfile import read_json_object
+from stageline.data.text import read_json_object
 from stageline.ir.errors import Error, unknown
 from stageline.ir.files import PathLike
 from stageline.models.bert.config import Config

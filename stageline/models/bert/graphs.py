@@ -9,10 +9,10 @@ from stageline.builder.builder import Builder
 from stageline.builder.tensor import Tensor
 from stageline.ir.errors import unknown
 from stageline.models.bert.config import HEADS, Config
+from stageline.models.bert.data import IGNORED
 from stageline.models.bert.network import Bert, Weights, plan_layout
+from stageline.models.bert.weights.onnx_file import CONFIG_KEY
 
-CONFIG_KEY = "stageline.bert.config"
-IGNORED = -100  # the label of a slot that is not used
 MLM_LOSSES = ("token", "sequence")
 _PREDICTED_SHARE = 0.15
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stageline.data.jsonfile import read_json_object
+from stageline.data.text import read_json_object
 from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike
 from stageline.models.bert.config import Config, Shape

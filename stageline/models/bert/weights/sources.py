@@ -7,14 +7,15 @@ from pathlib import Path
 
 from stageline.data import tensorflow
 from stageline.data.binary import read_span
-from stageline.data.jsonfile import read_json_object
 from stageline.data.safetensors import read_safetensors
-from stageline.data.tensors import Tensors
+from stageline.data.tensors import Stored, Tensors
 from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike
 from stageline.models.bert.config import Config
 from stageline.models.bert.weights import hub
 from stageline.models.bert.weights.onnx_file import read_onnx
+from stageline.runtime import checkpoint
+from stageline.runtime.run_folder import checkpoints_in
 
 _PICKLES = (".bin", ".pt", ".pth", ".pkl")
 
@@ -51,12 +52,13 @@ def _open(path: Path) -> Source:
     if path.suffix == ".onnx":
         tensors, text = read_onnx(path)
         return Source(tensors, None if text is None else _our_config(path, text))
+    if path.name == checkpoint.FILE:
+        arrays, progress = checkpoint.read_checkpoint(path, state=False)
+        stored = {name: Stored(array.shape, array.view) for name, array in arrays.items()}
+        text = progress.extra.get("bert_config")
+        return Source(Tensors(path, stored), None if text is None else _our_config(path, text))
     if path.name.endswith((".safetensors", ".safetensors.index.json")):
-        manifest = path.with_name("checkpoint.json")
-        ours = path.name == "weights.safetensors" and manifest.is_file()
-        extra = read_json_object(manifest).get("extra") if ours else None
-        text = extra.get("bert_config") if isinstance(extra, dict) else None
-        return Source(read_safetensors(path), None if text is None else _our_config(manifest, text))
+        return Source(read_safetensors(path))
     if path.suffix in _PICKLES or (path.suffix == ".ckpt" and read_span(path, 0, 2, "a model") == b"PK"):
         raise Error(
             f"{path} is a pickle, which can run code when it is opened, so Stageline does not read it. If you trust "
@@ -78,15 +80,12 @@ def _weights_file(path: Path) -> Path | None:
         index = path.with_name(f"{shard[1]}.safetensors.index.json")
         if index.is_file():
             return index
-    if path.is_file() and path.name in ("checkpoint.json", "config.json", "bert_config.json"):
+    if path.is_file() and path.name in ("config.json", "bert_config.json"):
         path = path.parent
     if not path.is_dir():
         return tensorflow.find_model(path)
-    if (path / "checkpoint.json").is_file():
-        return path / "weights.safetensors"
-    saved = [*path.glob("checkpoints/step-*/checkpoint.json"), *path.glob("step-*/checkpoint.json")]
-    if steps := {int(step[1]): file for file in saved if (step := re.fullmatch(r"step-(\d+)", file.parent.name))}:
-        return steps[max(steps)].with_name("weights.safetensors")
+    if saved := checkpoints_in(path.parent if path.name == "checkpoints" else path):
+        return saved[-1] / checkpoint.FILE
     return (
         _only(path, "model.safetensors", "*.safetensors.index.json", "*.safetensors")
         or tensorflow.find_model(path)

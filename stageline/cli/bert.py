@@ -1,0 +1,142 @@
+"""`stageline bert ...`"""
+
+import argparse
+import json
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from stageline.cli import options
+from stageline.cli.display import Display, say
+from stageline.ir.errors import listed
+from stageline.models import bert
+from stageline.models.bert import recipe
+from stageline.models.bert.conversion import FORMATS
+from stageline.models.bert.data import Vocabulary, read_texts
+from stageline.models.bert.data import prepare as prepare_text
+from stageline.models.bert.filling import DEFAULT_WEIGHTS
+from stageline.models.bert.pretraining import LEARNT_TOKENS
+from stageline.models.bert.resolving import resolve
+
+Parser = argparse.ArgumentParser
+
+
+def prepare(parser: Parser, arguments: Sequence[str]) -> None:
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="text or JSON Lines files, folders or globs")
+    parser.add_argument("-o", "--output", required=True, metavar="FOLDER", help="a new folder for the shards")
+    parser.add_argument("--vocab-file", "--vocab", metavar="FILE", help="vocab.txt (default: learnt from the text)")
+    parser.add_argument(
+        "--vocab-length", "--vocab-size", type=int, default=LEARNT_TOKENS, metavar="N", help="tokens to learn"
+    )
+    parser.add_argument(
+        "--do-lower-case", nargs="?", const=True, type=options.flag, metavar="BOOL", help="lower-case the text"
+    )
+    parser.add_argument("--text-field", default="text", metavar="NAME", help="field of JSON Lines that holds the text")
+    given = options.parse(parser, arguments)
+    if given.vocab_file:
+        vocabulary = Vocabulary.load(given.vocab_file, given.do_lower_case)
+    else:
+        texts = read_texts(given.inputs, given.text_field)
+        vocabulary = Vocabulary.train(texts, given.vocab_length, given.do_lower_case is not False)
+    summary = prepare_text(given.inputs, given.output, vocabulary, field=given.text_field)
+    counts = f"{summary.documents:,} documents, {summary.sentences:,} sentences and {summary.tokens:,} tokens"
+    say(f"Wrote {counts} to {given.output}. {summary.unknown:,} are not among the vocabulary's {len(vocabulary):,}.")
+
+
+def train(task: str, parser: Parser, arguments: Sequence[str]) -> None:
+    options.add_settings(parser, task)
+    given = options.parse(parser, arguments)
+    settings, ignored = options.settings_of(given)
+    if ignored:
+        say(f"These flags are for the IPU, and have no effect here: {', '.join(ignored)}.")
+    if given.dry_run:
+        resolved = resolve(task, settings, given.config, say)
+        layers = recipe.model_config(resolved, None, resolved.vocab_length or LEARNT_TOKENS).layers
+        derived = {
+            "micro-batches in an update": recipe.accumulation(resolved),
+            "layout": recipe.layout(resolved, layers),
+        }
+        say(
+            "\n".join(
+                f"{name}: {json.dumps(value)}"
+                for name, value in (vars(resolved) | derived).items()
+                if value is not None
+            )
+        )
+        return
+    with Display() as display:
+        getattr(bert, task)(config=given.config, listener=display, **settings)
+
+
+def export(parser: Parser, arguments: Sequence[str]) -> None:
+    parser.add_argument(
+        "weights", metavar="WEIGHTS", help="TensorFlow, safetensors or Stageline weights, or a hub name"
+    )
+    parser.add_argument("-o", "--output", required=True, metavar="PATH", help="the .onnx file, or a new folder for hf")
+    parser.add_argument("--devices", type=int, default=1, metavar="N", help="annotate a pipeline over this many")
+    parser.add_argument("--format", choices=FORMATS, default="onnx")
+    parser.add_argument("--config", metavar="FILE", help="bert_config.json or config.json, if not beside the weights")
+    parser.add_argument(
+        "--external-data", action="store_true", help="store the weights beside the file, as from 2 GB on"
+    )
+    given = options.parse(parser, arguments)
+    how = {name: getattr(given, name) for name in ("devices", "format", "config", "external_data")}
+    result = bert.export(given.weights, given.output, **how)
+    for label, names in (("Not used", result.unused), ("Freshly initialised", result.fresh)):
+        if names:
+            say(f"{label}: {listed(names, most=len(names))}.")
+    config, heads = result.config, ", ".join(sorted(result.heads)) or "none"
+    say(
+        f"Wrote {result.path}: {config.layers} layers, width {config.hidden_size}, {config.activation}; heads: {heads}."
+    )
+
+
+def fill_mask(parser: Parser, arguments: Sequence[str]) -> None:
+    parser.add_argument("text", metavar="TEXT", help='such as "The capital of France is [MASK]."')
+    parser.add_argument("--weights", default=DEFAULT_WEIGHTS, help=f"a path or a hub name (default: {DEFAULT_WEIGHTS})")
+    parser.add_argument("--vocab-file", "--vocab", metavar="FILE", help="vocab.txt, if not beside the weights")
+    parser.add_argument("--top", type=int, default=5, metavar="N", help="how many tokens to show for each mask")
+    given = options.parse(parser, arguments)
+    masks = bert.fill_mask(given.text, given.weights, top=given.top, vocab_file=given.vocab_file)
+    say("\n\n".join("\n".join(f"{chance:6.1%}  {token}" for token, chance in guesses) for guesses in masks))
+
+
+def warmup(parser: Parser, arguments: Sequence[str]) -> None:
+    parser.add_argument("--steps", type=int, default=500, metavar="N", help="steps of each kind (default: 500)")
+    parser.add_argument("--backend", default="native", help="native or onnxruntime")
+    given = options.parse(parser, arguments)
+    say("One layer, hidden 768, length 128, vocabulary 9,728, batch 1, SGD")
+    result = bert.warmup(given.steps, backend=given.backend)
+    say(f"compile {result.compile:.2f} s, first step {result.first_step * 1e3:.1f} ms")
+    say(f"recompiles {result.compiles - 1}\n")
+    say(f"{'ms':22}{'mean':>9}{'p50':>9}{'p99':>9}")
+    rows = {"fixed rate": result.fixed, "new rate every step": result.changing, "  installing it": result.installing}
+    for label, times in rows.items():
+        say(f"{label:22}" + "".join(f"{x * 1e3:9.3f}" for x in (times.mean(), *np.percentile(times, [50, 99]))))
+    low, high = result.overhead_interval
+    method = f"median of {given.steps} interleaved pairs; 95% interval {low:+.2%} to {high:+.2%}"
+    say(f"\noverhead {result.overhead:+.2%} ({method})")
+
+
+_COMMANDS: dict[str, tuple[Callable[[Parser, Sequence[str]], None], str]] = {
+    "prepare": (prepare, "tokenise text into shards that any later run can map"),
+    "pretrain": (
+        partial(train, "pretrain"),
+        "pretrain on text, prepared shards, TFRecords or Graphcore's binary files",
+    ),
+    "squad": (partial(train, "squad"), "fine-tune on SQuAD, predict, and score exact match and F1"),
+    "export": (export, "write weights as an ONNX file, or as a folder for transformers"),
+    "fill-mask": (fill_mask, "show the likeliest tokens for each [MASK] in a text"),
+    "warmup": (warmup, "time steps with and without a new learning rate at each"),
+}
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser(prog="stageline bert")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, (_, about) in _COMMANDS.items():
+        commands.add_parser(name, help=about)
+    name = parser.parse_args(arguments[:1] or ["--help"]).command
+    command, about = _COMMANDS[name]
+    command(Parser(prog=f"stageline bert {name}", description=about, allow_abbrev=False), arguments[1:])

@@ -1,0 +1,124 @@
+"""Question answering on SQuAD: fine-tuning, predicting and scoring."""
+
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from stageline.data.text import Inputs, find_files
+from stageline.ir.errors import Error
+from stageline.ir.files import PathLike
+from stageline.models.bert import squad_data
+from stageline.models.bert.data import Vocabulary
+from stageline.models.bert.graphs import squad_model
+from stageline.models.bert.job import Job, Listener, Numbers, Result
+from stageline.models.bert.pretraining import LEARNT_TOKENS
+from stageline.models.bert.resolving import resolve
+from stageline.models.bert.squad_data.examples import Example
+from stageline.models.bert.weights import Pretrained
+from stageline.runtime.loop import Arrays, Update
+from stageline.runtime.session import Session
+
+
+def squad(
+    inputs: Inputs | None = None, *, config: PathLike | None = None, listener: Listener | None = None, **settings: Any
+) -> Result:
+    """Does what `stageline bert squad` does. The keywords are its flags."""
+    listener = listener or Listener()
+    given = settings if inputs is None else {"input_files": inputs, **settings}
+    return Answering(resolve("squad", given, config, listener.note), listener).run()
+
+
+class Answering(Job):
+    task = "squad"
+    heads = ("squad",)
+    outputs = ("loss",)
+    validation_outputs = ("start_logits", "end_logits")
+
+    def open_data(self, pretrained: Pretrained | None) -> None:
+        s = self.settings
+        if not s.input_files and not (s.no_training and s.validation_files):
+            raise Error("Name a file in SQuAD's format to train or predict on.")
+        if s.no_training and not (pretrained and "squad" in pretrained.heads):
+            raise Error("Predicting needs --weights that have a SQuAD head. Fine-tune first.")
+        examples, held = _read(s.input_files), [] if s.no_validation else _read(s.validation_files)
+        if s.no_training:
+            examples, held = [], held or examples
+        elif not held and not s.no_validation and s.held_out:
+            examples, held = _split(examples, s.held_out)
+        if not s.no_training and (unlabelled := [x.id for x in examples if not x.answers and not x.unanswerable]):
+            raise Error(f"The question {unlabelled[0]!r} has no answer to train on. To predict, pass --no-training.")
+
+        vocabulary = self.given_vocabulary(pretrained)
+        if pretrained and not vocabulary:
+            raise Error(
+                "The weights have no vocab.txt beside them. Give the one they were trained with as --vocab-file."
+            )
+        texts = dict.fromkeys(text for example in examples for text in (example.context, example.question))
+        self.vocabulary = vocabulary or Vocabulary.train(
+            texts, s.vocab_length or LEARNT_TOKENS, s.do_lower_case is not False
+        )
+        self.vocab_size = max(s.vocab_length or 0, len(self.vocabulary))
+        self.sequence_length = s.sequence_length or min(384, pretrained.config.max_positions if pretrained else 384)
+        self.validates = bool(held)
+        if held:
+            self.held = squad_data.features(held, self.vocabulary, self.sequence_length)
+        if not s.no_training:
+            self.arrays = squad_data.features(examples, self.vocabulary, self.sequence_length).arrays
+            self.rows_per_epoch = len(self.arrays["input_ids"])
+            digest = hashlib.sha256(repr((s.seed, s.shuffle)).encode())
+            for array in self.arrays.values():
+                digest.update(np.ascontiguousarray(array).data)
+            self.fingerprint = digest.hexdigest()[:32]
+        self.listener.note(f"{len(examples):,} questions to train on, and {len(held):,} to predict")
+
+    def rows(self, start: int, count: int) -> Arrays:
+        epochs, places = np.divmod(np.arange(start, start + count), self.rows_per_epoch)
+        if self.settings.shuffle:
+            for epoch in np.unique(epochs).tolist():
+                places[epochs == epoch] = _order(self.settings.seed, epoch, self.rows_per_epoch)[
+                    places[epochs == epoch]
+                ]
+        return {name: array[places] for name, array in self.arrays.items()}
+
+    def graph(self, weights: Mapping[str, np.ndarray], devices: int | list[int]) -> onnx.ModelProto:
+        return squad_model(self.config, weights, devices=devices, seed=self.settings.seed)
+
+    def measure(self, update: Update) -> Numbers:
+        return {"loss": float(update.outputs["loss"].mean()), "tokens": float(update.feeds["attention_mask"].sum())}
+
+    def validate(self, session: Session) -> Numbers:
+        size, inputs = self.settings.micro_batch_size, self.held.inputs
+        parts = [
+            session.run({name: x[at : at + size] for name, x in inputs.items()})
+            for at in range(0, len(self.held), size)
+        ]
+        logits = (np.concatenate([part[name] for part in parts]) for name in self.validation_outputs)
+        candidates = squad_data.decode(self.held, *logits)
+        squad_data.write_predictions(candidates, self.settings.squad_results_dir or self.folder)
+        if not any(example.answers or example.unanswerable for example in self.held.examples):
+            return {}
+        return squad_data.score(self.held.examples, squad_data.best_answers(candidates))
+
+
+@functools.lru_cache(2)
+def _order(seed: int, epoch: int, count: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+def _read(files: Sequence[str]) -> list[Example]:
+    return [example for path in (find_files(files) if files else []) for example in squad_data.read_examples(path)]
+
+
+def _split(examples: list[Example], share: float) -> tuple[list[Example], list[Example]]:
+    """Holds out the last paragraphs, so that no context is on both sides."""
+    contexts = list(dict.fromkeys(example.context for example in examples))
+    if not share < 1 or len(contexts) < 2:
+        raise Error(
+            f"Cannot hold out {share:.0%} of {len(contexts)} paragraphs. Give --validation-files or --no-validation."
+        )
+    held = set(contexts[-min(max(1, round(share * len(contexts))), len(contexts) - 1) :])
+    return [x for x in examples if x.context not in held], [x for x in examples if x.context in held]

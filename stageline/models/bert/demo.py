@@ -1,0 +1,45 @@
+"""Pretraining with no download and no data file, on Python's own reference manual."""
+
+import math
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from stageline.ir.errors import Error
+from stageline.ir.files import PathLike
+from stageline.models.bert.data import Vocabulary, prepare_documents
+from stageline.models.bert.job import Listener, Result
+from stageline.models.bert.pretraining import pretrain
+from stageline.models.bert.resolving import default_folder
+
+_TOKENS, _FEWEST_WORDS, _TRIAL_STEPS = 2048, 8, 12
+_SETTINGS: dict[str, Any] = {"devices": 2, "micro_batch_size": 2, "accumulation": 8, "lr": 3e-3}
+
+
+def demo(
+    folder: PathLike | None = None, *, seconds: float = 60, steps: int | None = None, listener: Listener | None = None
+) -> Result:
+    """Makes `steps` updates, or as many as a short trial says will take `seconds`."""
+    try:
+        from pydoc_data.topics import topics
+    except ImportError:
+        raise Error(
+            "This Python was installed without pydoc_data, the demo's text. Try `stageline bert pretrain`."
+        ) from None
+    if not 0 < seconds < math.inf:
+        raise Error(f"seconds must be above 0, not {seconds}.")
+    listener, folder = listener or Listener(), Path(folder or default_folder("demo"))
+    # Topics repeat each other, which would leak held-out text. Paragraphs of their own length give packing work to do.
+    paragraphs = (" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
+    documents = [paragraph for paragraph in dict.fromkeys(paragraphs) if paragraph.count(" ") >= _FEWEST_WORDS]
+    listener.note(f"Learning a WordPiece vocabulary from {len(documents):,} paragraphs of Python's reference manual.")
+    if not (folder / "text").exists():
+        prepare_documents(documents, folder / "text", Vocabulary.train(documents, _TOKENS))
+    if steps is None:
+        listener.note("Compiling, and timing a few updates.")
+        with tempfile.TemporaryDirectory() as scratch:
+            quiet: dict[str, Any] = {"no_validation": True, "no_model_save": True}
+            trial = pretrain(folder / "text", output=scratch, steps=_TRIAL_STEPS, **quiet, **_SETTINGS)
+        steps = math.ceil(seconds / statistics.median(numbers["seconds"] for numbers in trial.updates.values()))
+    return pretrain(folder / "text", output=folder, steps=steps, listener=listener, **_SETTINGS)

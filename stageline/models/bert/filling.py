@@ -1,0 +1,37 @@
+"""A quick look at what a BERT knows: filling in [MASK]."""
+
+import numpy as np
+import scipy.special
+
+from stageline.ir.errors import Error, whole_number
+from stageline.ir.files import PathLike
+from stageline.models.bert.data import Vocabulary
+from stageline.models.bert.graphs import inference_model
+from stageline.models.bert.weights import load
+from stageline.runtime.session import Session
+
+DEFAULT_WEIGHTS = "google-bert/bert-base-uncased"
+
+
+def fill_mask(
+    text: str, weights: PathLike = DEFAULT_WEIGHTS, *, top: int = 5, vocab_file: PathLike | None = None
+) -> list[list[tuple[str, float]]]:
+    """For each [MASK] in the text, the `top` likeliest tokens and their probabilities."""
+    top = whole_number("top", top)
+    if "[MASK]" not in text:
+        raise Error('The text needs a [MASK] to fill, as in "The capital of France is [MASK]."')
+    source = load(weights)
+    if "mlm" not in source.heads:
+        raise Error(f"{weights} has no masked-word head, so it cannot fill a mask.")
+    if not (file := vocab_file or source.vocabulary):
+        raise Error(f"{weights} has no vocab.txt beside it. Give the one it was trained with as --vocab-file.")
+    vocabulary = Vocabulary.load(file, source.lower_case)
+    ids = np.array([[vocabulary.cls, *vocabulary.encode(text), vocabulary.sep]])
+    if ids.size > source.config.max_positions:
+        raise Error(f"The text has {ids.size} tokens, and the model has {source.config.max_positions} positions.")
+    with Session(inference_model(source.config, source.weights, heads=["mlm"]), outputs="mlm_logits") as session:
+        (logits,) = session.run(
+            {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+        ).values()
+    chances = scipy.special.softmax(logits[ids == vocabulary.mask], axis=-1)[:, : len(vocabulary)]
+    return [[(vocabulary.tokens[i], float(row[i])) for i in np.argsort(-row, kind="stable")[:top]] for row in chances]
