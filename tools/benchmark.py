@@ -1,12 +1,15 @@
 """Times one BERT optimizer step in Stageline and in PyTorch eager, interleaved in one run.
 
-    python tools/benchmark.py [tiny mini base] [--rounds 7]
+    python tools/benchmark.py [tiny mini base] [--rounds 7] [--lengths HISTOGRAM]
 
 The step is masked-word prediction in float32: length 128, vocabulary 30,522, tied embedding, 20 predictions for each
 sequence, dropout 0.1, AdamW. Each side has every core, and first picks its own best micro-batch size and layout.
+
+With --lengths, it instead compares packed with padded pretraining at length 512, on sequences with those lengths.
 """
 
 import argparse
+import functools
 import os
 import statistics
 import time
@@ -142,17 +145,41 @@ def compare(size, rounds):
     print(f"{size:5} Stageline is {medians['PyTorch eager'] / medians['Stageline']:.2f}x as fast")
 
 
+def compare_packing(size, histogram, rounds, rows=16, micro_batch=2):
+    """Real tokens a second, over the same number of fresh rows of each kind."""
+    contenders = {}
+    for name, packed in (("packed", True), ("padded", False)):
+        data = bert.data.generated(VOCABULARY, sequence_length=512, histogram=histogram, packed=packed)
+        model = bert.pretraining_model(bert.PRESETS[size], packed=packed)
+        session = sl.Session(model, loss="loss", optimizer=sl.optim.AdamW(1e-4), accumulation=rows // micro_batch)
+        contenders[name] = data, session, []
+    for step in range(rounds + 1):
+        for data, session, times in contenders.values():
+            feeds = {name: x.reshape(-1, micro_batch, *x.shape[1:]) for name, x in data.rows(step * rows, rows).items()}
+            times.append(seconds(functools.partial(session.run, feeds)))
+    rates = {}
+    for name, (data, _, times) in contenders.items():
+        # The data set's own share of real tokens, which a few rows would only estimate.
+        rates[name] = rows * 512 * data.efficiency / statistics.median(times[1:])
+        print(f"{size:5} {name:7} {data.efficiency:6.1%} real {rates[name]:8,.0f} real tokens/s")
+    print(f"{size:5} packing is {rates['packed'] / rates['padded']:.2f}x as fast")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sizes", nargs="*", default=["tiny", "mini"], help=f"of {', '.join(SEQUENCES)}")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--lengths", metavar="HISTOGRAM", help="line n counts the sequences of length n")
     arguments = parser.parse_args()
     torch.set_num_threads(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count())
     print(
         f"{torch.get_num_threads()} cores, PyTorch {torch.__version__}, median of {arguments.rounds} interleaved steps"
     )
     for size in arguments.sizes:
-        compare(size, arguments.rounds)
+        if arguments.lengths:
+            compare_packing(size, arguments.lengths, arguments.rounds)
+        else:
+            compare(size, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from stageline.ir import protos
 from stageline.ir.dtypes import as_dtype, is_float
 from stageline.ir.errors import Error, whole_number
 from stageline.ir.graph import Graph, Place, Role, Shape, Value
-from stageline.ir.operators import ATTENTION
+from stageline.ir.operators import ATTENTION, DETACH
 
 DEFAULT_OPSET = 23
 NEWEST_OPSET = 28  # that ONNX Runtime runs
@@ -99,6 +99,10 @@ class Builder(Emitter):
         if self._nested:  # a subgraph is kept as a finished message, in standard operators only
             return definitions.attention(query, key, value, bias, segments, **attrs)
         return self.call(ATTENTION, query, key, value, bias, segments, name=name, **attrs)
+
+    def detach(self, x: Tensor) -> Tensor:
+        """`x`, but no gradient flows back through it."""
+        return x if self._nested else self.call(DETACH, x)
 
     def subgraph(self, body: Callable[..., Any], inputs: Sequence[tuple[Any, Sequence[Any]]] = ()) -> onnx.GraphProto:
         """A branch or body for If, Loop and Scan: what `body` makes of tensors with these (dtype, shape) pairs.

@@ -12,7 +12,7 @@ import numpy as np
 
 from stageline.builder.tensor import Tensor
 from stageline.ir.dtypes import INT32, INT64, UINT32
-from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, CROSS_ENTROPY, DROP, PUT, RANDOM_BITS, TAKE, TAP
+from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, CROSS_ENTROPY, DETACH, DROP, PUT, RANDOM_BITS, TAKE, TAP
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -93,8 +93,8 @@ def arg_max(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: i
     return (candidates.max if select_last_index else candidates.min)(axis, keepdims=bool(keepdims)).astype(INT64)
 
 
-@definition(TAP)
-def tap(x: Tensor, *, of: str) -> Tensor:
+@definition(TAP, DETACH)
+def identity(x: Tensor, **_: Any) -> Tensor:
     return x
 
 

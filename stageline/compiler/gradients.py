@@ -16,7 +16,7 @@ from stageline.builder.tensor import Tensor
 from stageline.compiler.simplify import expand, numbers
 from stageline.compiler.views import slice_ranges
 from stageline.ir.dtypes import INT32, INT64
-from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, CROSS_ENTROPY, DROP, PUT, TAKE, TAP
+from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, CROSS_ENTROPY, DETACH, DROP, PUT, TAKE, TAP
 
 gradient = GRADIENTS = Rules()
 
@@ -55,7 +55,7 @@ def passed_on(dy: Tensor, *_: Any, **__: Any) -> Tensor:
     return dy
 
 
-@gradient("Floor", "Ceil", "Round", "Sign")
+@gradient("Floor", "Ceil", "Round", "Sign", DETACH)
 def flat(*_: Any) -> None:
     return None
 

@@ -14,7 +14,7 @@ from stageline.ir import protos
 from stageline.ir.dtypes import HALVES, UINT32, onnx_type, widened
 from stageline.ir.errors import Error, listed
 from stageline.ir.graph import Graph, Place, Role
-from stageline.ir.operators import ATTENTION, DROP, RANDOM_BITS, TAP
+from stageline.ir.operators import ATTENTION, DROP, RANDOM_BITS, TAP, WRITTEN
 
 LOSS = "stageline/loss"
 _HALF_TYPES = [onnx_type(dtype) for dtype in HALVES]
@@ -41,7 +41,7 @@ def import_model(plan: Plan, request: Request) -> None:
 
 def _check_operators(nodes: Sequence[onnx.NodeProto]) -> None:
     ops = dict.fromkeys(protos.full_name(node) for node in nodes)
-    if unsupported := [op for op in ops if op != ATTENTION and ("." in op or not onnx.defs.has(op))]:
+    if unsupported := [op for op in ops if op not in WRITTEN and ("." in op or not onnx.defs.has(op))]:
         raise Error(f"The model uses operators that are not standard ONNX: {listed(unsupported, most=50)}.")
 
 

@@ -71,6 +71,16 @@ def ATTENTION(
     return [(q.dtype, (*q.shape[:2], v.shape[2]))]
 
 
+@operator("Detach")
+def DETACH(x: Value) -> Types:
+    """An identity that no gradient passes through."""
+    return [(x.dtype, x.shape)]
+
+
+# Those that files may hold. The rest exist only inside the compiler.
+WRITTEN = (ATTENTION, DETACH)
+
+
 @operator("AttentionGrad")
 def ATTENTION_GRAD(dy: Value, q: Value, k: Value, v: Value, *rest: Value | None, **_: Any) -> Types:
     """The gradients of attention's queries, keys and values. It saves nothing but attention's inputs."""

@@ -36,14 +36,7 @@ def test_what_cannot_work_is_refused(tmp_path):
 
 @pytest.mark.hub
 def test_fine_tuning_a_real_bert_on_part_of_xquad_raises_f1_on_the_rest(shared, hub, tmp_path):
-    options = {
-        "sequence_length": 192,
-        "held_out": 0.1,
-        "steps": 40,
-        "accumulation": 1,
-        "lr": 2e-4,
-        "no_model_save": True,
-    }
-    weights = hub("sentence-transformers/all-MiniLM-L6-v2")
+    options = {"sequence_length": 192, "held_out": 0.2, "epochs": 2, "accumulation": 2, "no_model_save": True}
+    weights = hub("google/bert_uncased_L-2_H-128_A-2")
     before, after = scores(bert.squad(shared("squad/xquad.en.json"), weights=weights, output=tmp_path, **options))
     assert after > before + 3

@@ -177,14 +177,17 @@ def test_a_run_that_has_diverged_stops_and_says_so(tmp_path):
 def test_tensorboard_and_offline_weights_and_biases(corpus, tmp_path):
     from tensorboardX.proto.event_pb2 import Event
 
-    from stageline.data.tfrecord import read_records
-
     options = flags(SMALL | {"output": tmp_path / "run", "steps": 4, "steps_per_log": 2})
-    environment = os.environ | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
+    homes = {f"WANDB_{kind}_DIR": str(tmp_path / kind) for kind in ("CACHE", "CONFIG", "DATA")}
+    environment = os.environ | homes | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     command = [sys.executable, "-m", "stageline", "bert", "pretrain", "--tensorboard", "--wandb", str(corpus), *options]
-    subprocess.run(command, check=True, env=environment | {"STAGELINE_CACHE": os.path.expanduser("~/.cache/stageline")})
+    subprocess.run(command, check=True, env=environment)
     (file,) = (tmp_path / "run" / "tensorboard").iterdir()
-    events = [Event.FromString(payload) for _, payload in read_records(file)]
+    content, events = file.read_bytes(), []
+    while content:  # each record is a length, a checksum, the event and another checksum
+        end = 12 + int.from_bytes(content[:8], "little")
+        events.append(Event.FromString(content[12:end]))
+        content = content[end + 4 :]
     logged = [
         (value.tag, event.step) for event in events for value in event.summary.value if value.tag.endswith("/loss")
     ]

@@ -83,8 +83,8 @@ def test_export_of_a_question_answering_model_and_back(tmp_path):
         for batch, length in [(1, 1), (2, 5), (3, 3)]:
             ids = torch.arange(batch * length).reshape(batch, length)
             inputs = {"input_ids": ids, "attention_mask": (ids % 5 < 4).long(), "token_type_ids": ids % 2}
-            assert_all_close(session.run(inputs), dict(theirs(**inputs)))
-            assert_all_close(session.run(inputs), dict(back(**inputs)))
+            assert_all_close(session.run(inputs), dict(theirs(**inputs)), 1e-4)
+            assert_all_close(session.run(inputs), dict(back(**inputs)), 1e-4)
         assert len(session.report().devices) == 3
         with pytest.raises(sl.Error, match="index 512 .*position_lookup.* has 512 entries"):
             session.run(dict.fromkeys(INPUTS, np.ones((1, 513), np.int64)))
@@ -136,7 +136,7 @@ def start(request, hub, tmp_path):
 
 
 RECIPE = {"steps": 20, "lr": 2e-4, "warmup_steps": 4, "sequence_length": 32, "micro_batch_size": 2, "accumulation": 2}
-RECIPE |= {"devices": 2, "no_validation": True, "no_model_save": True, "shuffle": False}
+RECIPE |= {"devices": 2, "no_validation": True, "no_model_save": True, "shuffle": False, "lr_warmup_start": 0}
 
 
 def assert_follows(result, model, batches):

@@ -125,6 +125,6 @@ def test_a_mistake_gives_one_line_and_leaves_nothing(tmp_path, monkeypatch, caps
 
 
 def test_help_loads_nothing_heavy():
-    code = "import sys; from stageline.cli import main\ntry: main(['--help'])\nfinally: print({'numpy', 'onnx'} & {*sys.modules})"
+    code = "import sys, stageline.cli\ntry: stageline.cli.main([])\nfinally: print({'numpy', 'onnx'} & {*sys.modules})"
     out = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert "demo" in out and out.endswith("set()\n")

@@ -86,6 +86,7 @@ CASES = [
     Case("Max", [(3, 4), (4,), (3, 1)], lambda a, b, c: a.maximum(b).maximum(c)),
     Case("Min", [(3, 4), (4,)], torch.minimum),
     Case("Mean", [(3, 4), (4,), ()], lambda a, b, c: (a + b + c) / 3),
+    Case("detach", [(3, 4)], lambda x: x * x.detach(), lambda x: x * x.builder.detach(x)),
     both("cube", [(3, 4)], lambda x: x**3),
     both("a value used twice", [(4, 4)], lambda x: x @ x + x.T * x),
     Case("Clip", [(6, 5)], lambda x: x.clamp(-0.5, 0.7), lambda x: x.op.Clip(x, -0.5, 0.7)),

@@ -1,5 +1,6 @@
 """BERT: its graphs, weights, data and training. docs/bert.md is the manual."""
 
+from stageline.models.bert import data, squad_data, weights
 from stageline.models.bert.answering import squad
 from stageline.models.bert.config import PRESETS, Config
 from stageline.models.bert.conversion import export
@@ -14,6 +15,7 @@ __all__ = [
     "PRESETS",
     "Config",
     "Listener",
+    "data",
     "export",
     "fill_mask",
     "inference_model",
@@ -21,6 +23,8 @@ __all__ = [
     "pretrain",
     "pretraining_model",
     "squad",
+    "squad_data",
     "squad_model",
     "warmup",
+    "weights",
 ]

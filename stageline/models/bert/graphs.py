@@ -81,7 +81,7 @@ def squad_model(
     b = Builder()
     bert = Bert(b, config, weights, plan_layout(config, devices, 0), seed)
     ids, mask, types = _token_inputs(b, "input_ids", "attention_mask", "token_type_ids")
-    hidden = bert.encode(ids, types, mask=mask)
+    hidden = bert.encode(ids, types, mask=mask, spare_padding=True)
     with bert.heads():
         logits = _span_logits(bert, hidden)
         start, end = (

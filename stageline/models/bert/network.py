@@ -40,12 +40,19 @@ class Bert:
         mask: Tensor | None = None,
         positions: Tensor | None = None,
         sequences: Tensor | None = None,
+        spare_padding: bool = False,
     ) -> Tensor:
-        """The last hidden state. Padded rows have a `mask`, and packed ones have `positions` and `sequences`."""
+        """The last hidden state. Padded rows have a `mask`, and packed ones have `positions` and `sequences`.
+
+        With `spare_padding`, a loss that scores padded places does not train [PAD]'s embedding, as in transformers.
+        """
         op = self.b.op
         with self.stage(0, device=0):
             positions = op.Range(0, op.Shape(ids)[1], 1) if positions is None else positions
-            x = self.look_up("word", ids) + self.look_up("token_type", types) + self.look_up("position", positions)
+            words = self.look_up("word", ids)
+            if spare_padding and mask is not None:
+                words = op.Where(mask[..., None] == 0, self.b.detach(words), words)
+            x = words + self.look_up("token_type", types) + self.look_up("position", positions)
             x = self.drop(self.norm(x, "bert/embeddings"))
             bias = None if mask is None else op.Where(mask == 0, _HIDDEN, 0.0)[:, None, None, :]
         for index, device in enumerate(self.devices):

@@ -125,7 +125,13 @@ def optimizer(s: Settings, config: Config, steps: int, steps_per_epoch: float) -
 def _decaying(s: Settings, peak: float, steps: int) -> Callable[[int], float]:
     warmup = steps // 10 if s.lr_warmup_steps is None else s.lr_warmup_steps
     shape = rates.cosine_decay if s.learning_rate_function == "cosine" else rates.linear_decay
-    rate = shape(peak, max(steps, 1), warmup=warmup, start=min(s.lr_warmup_start, peak), end=min(_LAST_RATE, peak))
+    rate = shape(
+        peak,
+        max(steps, 1),
+        warmup=warmup,
+        start=min(s.lr_warmup_start, peak),
+        end=min(_LAST_RATE, s.lr_warmup_start, peak),
+    )
 
     def held(step: int) -> float:
         since, period = (
