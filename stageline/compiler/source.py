@@ -12,25 +12,15 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, helper, inliner, numpy_helper, version_converter
 
+from stageline.compiler.parameters import parameter_names, transposed_copies
 from stageline.ir import annotations, protos
-from stageline.ir.dtypes import is_float, onnx_type
+from stageline.ir.dtypes import onnx_type
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
 from stageline.ir.graph import Value
 from stageline.ir.operators import DOMAIN
 
 OLDEST_WORKING_OPSET = 23
-
-# Float inputs that configure an operator, and so are never parameters.
-_SETTINGS = {
-    "Resize": (1, 2),
-    "Upsample": (1,),
-    "BatchNormalization": (3, 4),
-    "OneHot": (1, 2),
-    "Dropout": (1,),
-    "SoftmaxCrossEntropyLoss": (2,),
-    "NegativeLogLikelihoodLoss": (2,),
-}
 
 
 class Source:
@@ -52,10 +42,11 @@ class Source:
         except (OSError, ValueError, TypeError, onnx.checker.ValidationError) as error:
             raise Error(f"Cannot read the model's initializers: {error}") from None
 
-        names = _parameter_names(model, arrays)
+        self.copies = transposed_copies(model.graph, arrays)
+        names = [name for name in parameter_names(model, arrays) if name not in self.copies]
         self.weights = {name: Value(name, arrays[name].dtype, arrays[name].shape) for name in names}
         self.initial = {name: arrays[name] for name in names}  # until a session takes them
-        self.constants = {name: array for name, array in arrays.items() if name not in self.weights}
+        self.constants = {name: arrays[name] for name in arrays if name not in self.weights and name not in self.copies}
         graph = model.graph
         self.feeds = {x.name: protos.typed_value(x.name, x.type) for x in graph.input if x.name not in arrays}
         self.outputs = [output.name for output in graph.output]
@@ -69,7 +60,8 @@ class Source:
 
         # Read first, and kept by output name, because the version converter drops annotations.
         self.places = {name: annotations.read_place(node) for node in graph.node for name in node.output if name}
-        self.opset, self.nodes = self._normalise(arrays)
+        self.opset, nodes = self._normalise(arrays)
+        self.nodes = [helper.make_node("Transpose", [table], [name]) for name, table in self.copies.items()] + nodes
         self.names = {
             *self.feeds,
             *self.weights,
@@ -142,22 +134,6 @@ def _header(tensor: onnx.TensorProto) -> onnx.TensorProto:
     return onnx.TensorProto(
         name=tensor.name, doc_string=tensor.doc_string or None, metadata_props=tensor.metadata_props
     )
-
-
-def _parameter_names(model: onnx.ModelProto, arrays: dict[str, np.ndarray]) -> list[str]:
-    """Those made by `Builder.weight`, and other float initializers that are neither scalars nor settings."""
-    settings = {
-        name for node in model.graph.node for i, name in enumerate(node.input) if i in _SETTINGS.get(node.op_type, ())
-    }
-    return [
-        tensor.name
-        for tensor in model.graph.initializer
-        if is_float(arrays[tensor.name].dtype)
-        and (
-            any((entry.key, entry.value) == annotations.WEIGHT for entry in tensor.metadata_props)
-            or (tensor.dims and tensor.name not in settings)
-        )
-    ]
 
 
 def _in_running_order(nodes: Sequence[onnx.NodeProto], given: set[str]) -> list[onnx.NodeProto]:

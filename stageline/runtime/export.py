@@ -31,7 +31,7 @@ def export_model(
 ) -> None:
     model, path = onnx.ModelProto(), Path(path)
     model.CopyFrom(source.skeleton)
-    arrays = {**source.constants, **weights}
+    arrays = {**source.constants, **weights, **{name: weights[table].T for name, table in source.copies.items()}}
     if outputs is not None:
         _choose_outputs(model, [outputs] if isinstance(outputs, str) else list(outputs), source, arrays)
     _switch_off_dropout(model.graph, arrays)

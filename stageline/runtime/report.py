@@ -39,6 +39,7 @@ class Report:
     stages: tuple[StageReport, ...]
     devices: tuple[DeviceReport, ...]
     fallbacks: dict[str, int]  # operators that ONNX Runtime runs, and how many of each
+    ties: dict[str, str]  # initializers that were found to be an embedding transposed, and its name
     compiles: int  # of plans, in the session's life
 
     def __str__(self) -> str:
@@ -62,10 +63,11 @@ class Report:
         parts = [summary, _table(stages), _table(devices)]
         if self.fallbacks and self.backend != "onnxruntime":
             parts.append("On ONNX Runtime: " + ", ".join(f"{count} {op}" for op, count in self.fallbacks.items()))
+        parts += [f"{name} is {table} transposed, so they are one weight." for name, table in self.ties.items()]
         return "\n\n".join(parts)
 
 
-def make_report(plan: Plan, backend: str, schedule: str, compiles: int) -> Report:
+def make_report(plan: Plan, backend: str, schedule: str, ties: dict[str, str], compiles: int) -> Report:
     passes = [program for program in plan.programs if program.phase.repeats]
     work = [
         sum(cost(node) for p in passes if p.stage == stage for node in p.nodes)
@@ -85,8 +87,8 @@ def make_report(plan: Plan, backend: str, schedule: str, compiles: int) -> Repor
     foreign = Counter(
         node.op for p in programs for kernel in p.kernels if kernel.kind is Kind.FOREIGN for node in kernel.nodes
     )
-    trained = tuple(plan.trained)
-    return Report(backend, schedule, plan.reduction, trained, tuple(stages), tuple(devices), dict(foreign), compiles)
+    layout = tuple(plan.trained), tuple(stages), tuple(devices)
+    return Report(backend, schedule, plan.reduction, *layout, dict(foreign), dict(ties), compiles)
 
 
 def _count(number: int, noun: str) -> str:

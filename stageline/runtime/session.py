@@ -208,7 +208,8 @@ class Session:
         with self._lock:
             if not self._plans:
                 raise Error("There is no plan yet, since the inputs have symbolic sizes. Call compile(shapes) or run.")
-            return make_report(self._latest(), self._backend, self._options["schedule"], self._compiles)
+            schedule, ties = self._options["schedule"], self._source.copies
+            return make_report(self._latest(), self._backend, schedule, ties, self._compiles)
 
     def _latest(self) -> Plan:
         return next(reversed(self._plans.values()))

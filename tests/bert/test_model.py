@@ -288,3 +288,23 @@ def test_a_bert_exported_from_pytorch_gets_pytorchs_gradients(tmp_path, dynamo, 
             found = {name: array for name, array in session.weights().items() if name in session.report().trainable}
         assert len(found) == len(list(theirs.parameters()))
         assert_all_close(found, {name: expected[name] for name in found})
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("options", [{"dynamo": True}, {"dynamo": False, "opset_version": 14}])
+def test_a_default_export_trains_as_pytorch_does_with_its_embedding_tied_again(tmp_path, options):
+    theirs, inputs, path = Loss(reference()).eval(), reference_inputs(ROWS), tmp_path / "bert.onnx"
+    names = {"input_names": list(inputs), "output_names": ["loss"]}
+    torch.onnx.export(theirs, tuple(inputs.values()), path, verbose=False, **names, **options)
+    optimizer = torch.optim.SGD(theirs.parameters(), 0.1)
+    with sl.Session(path, loss="loss", optimizer=sl.optim.SGD(0.1), devices=2) as session:
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss = theirs(**inputs)
+            assert_close(session.run(inputs)["loss"], loss)
+            loss.backward()
+            optimizer.step()
+        assert "so they are one weight" in str(session.report())
+        session.export(tmp_path / "tuned.onnx")
+    feeds = {name: tensor.numpy() for name, tensor in inputs.items()}
+    assert_close(stock_onnxruntime(tmp_path / "tuned.onnx", feeds)["loss"], theirs(**inputs))
