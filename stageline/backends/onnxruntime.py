@@ -73,21 +73,32 @@ class OnnxRuntimeBackend(Backend):
         return run
 
     def _session(self, kernel: Kernel) -> Any:
-        import onnxruntime  # takes a while, and a native plan may never need it
-
-        model = _model(kernel, self.opset).SerializeToString()
-        if model not in self._sessions:
-            options = onnxruntime.SessionOptions()
-            options.intra_op_num_threads, options.log_severity_level = self.threads, 4
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        model = _model(kernel, self.opset)
+        key = model.SerializeToString()
+        if key not in self._sessions:
             if len(self._sessions) >= _MOST_SESSIONS:
                 del self._sessions[next(iter(self._sessions))]
             try:
-                self._sessions[model] = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+                self._sessions[key] = self._open(model)
             except Exception as error:
                 raise _failure(kernel, error) from None
-        return self._sessions[model]
+        return self._sessions[key]
+
+    def _open(self, model: onnx.ModelProto) -> Any:
+        import onnxruntime  # takes a while, and a native plan may never need it
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = self.threads, 4
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        try:
+            return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        except Exception as error:
+            # Opsets 22 and 23 only gave old operators more types, and for some the runtime has not caught up.
+            if "(22)" not in str(error) or model.opset_import[0].version != 23:
+                raise
+            model.opset_import[0].version = 21
+            return self._open(model)
 
 
 def _inputs(kernel: Kernel) -> list[Value]:

@@ -91,7 +91,7 @@ class Builder(Emitter):
         """
         if self.graph.opset < 18:
             raise Error("Attention needs Builder(opset=18) or later.")
-        if not 0 <= dropout < 1:
+        if not isinstance(dropout, int | float | np.floating) or not 0 <= dropout < 1:
             raise Error(f"dropout must be at least 0 and below 1, not {dropout!r}.")
         attrs: dict[str, Any] = {"heads": whole_number("heads", heads), "causal": int(causal), "ratio": float(dropout)}
         if scale is not None:

@@ -74,6 +74,7 @@ class Emitter:
             values = self._operands(op, inputs)
             if op not in SIGNATURES:
                 attrs = {key: schemas.attribute(op, opset, key, v) for key, v in attrs.items() if v is not None}
+                attrs = schemas.needed_defaults(op, opset) | attrs
                 count = schemas.output_count(op, opset, values, attrs) if count is None else count
                 whole_number("outputs", count)
             node = Node(op, (*values, *captured.values()), (), attrs, origin, self.current_place, tuple(captured))

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -22,15 +23,20 @@ _MOST_KNOWN = 50_000
 def infer(node: Node, count: int, opset: int) -> list[Value]:
     """`count` nameless values with the types of the node's outputs."""
     if node.op in SIGNATURES:
-        return [Value("", dtype, shape) for dtype, shape in SIGNATURES[node.op](*node.inputs, **node.attrs)]
+        try:
+            return [Value("", dtype, shape) for dtype, shape in SIGNATURES[node.op](*node.inputs, **node.attrs)]
+        except (TypeError, AttributeError) as error:
+            raise Error(f"lacks an input or an attribute, or has one too many: {error}") from None
     inputs = tuple(value and (value.dtype, value.shape, value.opaque, frozen(_data(value))) for value in node.inputs)
     key = (node.op, opset, count, inputs, node.captured, tuple((k, frozen(v)) for k, v in node.attrs.items()))
     outputs = _known.get(key)
     if outputs is None:
-        checked = node.op in _CHECKS and not any(value.opaque for value in node.operands)
-        if checked and len(node.operands) > 1:
-            _CHECKS[node.op](*node.operands, **node.attrs)
+        if node.op in _CHECKS and not any(value.opaque for value in node.operands):
+            with suppress(TypeError):  # ONNX says it better when the number of inputs is wrong
+                _CHECKS[node.op](*node.operands, **node.attrs)
         outputs = _ask_onnx(node, count, opset)
+        if node.op == "Loop":
+            _keep_carried_shapes(node, outputs)
         if len(_known) > _MOST_KNOWN:
             _known.clear()
         _known[key] = outputs
@@ -74,6 +80,17 @@ def _ask_onnx(node: Node, count: int, opset: int) -> list[Value]:
         types = ", ".join(value.type for value in node.operands)
         raise Error(f"cannot be applied to ({types}). {_reason(error)}") from None
     return [protos.typed_value("", output.type) for output in inferred.graph.output]
+
+
+def _keep_carried_shapes(loop: Node, outputs: list[Value]) -> None:
+    """ONNX forgets a carried value's shape, even where the body hands it on unchanged."""
+    body = loop.attrs["body"]
+    for number, (initial, taken, given) in enumerate(
+        zip(loop.inputs[2:], body.input[2:], body.output[1:], strict=False)
+    ):
+        ends = [protos.typed_value("", value.type) for value in (taken, given)]
+        if initial and not initial.opaque and all(not end.opaque and end.shape == initial.shape for end in ends):
+            outputs[number] = Value("", initial.dtype, initial.shape)
 
 
 def _reason(error: Exception) -> str:
@@ -123,9 +140,21 @@ def _check_gather_elements(x: Value, indices: Value, *, axis: int = 0, **_: Any)
         raise Error(f"cannot index {x.type} by {indices.type}. Indices need its rank and, off the axis, no more sizes.")
 
 
+def _check_transpose(x: Value, *, perm: tuple[int, ...] | None = None) -> None:
+    if perm is not None and sorted(perm) != list(range(len(x.shape))):
+        raise Error(f"cannot put the axes of {x.type} in the order {list(perm)}. Name each axis once.")
+
+
+def _check_slice(x: Value, *bounds: Value, **_: Any) -> None:
+    if any(len(bound.shape) != 1 for bound in bounds):
+        raise Error("takes its starts, ends, axes and steps as lists.")
+
+
 _CHECKS: dict[str, Callable[..., None]] = {
     "MatMul": _check_matmul,
     "Gemm": _check_gemm,
+    "Transpose": _check_transpose,
+    "Slice": _check_slice,
     "Reshape": _check_reshape,
     "LayerNormalization": _check_norm,
     "RMSNormalization": _check_norm,

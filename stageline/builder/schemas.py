@@ -11,9 +11,15 @@ from onnx.defs import OpSchema
 from stageline.ir.dtypes import FLOAT32, INT64, as_dtype, onnx_type
 from stageline.ir.errors import Error, unknown
 from stageline.ir.graph import Value
-from stageline.ir.protos import attribute_kinds
+from stageline.ir.protos import attribute_kinds, attribute_value
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+# ONNX does not check these, and we interpret them ourselves.
+_CHOICES = {
+    ("Gelu", "approximate"): ("none", "tanh"),
+    ("SoftmaxCrossEntropyLoss", "reduction"): ("mean", "sum", "none"),
+    ("NegativeLogLikelihoodLoss", "reduction"): ("mean", "sum", "none"),
+}
 
 
 @functools.cache
@@ -36,6 +42,8 @@ def attribute(op: str, opset: int, name: str, value: Any) -> Any:
     kinds = attribute_kinds(find(op, opset).name, opset)
     if name not in kinds:
         raise unknown("attribute", name, kinds)
+    if (op, name) in _CHOICES and value not in _CHOICES[op, name]:
+        raise unknown(name, value, _CHOICES[op, name])
     if name in _TYPE_ATTRIBUTES and kinds[name] == "INT" and not isinstance(value, int):
         return onnx_type(as_dtype(value))
     try:
@@ -53,6 +61,14 @@ def attribute(op: str, opset: int, name: str, value: Any) -> Any:
     except (TypeError, ValueError):
         raise Error(f"the attribute {name} must be of kind {kinds[name]}, not {value!r}.") from None
     return tuple(value) if isinstance(value, list) else value
+
+
+@functools.cache
+def needed_defaults(op: str, opset: int) -> dict[str, Any]:
+    """ONNX infers some operators through their function bodies, and then needs every attribute spelt out."""
+    schema = find(op, opset)
+    declared = [] if schema.has_type_and_shape_inference_function else schema.attributes.values()
+    return {each.name: attribute_value(each.default_value) for each in declared if each.default_value.name}
 
 
 def _whole(number: Any) -> int:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stageline.ir.dtypes import BOOL, as_dtype
+from stageline.ir.dtypes import BOOL, as_dtype, is_float
 from stageline.ir.errors import Error
 from stageline.ir.graph import Shape, Value
 
@@ -24,6 +24,12 @@ def _binary(op: str, *, flip: bool = False) -> Callable[[Tensor, Any], Tensor]:
 
 def _bitwise(op: str) -> Callable[[Tensor, Any], Tensor]:
     return lambda x, other: x.builder.call(op if x.dtype == BOOL else f"Bitwise{op}", x, other)
+
+
+def _several(arguments: Sequence[Any]) -> list[Any]:
+    """Numbers that were passed one by one, or together."""
+    together = len(arguments) == 1 and isinstance(arguments[0], Sequence | np.ndarray) and np.ndim(arguments[0])
+    return list(arguments[0] if together else arguments)
 
 
 class Tensor:
@@ -63,12 +69,15 @@ class Tensor:
     __mul__, __rmul__ = _binary("Mul"), _binary("Mul", flip=True)
     __truediv__, __rtruediv__ = _binary("Div"), _binary("Div", flip=True)
     __matmul__, __rmatmul__ = _binary("MatMul"), _binary("MatMul", flip=True)
-    __pow__ = _binary("Pow")
     __lt__, __le__ = _binary("Less"), _binary("LessOrEqual")
     __gt__, __ge__ = _binary("Greater"), _binary("GreaterOrEqual")
     __and__ = __rand__ = _bitwise("And")
     __or__ = __ror__ = _bitwise("Or")
     __xor__ = __rxor__ = _bitwise("Xor")
+
+    def __pow__(self, exponent: Any) -> Tensor:
+        exact = isinstance(exponent, float) and is_float(self.dtype)
+        return self.op.Pow(self, self.builder.constant(exponent, self.dtype) if exact else exponent)
 
     def __rpow__(self, base: Any) -> Tensor:
         return self.op.Pow(self.builder.constant(base, self.dtype), self)
@@ -76,10 +85,14 @@ class Tensor:
     def __mod__(self, other: Any) -> Tensor:
         if self.dtype.kind in "iu":
             return self.op.Mod(self, other)
-        return self - self.op.Floor(self / other) * other
+        rest = self.op.Mod(self, other, fmod=1)  # has the dividend's sign, where Python's has the divisor's
+        return self.op.Where(self.op.Sign(rest) * other < 0, rest + other, rest)
 
     def __floordiv__(self, other: Any) -> Tensor:
-        return (self - self % other) / other if self.dtype.kind in "iu" else self.op.Floor(self / other)
+        if self.dtype.kind not in "iu":
+            return self.op.Floor(self / other)
+        truncated = self / other
+        return truncated - (truncated * other + self % other != self).astype(self.dtype)
 
     def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
         return self.op.Equal(self, other)
@@ -118,6 +131,8 @@ class Tensor:
         several = len(picks) > 1 and not all(isinstance(item, int | np.integer) for item in picks)
         if spare < 0 or several or sum(item is ... for item in items) > 1:
             raise Error(f"Cannot index {self.value} by {index!r}. Use slices and integers, or one array of indices.")
+        if any((item.dtype if isinstance(item, Tensor) else np.asarray(item).dtype) == BOOL for item in picks):
+            raise Error(f"Cannot index {self.value} by a mask, since the shape would depend on it. Use op.Where.")
         result, axis = self, 0
         for item in items:
             if item is ...:
@@ -148,19 +163,21 @@ class Tensor:
 
     def reshape(self, *shape: Any) -> Tensor:
         """As ONNX's Reshape: -1 takes what is left, and 0 keeps the size of that axis."""
-        sizes = list(shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape)
+        sizes = _several(shape)
         if not all(isinstance(size, int | np.integer) for size in sizes):
             raise Error(f"Cannot reshape {self.value} to {sizes}. Write 0 to keep a symbolic size, or -1 to infer it.")
         empty = 0 in self.value.shape and -1 not in sizes
         return self.op.Reshape(self, np.array(sizes, np.int64), allowzero=1 if empty else None)
 
     def transpose(self, *axes: Any) -> Tensor:
-        order = axes[0] if len(axes) == 1 and isinstance(axes[0], Sequence) else axes or range(self.ndim)[::-1]
+        order = _several(axes) or range(self.ndim)[::-1]
         return (
             self.op.Transpose(self, perm=[axis + self.ndim if axis < 0 else axis for axis in order]) if order else self
         )
 
     def swapaxes(self, first: int, second: int) -> Tensor:
+        if not all(-self.ndim <= axis < self.ndim for axis in (first, second)):
+            raise Error(f"Cannot swap the axes {first} and {second} of {self.value}.")
         order = list(range(self.ndim))
         order[first], order[second] = order[second], order[first]
         return self.transpose(order)
@@ -182,7 +199,7 @@ class Tensor:
         return self._reduce("ReduceMin", axis, keepdims)
 
     def _reduce(self, op: str, axis: Axes, keepdims: bool) -> Tensor:
-        axes = None if axis is None else list(axis) if isinstance(axis, Sequence) else [axis]
+        axes = None if axis is None else _several([axis])
         if axes == []:
             return self
         if self.builder.graph.opset < (13 if op == "ReduceSum" else 18):

@@ -4,19 +4,26 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from stageline.builder.emitter import Emitter
 from stageline.builder.tensor import Tensor
 from stageline.compiler.gradients import GRADIENTS
 from stageline.compiler.importer import LOSS
 from stageline.compiler.means import find_means
-from stageline.compiler.plan import GRADIENT, Plan, Request
+from stageline.compiler.plan import Plan, Request, grad
 from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
 from stageline.compiler.simplify import SIMPLIFY, expand, full
-from stageline.ir.dtypes import is_float
+from stageline.ir.dtypes import FLOAT64, is_float
 from stageline.ir.errors import Error, listed
 from stageline.ir.graph import Graph, Node, Phase, Place, Role, Value
 from stageline.ir.operators import ACCUMULATE
 
 SEED = "stageline/seed"  # the gradient that each micro-batch's loss starts with
+UNSCALE = "stageline/unscale"  # undoes the loss scale
+
+
+def setting(b: Emitter, name: str) -> Tensor:
+    """A number that the host supplies for each update."""
+    return b.tensor(b.graph.inputs[name]) if name in b.graph.inputs else b.declare(name, FLOAT64, (), Role.SETTING)
 
 
 def accumulator_name(weight: str, device: int) -> str:
@@ -28,10 +35,10 @@ def differentiate(plan: Plan, request: Request) -> None:
     if not request.optimizer:
         return
     graph = plan.graph
-    wanted = {name: graph.outputs[name] for name in request.outputs if name not in request.source.names}
+    wanted = {name: graph.outputs[grad(name)] for name in request.gradients}
     for name, value in wanted.items():
         if not is_float(value.dtype):
-            raise Error(f"{name.removeprefix(GRADIENT)!r} is {value.type}, and only floats have gradients.")
+            raise Error(f"{name!r} is {value.type}, and only floats have gradients.")
     walk = _Walk(graph, [graph.inputs[name] for name in request.trainable], list(wanted.values()))
     loss = graph.outputs.pop(LOSS)
     if plan.counts:
@@ -49,9 +56,8 @@ def differentiate(plan: Plan, request: Request) -> None:
     plan.trained = [name for name in request.trainable if graph.inputs[name] in walk.reached]
     if not plan.trained and not wanted:
         raise Error(f"The loss {request.loss!r} does not depend on any trainable weight.")
-    with walk.b.at(Place(0, phase=Phase.BACKWARD), "gradient"):
-        for name, value in wanted.items():
-            graph.outputs[name] = walk.totals.get(value, full(walk.b.tensor(value), 0)).value
+    for name, value in wanted.items():
+        graph.outputs[grad(name)] = walk.fetched(value)
     drop_dead_nodes(graph)
 
 
@@ -71,7 +77,7 @@ class _Walk:
     def run(self, loss: Value) -> None:
         forward = list(self.graph.nodes)
         with self.b.at(Place(loss.producer.stage if loss.producer else 0, phase=Phase.BACKWARD), "loss"):
-            self.add(loss, self.b.declare(SEED, loss.dtype, (), Role.SETTING))
+            self.add(loss, setting(self.b, SEED).astype(loss.dtype))
         for node in reversed(forward):
             if not self.totals.keys().isdisjoint(node.outputs) and not self.active.isdisjoint(node.inputs):
                 with self.b.at(replace(node.place, phase=Phase.BACKWARD), node.name):
@@ -79,11 +85,20 @@ class _Walk:
                         if value is not None and gradient is not None:
                             self.add(value, gradient)
 
+    def fetched(self, value: Value) -> Value:
+        """The value's whole gradient, without the loss scale."""
+        total = self.totals.get(value)
+        maker = None if total is None else total.value.producer
+        with self.b.at(maker.place if maker else Place(0, phase=Phase.BACKWARD), "gradient"):
+            if total is None:
+                return full(self.b.tensor(value), 0).value
+            return (total * setting(self.b, UNSCALE).astype(value.dtype)).value
+
     def apply_rule(self, node: Node) -> Sequence[Tensor | None]:
         inputs = [value and self.b.tensor(value) for value in node.inputs]
         dys, ys = [self.totals.get(value) for value in node.outputs], list(map(self.b.tensor, node.outputs))
         if node in self.counted:  # the host divides by the whole update's count instead
-            return [self.totals[node.output] * self.b.declare(self.counted[node], node.output.dtype, (), Role.SETTING)]
+            return [self.totals[node.output] * setting(self.b, self.counted[node]).astype(node.output.dtype)]
         if node.op not in GRADIENTS:  # walk on, to list every such operator at once
             self.unsupported[node.op].append(node.name)
             return [full(self.b.tensor(value), 0) if value and value in self.active else None for value in node.inputs]

@@ -137,14 +137,16 @@ class _Merger:
                     previous.after |= group.after
                     self.group_of[node] = previous
             elif group.kind is Kind.LOOP and not self.absorb(node):
-                beside = [
-                    reader for x in node.operands if x.shape == group.domain for reader, _ in self.read_so_far[x][-2:]
-                ]
-                for other in sorted({*group.after, *(beside if group.domain else [])}, key=self.number.__getitem__)[
-                    ::-1
-                ]:
+                for other in self.neighbours(node):
                     self.merge_loops(self.group_of[other], self.group_of[node])
         return [Kernel(group.kind, group.nodes) for group in self.order if group]
+
+    def neighbours(self, node: Node) -> list[Node]:
+        """Those worth merging with, latest first: what it reads from, and what last read the same whole array."""
+        group = self.group_of[node]
+        arrays = [value for value in node.operands if value.shape == group.domain != ()]
+        beside = {reader for value in arrays for reader, _ in self.read_so_far[value][-2:]}
+        return sorted(group.after | beside, key=self.number.__getitem__, reverse=True)
 
     def open(self, node: Node) -> _Group:
         group = _Group(self.lowering.kind(node), [node], len(self.order))

@@ -1,10 +1,13 @@
 """Reading the loss as a sum of means, so that micro-batches can be weighted as if they were one big batch."""
 
+import itertools
+import math
+import operator
 from dataclasses import dataclass, replace
 
-from stageline.compiler.plan import Count
+from stageline.compiler.plan import KEY, Count
 from stageline.compiler.rewriting import is_pure
-from stageline.ir.graph import Graph, Node, Role, Value, descendants
+from stageline.ir.graph import Graph, Node, Role, Value, ancestors, descendants
 from stageline.ir.operators import TAP
 
 _TRANSPARENT = ("Reshape", "Cast", TAP)
@@ -20,9 +23,9 @@ class Mean:
 
 
 def beyond_feeds(graph: Graph) -> set[Value]:
-    """The values that cannot be known from the feeds alone."""
+    """The values that cannot be known from the caller's feeds alone."""
     drawn = [value for node in graph.nodes if not is_pure(node) for value in node.outputs]
-    return descendants(graph.nodes, [*graph.inputs_with(Role.WEIGHT), *drawn])
+    return descendants(graph.nodes, [*graph.inputs_with(Role.WEIGHT), graph.inputs[KEY], *drawn])
 
 
 def find_means(graph: Graph, loss: Value) -> list[Mean] | None:
@@ -30,54 +33,87 @@ def find_means(graph: Graph, loss: Value) -> list[Mean] | None:
 
     Means of fixed size and terms that read no feed weigh the same in each micro-batch, so they are not listed.
     """
-    fed, unknown = descendants(graph.nodes, graph.inputs_with(Role.FEED)), beyond_feeds(graph)
+    reader = _Reader(graph)
     means: dict[Node, Mean] = {}
     seen, pending = set(), [(loss, False)]
     while pending:
-        value, scaled = term = pending.pop()
+        value, learnt = term = pending.pop()  # `learnt` says that a weight multiplies the term
         node = value.producer
-        if value not in fed or term in seen:
+        if value not in reader.fed or term in seen or (node and reader.is_fixed_mean(node)):
             continue
         seen.add(term)
         if node is None:
             return None
-        varying = [operand for operand in node.operands if operand in fed]
-        by_constant = len(varying) == 1 and (node.op == "Mul" or (node.op == "Div" and node.operands[0] in fed))
-        if node.op in ("Add", "Sub", "Neg", *_TRANSPARENT) or by_constant:
-            pending += [(operand, scaled or by_constant) for operand in varying]
-        elif node.op == "Div" and node.operands[1] not in unknown and _is_sum(node.operands[0]):
-            mean = means.get(node) or _counted(node, Count(f"stageline/count{len(means)}"))
-            if mean is None:
-                return None
+        if node.op in ("Add", "Sub", "Neg", *_TRANSPARENT):
+            pending += [(operand, learnt) for operand in node.operands]
+        elif scaled := reader.scaled(node):
+            pending.append((scaled[0], learnt or scaled[1] in reader.unknown))
+        # A learnt factor's own gradient would need the mean over the whole update, which no micro-batch has.
+        elif not learnt and (mean := means.get(node) or reader.counted_mean(node, f"stageline/count{len(means)}")):
             means[node] = mean
-        elif not (node.op == "ReduceSum" and scaled):
+        else:
             return None
     return list(means.values())
 
 
-def _is_sum(value: Value) -> bool:
-    node = value.producer
-    if node and node.op in ("Neg", *_TRANSPARENT):
-        return _is_sum(node.operands[0])
-    if node and node.op in ("Add", "Sub"):
-        return all(map(_is_sum, node.operands))
-    if node and node.op == "Mul" and len(varying := [x for x in node.operands if x.const is None]) == 1:
-        return _is_sum(varying[0])
-    return node is not None and node.op == "ReduceSum"
+class _Reader:
+    def __init__(self, graph: Graph) -> None:
+        self.fed, self.unknown = descendants(graph.nodes, graph.inputs_with(Role.FEED)), beyond_feeds(graph)
+
+    def scaled(self, node: Node) -> tuple[Value, Value] | None:
+        """The term and the factor or divisor, if the node scales by what is the same in each micro-batch."""
+        pairs = {"Mul": [node.operands, node.operands[::-1]], "Div": [node.operands]}.get(node.op, [])
+        return next(((term, by) for term, by in pairs if term in self.fed and by not in self.fed), None)
+
+    def summed(self, value: Value) -> Value | None:
+        """What `value` is the sum of, if each sample's part of that is its own."""
+        node = _source(value).producer
+        if not node or node.op != "ReduceSum" or value not in self.fed:
+            return None
+        for inner in ancestors(node.operands[:1]) & self.fed - self.unknown:
+            maker = inner.producer
+            if maker and maker.op.startswith("Reduce") and maker.operands[-1].size == len(inner.shape):
+                return None  # it depends on a statistic of the whole micro-batch
+        return node.operands[0]
+
+    def is_fixed_mean(self, node: Node) -> bool:
+        """Whether the node divides a sum by the number of its elements, or of its rows."""
+        term, by = self.scaled(node) or (None, None)
+        if term is None or by is None or not by.number or (summand := self.summed(term)) is None:
+            return False
+        divisor = by.number if node.op == "Div" else 1 / by.number
+        counts = (*summand.shape, *itertools.accumulate(summand.shape, operator.mul))
+        return any(math.isclose(abs(divisor), count, rel_tol=1e-6) for count in counts)
+
+    def adds_up(self, value: Value) -> bool:
+        """Whether the value for a big batch is a fixed multiple of the sum of its values for the micro-batches."""
+        node = _source(value).producer
+        if node and node.op in ("Add", "Sub", "Neg"):
+            return all(map(self.adds_up, node.operands))
+        if node and (scaled := self.scaled(node)):
+            return self.adds_up(scaled[0])
+        return self.summed(value) is not None
+
+    def counted_mean(self, division: Node, name: str) -> Mean | None:
+        """Looks through the guards that keep a divisor from being zero, to the count itself."""
+        if division.op != "Div" or division.operands[1] in self.unknown or not self.adds_up(division.operands[0]):
+            return None
+        value, count = division.operands[1], Count(name)
+        while (node := value.producer) is not None:
+            fixed = [float(x.number) for x in node.operands if x.number is not None]
+            varying = [x for x in node.operands if x.const is None]
+            guard = len(fixed) == len(varying) == 1 and len(node.inputs) == 2 and count.floor == -math.inf
+            if guard and node.op == "Add":
+                count = replace(count, offset=count.offset + fixed[0])
+            elif guard and node.op in ("Max", "Clip"):
+                count = replace(count, floor=fixed[0])
+            elif node.op not in _TRANSPARENT:
+                break
+            value = varying[0]
+        return Mean(division, value, count) if self.adds_up(value) else None
 
 
-def _counted(division: Node, count: Count) -> Mean | None:
-    """Looks through the guards that keep a divisor from being zero, to the count itself."""
-    value = division.operands[1]
-    while (node := value.producer) is not None:
-        fixed = [float(x.const.item()) for x in node.operands if x.const is not None and x.size == 1]
-        varying = [x for x in node.operands if x.const is None]
-        guard = len(fixed) == len(varying) == 1 and len(node.inputs) == 2 and count.floor == -float("inf")
-        if guard and node.op == "Add":
-            count = replace(count, offset=count.offset + fixed[0])
-        elif guard and node.op in ("Max", "Clip"):
-            count = replace(count, floor=fixed[0])
-        elif node.op not in ("Reshape", TAP) and not (node.op == "Cast" and value.dtype.kind == "f"):
-            break
-        value = varying[0]
-    return Mean(division, value, count) if _is_sum(value) else None
+def _source(value: Value) -> Value:
+    while value.producer and value.producer.op in _TRANSPARENT:
+        value = value.producer.operands[0]
+    return value

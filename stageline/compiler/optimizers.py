@@ -19,8 +19,8 @@ _FLAGS = ("nesterov", "maximize", "amsgrad", "bias_correction", "trust_ratio")
 
 
 def matching(names: Sequence[str], pattern: str) -> list[str]:
-    """The names that equal `pattern`, or that it matches as a glob."""
-    return [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+    """`pattern` itself if it is a name, and otherwise the names that it matches as a glob."""
+    return [pattern] if pattern in names else [name for name in names if fnmatch.fnmatchcase(name, pattern)]
 
 
 class Optimizer:
@@ -51,7 +51,9 @@ class Optimizer:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.__dict__.items())})"
 
     def _checked_groups(self, groups: Any) -> Groups:
-        if not isinstance(groups, Mapping) or not all(isinstance(group, Mapping) for group in groups.values()):
+        if not isinstance(groups, Mapping) or not all(
+            isinstance(k, str) and isinstance(x, Mapping) for k, x in groups.items()
+        ):
             raise Error(f"groups must look like {{'*/bias': {{'weight_decay': 0}}}}, not {groups!r}.")
         local = [name for name in self.__dict__ if name not in _GLOBAL]
         for name in (name for group in groups.values() for name in group if name not in local):
@@ -85,7 +87,13 @@ class Optimizer:
 
 
 def _checked(name: str, value: Any) -> Any:
-    if callable(value) or (value is None and name in ("max_grad_norm", "max_weight_norm")):
+    if callable(value) and name not in ("beta", *_FLAGS):
+        try:
+            _checked(name, value(0))
+        except TypeError as error:
+            raise Error(f"A function for {name} must take the number of updates so far: {error}") from error
+        return value
+    if value is None and name in ("max_grad_norm", "max_weight_norm"):
         return value
     if name in _FLAGS:
         if value not in (True, False):

@@ -1,33 +1,54 @@
 """Which of a model's initializers are its parameters."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx
 
-from stageline.ir import annotations
+from stageline.ir import annotations, protos
 from stageline.ir.dtypes import is_float
 
-# Float inputs that configure an operator, and so are never parameters.
+# Inputs that configure an operator, and so are never parameters.
 _SETTINGS = {
     "Resize": (1, 2),
     "Upsample": (1,),
     "BatchNormalization": (3, 4),
     "OneHot": (1, 2),
     "Dropout": (1,),
+    "Pow": (1,),
+    "Range": (0, 1, 2),
+    "Reshape": (1,),
+    "Expand": (1,),
+    "Slice": (1, 2, 3, 4),
+    "ConstantOfShape": (0,),
     "SoftmaxCrossEntropyLoss": (2,),
     "NegativeLogLikelihoodLoss": (2,),
 }
 
 
-def parameter_names(model: onnx.ModelProto, arrays: dict[str, np.ndarray]) -> list[str]:
-    """Those made by `Builder.weight`, and other float initializers that are neither scalars nor settings."""
-    settings = {
-        name for node in model.graph.node for i, name in enumerate(node.input) if i in _SETTINGS.get(node.op_type, ())
-    }
+def parameter_names(
+    graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto], arrays: dict[str, np.ndarray]
+) -> list[str]:
+    """Those made by `Builder.weight`, and other float initializers that are not scalars, settings or masks."""
+    fed = protos.fed_names(nodes, (value.name for value in graph.input if value.name not in arrays))
+    settings: set[str] = set()
+    for node in reversed(nodes):  # what a setting is computed from is a setting too
+        if node.op_type not in ("Shape", "Size") and not settings.isdisjoint(node.output):
+            settings.update(name for name in node.input if name and name not in fed)
+        for position in _SETTINGS.get(node.op_type, ()):
+            settings.update(name for name in node.input[position : position + 1] if name and name not in fed)
     return [
         tensor.name
-        for tensor in model.graph.initializer
-        if is_float(arrays[tensor.name].dtype) and (_is_marked(tensor) or (tensor.dims and tensor.name not in settings))
+        for tensor in graph.initializer
+        if is_float(arrays[tensor.name].dtype)
+        and (_is_marked(tensor) or (tensor.dims and tensor.name not in settings and not _is_mask(arrays[tensor.name])))
     ]
+
+
+def _is_mask(array: np.ndarray) -> bool:
+    """Whether the array holds only zeros and a number low enough to hide a score from a softmax."""
+    lowest = array.min(initial=0)
+    return bool(lowest <= -1e4 and ((array == lowest) | (array == 0)).all())
 
 
 def _is_marked(tensor: onnx.TensorProto) -> bool:

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from stageline.builder.definitions import Rules
+from stageline.builder.tensor import Tensor
 from stageline.compiler.views import View
+from stageline.ir.errors import Error
 from stageline.ir.graph import Graph, Node, Phase, Shape, Value
 
 if TYPE_CHECKING:
@@ -20,9 +22,11 @@ NORM = "stageline/gradient_norm"  # the output of each update
 GRADIENT = "Gradient___"
 
 
-def grad(name: str) -> str:
-    """The name by which to fetch the gradient of the loss with respect to the tensor `name`."""
-    return GRADIENT + name
+def grad(tensor: str | Tensor) -> str:
+    """The name by which to fetch a micro-batch's share of the gradient of its update's loss."""
+    if not isinstance(tensor, str | Tensor):
+        raise Error(f"grad takes a tensor or its name, not {tensor!r}.")
+    return GRADIENT + (tensor if isinstance(tensor, str) else tensor.name)
 
 
 class Kind(enum.Enum):
@@ -49,6 +53,7 @@ class Request:
     source: Source
     shapes: Mapping[str, Shape]  # of one micro-batch of each feed
     outputs: Sequence[str]
+    gradients: Sequence[str]  # the tensors whose gradients are outputs too
     lowering: Lowering
     micro_batches: int = 1  # of an update, or of a whole run for inference
     devices: int | None = None

@@ -3,11 +3,11 @@
 from stageline.builder.definitions import heeded
 from stageline.compiler.importer import LOSS
 from stageline.compiler.means import beyond_feeds, find_means
-from stageline.compiler.plan import KEY, Bounds, Plan, Request
+from stageline.compiler.plan import Bounds, Plan, Request
 from stageline.compiler.rewriting import Rewriter, clone, drop_dead_nodes
 from stageline.compiler.simplify import SIMPLIFY
 from stageline.ir.errors import Error
-from stageline.ir.graph import Graph, Place, Role, Value, ancestors, descendants, describe
+from stageline.ir.graph import Graph, Place, Role, Value, ancestors, describe
 from stageline.ir.operators import CROSS_ENTROPY, TAKE
 
 
@@ -15,7 +15,7 @@ def add_prelude(plan: Plan, request: Request) -> None:
     """The prelude gives the counts of the loss's means, and the extremes of each index that follows from the feeds."""
     graph = plan.graph
     counted = _choose_reduction(plan, request) if request.optimizer else {}
-    unknown = beyond_feeds(graph) | descendants(graph.nodes, [graph.inputs[KEY]])
+    unknown = beyond_feeds(graph)
     prelude = Graph(graph.opset, inputs=dict(graph.inputs), devices=[0], names=dict(graph.names))
     clones: dict[Value, Value] = {}
     prelude.nodes = [clone(prelude, node, clones, place=Place(0)) for node in graph.nodes if node.output not in unknown]

@@ -30,11 +30,6 @@ def made_by(x: Tensor, op: str) -> Node | None:
     return producer if producer and producer.op == op else None
 
 
-def scalar(x: Tensor) -> Any:
-    """The number in a constant of one element, or else None."""
-    return x.value.const.item() if x.value.const is not None and x.value.size == 1 else None
-
-
 def numbers(x: Tensor) -> list[int]:
     assert x.value.const is not None
     return x.value.const.reshape(-1).tolist()
@@ -113,13 +108,25 @@ def extreme_of_many(y: Tensor, *terms: Tensor) -> Tensor | None:
 
 
 @rule("Mul")
-def times_one(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
-    return next((x for x, other in ((a, b), (b, a)) if scalar(other) == 1 and x.shape == y.shape), None)
+def product(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+    """Scalars are spelt as divisions, which is how a mean in the loss is recognised. A factor of 1 goes."""
+    for x, other in ((a, b), (b, a)):
+        inverse = made_by(other, "Reciprocal") or made_by(other, "Div")
+        if (
+            y.value.size == 1
+            and y.dtype.kind == "f"
+            and inverse
+            and (inverse.op != "Div" or inverse.operands[0].number == 1)
+        ):
+            return x / y.builder.tensor(inverse.operands[-1])
+        if other.value.number == 1 and x.shape == y.shape and y.value.size > 1:
+            return x
+    return None
 
 
 @rule("Pow")
 def small_power(y: Tensor, x: Tensor, exponent: Tensor) -> Tensor | None:
-    power = scalar(exponent)
+    power = exponent.value.number
     return functools.reduce(operator.mul, [x] * int(power)) if power in (1, 2, 3) and x.shape == y.shape else None
 
 

@@ -1,9 +1,6 @@
 """A model as the user gave it, read once: its weights set apart, its nodes sorted and in one opset."""
 
-import heapq
 import os
-from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +18,7 @@ from stageline.ir.graph import Value
 from stageline.ir.operators import DOMAIN
 
 OLDEST_WORKING_OPSET = 23
+_TRAINING = "stageline/training"
 
 
 class Source:
@@ -42,8 +40,10 @@ class Source:
         except (OSError, ValueError, TypeError, onnx.checker.ValidationError) as error:
             raise Error(f"Cannot read the model's initializers: {error}") from None
 
+        given = {*arrays, *(value.name for value in model.graph.input)}
+        nodes = protos.in_running_order(self.skeleton.graph.node, given)
         self.copies = transposed_copies(model.graph, arrays)
-        names = [name for name in parameter_names(model, arrays) if name not in self.copies]
+        names = [name for name in parameter_names(model.graph, nodes, arrays) if name not in self.copies]
         self.weights = {name: Value(name, arrays[name].dtype, arrays[name].shape) for name in names}
         self.initial = {name: arrays[name] for name in names}  # until a session takes them
         self.constants = {name: arrays[name] for name in arrays if name not in self.weights and name not in self.copies}
@@ -60,7 +60,7 @@ class Source:
 
         # Read first, and kept by output name, because the version converter drops annotations.
         self.places = {name: annotations.read_place(node) for node in graph.node for name in node.output if name}
-        self.opset, nodes = self._normalise(arrays)
+        self.opset, nodes = self._normalise(nodes, arrays)
         self.nodes = [helper.make_node("Transpose", [table], [name]) for name, table in self.copies.items()] + nodes
         self.names = {
             *self.feeds,
@@ -69,17 +69,18 @@ class Source:
             *(x for node in self.nodes for x in node.output if x),
         }
 
-    def _normalise(self, arrays: dict[str, np.ndarray]) -> tuple[int, list[onnx.NodeProto]]:
+    def _normalise(
+        self, nodes: list[onnx.NodeProto], arrays: dict[str, np.ndarray]
+    ) -> tuple[int, list[onnx.NodeProto]]:
         model = _without(self.skeleton)
         versions = [entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
         if not versions:
             raise Error("The model does not say which ONNX opset it uses.")
         if versions[0] > onnx.defs.onnx_opset_version():
             raise Error(f"The model uses opset {versions[0]}, which is newer than the installed onnx package.")
-        nodes = _in_running_order(model.graph.node, {*self.feeds, *arrays})
         foreign = [(function.domain, function.name) for function in model.functions if function.domain != DOMAIN]
         if not foreign and versions[0] >= OLDEST_WORKING_OPSET:
-            return versions[0], nodes
+            return versions[0], [_without(node) for node in nodes]
 
         model.graph.CopyFrom(onnx.GraphProto(node=nodes, **_fields(model.graph, "node")))
         declared = {x.name for x in model.graph.input}
@@ -98,6 +99,11 @@ class Source:
                 model = version_converter.convert_version(model, OLDEST_WORKING_OPSET)
         except (RuntimeError, ValueError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
             raise Error(f"Cannot bring the model from opset {versions[0]} to {OLDEST_WORKING_OPSET}: {error}") from None
+        if versions[0] < 12:  # before Dropout had a mode, it followed the runtime's
+            self.constants[_TRAINING] = np.array(True)
+            for node in model.graph.node:
+                if protos.full_name(node) == "Dropout":
+                    node.input[:] = [*[*node.input, ""][:2], _TRAINING]
         self.constants.update((x.name, numpy_helper.to_array(x)) for x in model.graph.initializer)
         return max(versions[0], OLDEST_WORKING_OPSET), list(model.graph.node)
 
@@ -134,30 +140,3 @@ def _header(tensor: onnx.TensorProto) -> onnx.TensorProto:
     return onnx.TensorProto(
         name=tensor.name, doc_string=tensor.doc_string or None, metadata_props=tensor.metadata_props
     )
-
-
-def _in_running_order(nodes: Sequence[onnx.NodeProto], given: set[str]) -> list[onnx.NodeProto]:
-    """The nodes in their own order, but for those that must wait for a later one."""
-    made = set(given)
-    for name in (name for node in nodes for name in node.output if name):
-        if name in made:
-            raise Error(f"The model defines the tensor {name!r} twice.")
-        made.add(name)
-    missing = [set(protos.names_read(node)) - given for node in nodes]
-    waiting = defaultdict(list)
-    for number, names in enumerate(missing):
-        for name in names:
-            if name not in made:
-                raise Error(f"{nodes[number].name or nodes[number].op_type} reads {name!r}, which nothing provides.")
-            waiting[name].append(number)
-    ready, ordered = [number for number, names in enumerate(missing) if not names], []
-    while ready:
-        ordered.append(nodes[heapq.heappop(ready)])
-        for name in ordered[-1].output:
-            for number in waiting.pop(name, ()):
-                missing[number].remove(name)
-                if not missing[number]:
-                    heapq.heappush(ready, number)
-    if waiting:
-        raise Error(f"The model has a cycle, which {next(iter(waiting))!r} is on or behind.")
-    return ordered

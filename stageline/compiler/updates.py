@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 
 from stageline.builder.tensor import Tensor
-from stageline.compiler.autodiff import SEED, accumulator_name
+from stageline.compiler.autodiff import SEED, UNSCALE, accumulator_name, setting
 from stageline.compiler.optimizers import Optimizer
 from stageline.compiler.plan import NORM, Plan, Request
 from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
@@ -16,7 +16,7 @@ from stageline.ir.dtypes import FLOAT32, FLOAT64
 from stageline.ir.graph import Phase, Place, Role
 from stageline.ir.operators import ASSIGN
 
-_UNSCALE, _MAX_NORM = "stageline/unscale", "stageline/max_grad_norm"
+_MAX_NORM = "stageline/max_grad_norm"
 
 
 def state_name(weight: str, slot: str) -> str:
@@ -39,7 +39,7 @@ def settings(
     common = optimizer.settings(step)
     values = {
         SEED: common.loss_scale / (1 if plan.reduction == "sum" else micro_batches),
-        _UNSCALE: 1 / common.loss_scale,
+        UNSCALE: 1 / common.loss_scale,
         _MAX_NORM: common.max_grad_norm or math.inf,
     }
     for count in plan.counts:
@@ -62,9 +62,6 @@ def add_updates(plan: Plan, request: Request) -> None:
     def at(device: int, phase: Phase) -> Place:
         return Place(graph.devices.index(device), phase=phase)
 
-    def setting(name: str) -> Tensor:
-        return b.tensor(graph.inputs[name]) if name in graph.inputs else b.declare(name, FLOAT64, (), Role.SETTING)
-
     parts: dict[str, list[Tensor]] = {name: [] for name in plan.trained}
     owned: dict[int, list[str]] = {}
     for name in plan.trained:
@@ -86,14 +83,14 @@ def add_updates(plan: Plan, request: Request) -> None:
     coefficient_names = list(optimizer.coefficients(optimizer.settings(0), 1))
     for device, names in owned.items():
         with b.at(at(device, Phase.UPDATE), "clip"):
-            norm = b.op.Sqrt(_total(squares)) * setting(_UNSCALE)
+            norm = b.op.Sqrt(_total(squares)) * setting(b, UNSCALE)
             finite = norm < math.inf
-            factor = b.op.Min(setting(_MAX_NORM) / (norm + 1e-6), 1) * setting(_UNSCALE)
+            factor = b.op.Min(setting(b, _MAX_NORM) / (norm + 1e-6), 1) * setting(b, UNSCALE)
             graph.outputs.setdefault(NORM, norm.value)
             # Scalars come first, so that each weight's step is one loop over its elements.
             scalars = {
                 (globs, dtype): SimpleNamespace(
-                    **{name: setting(_coefficient_name(globs, name)).astype(dtype) for name in coefficient_names}
+                    **{name: setting(b, _coefficient_name(globs, name)).astype(dtype) for name in coefficient_names}
                 )
                 for globs in dict.fromkeys(groups[name] for name in names)
                 for dtype in (FLOAT32, FLOAT64)

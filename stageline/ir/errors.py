@@ -29,3 +29,11 @@ def whole_number(name: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise Error(f"{name} must be a whole number, at least {least}, not {value!r}.")
     return int(value)
+
+
+def as_names(argument: str, given: object) -> list[str]:
+    """One name or several, as a list."""
+    names = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    if not all(isinstance(name, str) for name in names):
+        raise Error(f"{argument} must be a name or a list of names, not {given!r}.")
+    return list(map(str, names))

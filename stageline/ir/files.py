@@ -10,6 +10,13 @@ from pathlib import Path
 from stageline.ir.errors import Error
 
 PathLike = str | os.PathLike[str]
+RUN_MARK = ".stageline-run"  # a folder that has this file holds a run's outputs
+
+
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
+        raise Error(f"Expected a path, not {path!r}.")
+    return Path(path)
 
 
 @contextmanager
@@ -18,8 +25,8 @@ def atomic(path: PathLike) -> Iterator[Path]:
 
     A file replaces an existing file. A folder replaces only an empty folder.
     """
-    path = Path(os.path.abspath(path))
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    path = Path(os.path.abspath(as_path(path)))
+    scratch = path.parent / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield scratch

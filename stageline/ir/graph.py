@@ -61,6 +61,11 @@ class Value:
         return self.size * self.dtype.itemsize
 
     @property
+    def number(self) -> Any:
+        """The number in a constant of one element, or else None."""
+        return self.const.item() if self.const is not None and self.size == 1 else None
+
+    @property
     def is_variable(self) -> bool:
         return self.role in (Role.WEIGHT, Role.STATE)
 

@@ -1,6 +1,8 @@
-"""Translation between our values and nodes and ONNX's messages."""
+"""ONNX's messages: translating to and from our values and nodes, and walking them."""
 
 import functools
+import heapq
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,7 +11,9 @@ import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
 from stageline.ir.dtypes import as_dtype, onnx_type
+from stageline.ir.errors import Error
 from stageline.ir.graph import Node, Value
+from stageline.ir.operators import ATTENTION
 
 
 def full_name(node: onnx.NodeProto) -> str:
@@ -107,6 +111,63 @@ def nodes_needed(nodes: Sequence[onnx.NodeProto], names: Iterable[str]) -> list[
             found.add(number)
             pending += names_read(nodes[number])
     return [(number, nodes[number]) for number in sorted(found)]
+
+
+def in_running_order(nodes: Sequence[onnx.NodeProto], given: set[str]) -> list[onnx.NodeProto]:
+    """The nodes in their own order, but for those that must wait for a later one."""
+    made = set(given)
+    for name in (name for node in nodes for name in node.output if name):
+        if name in made:
+            raise Error(f"The model defines the tensor {name!r} twice.")
+        made.add(name)
+    missing = [set(names_read(node)) - given for node in nodes]
+    waiting = defaultdict(list)
+    for number, names in enumerate(missing):
+        for name in names:
+            if name not in made:
+                raise Error(f"{nodes[number].name or nodes[number].op_type} reads {name!r}, which nothing provides.")
+            waiting[name].append(number)
+    ready, ordered = [number for number, names in enumerate(missing) if not names], []
+    while ready:
+        ordered.append(nodes[heapq.heappop(ready)])
+        for name in ordered[-1].output:
+            for number in waiting.pop(name, ()):
+                missing[number].remove(name)
+                if not missing[number]:
+                    heapq.heappush(ready, number)
+    if waiting:
+        raise Error(f"The model has a cycle, which {next(iter(waiting))!r} is on or behind.")
+    return ordered
+
+
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes, and those of their subgraphs."""
+    for node in nodes:
+        yield node
+        for body in subgraphs(node):
+            yield from all_nodes(body.node)
+
+
+def fed_names(nodes: Iterable[onnx.NodeProto], fed: Iterable[str]) -> set[str]:
+    """`fed`, and all that sorted `nodes` compute from the content, rather than the shapes, of those tensors."""
+    found = set(fed)
+    for node in nodes:
+        if node.op_type not in ("Shape", "Size") and not found.isdisjoint(names_read(node)):
+            found.update(node.output)
+    return found
+
+
+def switch_off_dropout(graph: onnx.GraphProto, fed: Iterable[str]) -> None:
+    """A mode that depends on what is `fed` stays the user's to set."""
+    varying = fed_names(graph.node, fed)
+    for node in graph.node:
+        if full_name(node) == "Dropout" and len(node.input) == 3 and node.input[2] not in varying:
+            del node.input[1:]
+        for attribute in node.attribute:
+            if full_name(node) == ATTENTION and attribute.name == "ratio":
+                attribute.f = 0.0
+        for body in subgraphs(node):
+            switch_off_dropout(body, varying.union(value.name for value in body.input))
 
 
 def make_model(graph: onnx.GraphProto, opset: int) -> onnx.ModelProto:

@@ -14,9 +14,8 @@ from onnx import helper, numpy_helper
 from stageline.compiler.source import Source
 from stageline.ir import protos
 from stageline.ir.dtypes import onnx_type
-from stageline.ir.errors import Error, unknown
-from stageline.ir.files import PathLike, atomic
-from stageline.ir.operators import ATTENTION
+from stageline.ir.errors import Error, as_names, unknown
+from stageline.ir.files import PathLike, as_path, atomic
 
 _MOST_INLINE_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph
 _LEAST_EXTERNAL_BYTES = 1024
@@ -29,12 +28,12 @@ def export_model(
     outputs: Sequence[str] | None = None,
     external_data: bool = False,
 ) -> None:
-    model, path = onnx.ModelProto(), Path(path)
+    model, path = onnx.ModelProto(), as_path(path)
     model.CopyFrom(source.skeleton)
     arrays = {**source.constants, **weights, **{name: weights[table].T for name, table in source.copies.items()}}
     if outputs is not None:
-        _choose_outputs(model, [outputs] if isinstance(outputs, str) else list(outputs), source, arrays)
-    _switch_off_dropout(model.graph, arrays)
+        _choose_outputs(model, as_names("outputs", outputs), source, arrays)
+    protos.switch_off_dropout(model.graph, source.feeds)
     read = _prune(model.graph, arrays, all_inputs=outputs is None)
     headers = [header for header in source.headers if header.name in read]
 
@@ -104,18 +103,6 @@ def _choose_outputs(model: onnx.ModelProto, names: list[str], source: Source, ar
     ]
     del graph.output[:]
     graph.output.extend(chosen)
-
-
-def _switch_off_dropout(graph: onnx.GraphProto, arrays: Mapping[str, np.ndarray]) -> None:
-    """A mode that the user feeds stays theirs to set."""
-    fixed = {*arrays, *(node.output[0] for node in graph.node if node.op_type == "Constant")}
-    for node in graph.node:
-        if protos.full_name(node) == "Dropout" and len(node.input) == 3 and node.input[2] in fixed:
-            del node.input[1:]
-        elif protos.full_name(node) == ATTENTION:
-            for attribute in node.attribute:
-                if attribute.name == "ratio":
-                    attribute.f = 0.0
 
 
 def _prune(graph: onnx.GraphProto, arrays: Mapping[str, np.ndarray], all_inputs: bool) -> set[str]:

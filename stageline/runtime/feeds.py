@@ -7,7 +7,7 @@ import numpy as np
 
 from stageline.compiler.plan import Bounds
 from stageline.ir.dtypes import convert, is_float
-from stageline.ir.errors import Error, listed, unknown, whole_number
+from stageline.ir.errors import Error, listed, unknown
 from stageline.ir.graph import Shape, Value
 from stageline.ir.operators import agree
 
@@ -61,8 +61,6 @@ def check_shapes(shapes: Mapping[str, Shape], declared: Mapping[str, Value]) -> 
         wanted = declared[name].shape
         if not declared[name].opaque and not agree(shape, wanted):
             raise Error(f"The input {name!r} cannot have shape {list(shape)}. It is declared as {list(wanted)}.")
-        for size in shape:
-            whole_number(f"Each size of {name!r}", size, least=0)
         for label, size in zip(wanted, shape, strict=False):
             if isinstance(label, str) and label != "?" and named.setdefault(label, (name, size))[1] != size:
                 raise Error(f"The size {label!r} is {named[label][1]} in {named[label][0]!r} but {size} in {name!r}.")

@@ -1,15 +1,15 @@
 """Collecting a run's outputs, each in the mode that was asked for."""
 
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from stageline.compiler.plan import GRADIENT
 from stageline.compiler.source import Source
-from stageline.ir.dtypes import BOOL, INT64
-from stageline.ir.errors import Error, unknown
+from stageline.ir.dtypes import INT64
+from stageline.ir.errors import Error, as_names, unknown
 from stageline.ir.graph import Value
 
 Mode = str | int
@@ -17,24 +17,27 @@ Mode = str | int
 
 def read_modes(outputs: Any, source: Source, count: int, training: bool) -> dict[str, Mode]:
     """The `outputs` argument as a dict of name to "final", "sum" or a period."""
-    outputs = source.outputs if outputs is None else [outputs] if isinstance(outputs, str) else outputs
-    names = list(outputs) if isinstance(outputs, Iterable) else [outputs]
-    if not all(isinstance(name, str) for name in names):
-        raise Error(f"outputs must be tensor names, or a dict of name to mode, not {outputs!r}.")
+    names = as_names("outputs", source.outputs if outputs is None else outputs)
     modes = dict(outputs) if isinstance(outputs, Mapping) else dict.fromkeys(names, "all")
     if not modes and not training:
         raise Error("An inference session needs at least one output.")
     for name, mode in modes.items():
-        if name not in source.names and name.removeprefix(GRADIENT) not in source.names:
-            raise unknown("tensor", name.removeprefix(GRADIENT), source.names)
-        if name not in source.names and not training:
-            raise Error(f"Fetching the gradient of {name.removeprefix(GRADIENT)!r} needs a loss and an optimizer.")
+        tensor = tensor_of(name, source)
+        if tensor not in source.names:
+            raise unknown("tensor", tensor, source.names)
+        if tensor != name and not training:
+            raise Error(f"Fetching the gradient of {tensor!r} needs a loss and an optimizer.")
         periodic = isinstance(mode, numbers.Integral) and not isinstance(mode, bool) and 1 <= int(mode) <= count
         if not periodic and mode not in ("all", "final", "sum"):
             raise Error(
                 f"The mode of {name!r} must be 'all', 'final', 'sum' or a period from 1 to {count}, not {mode!r}."
             )
     return {name: 1 if mode == "all" else mode for name, mode in modes.items()}
+
+
+def tensor_of(output: str, source: Source) -> str:
+    """The model's tensor that an output is, or is the gradient of."""
+    return output if output in source.names else output.removeprefix(GRADIENT)
 
 
 class Outputs:
@@ -44,7 +47,7 @@ class Outputs:
         for name, mode in modes.items():
             value = values[name]
             leading = () if isinstance(mode, str) else (count // mode,)
-            dtype = INT64 if mode == "sum" and value.dtype == BOOL else value.dtype
+            dtype = INT64 if mode == "sum" and value.dtype.kind in "biu" and value.dtype.itemsize < 8 else value.dtype
             self.arrays[name] = np.zeros(leading + value.shape, dtype)
 
     def deliver(self, name: str, micro: int, array: np.ndarray) -> None:

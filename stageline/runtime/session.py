@@ -14,18 +14,18 @@ from stageline.backends import BACKENDS, choose_backend
 from stageline.compiler import updates
 from stageline.compiler.optimizers import Optimizer, matching
 from stageline.compiler.passes import compile_plan
-from stageline.compiler.plan import GRADIENT, KEY, NORM, Plan, Request
+from stageline.compiler.plan import KEY, NORM, Plan, Request
 from stageline.compiler.schedules import SCHEDULES
 from stageline.compiler.source import Source
 from stageline.ir import protos
 from stageline.ir.dtypes import widened
-from stageline.ir.errors import Error, listed, unknown, whole_number
+from stageline.ir.errors import Error, as_names, listed, unknown, whole_number
 from stageline.ir.files import PathLike
 from stageline.ir.graph import Shape
 from stageline.runtime import feeds as checks
 from stageline.runtime.checkpoint import Progress, read_checkpoint, save_checkpoint
 from stageline.runtime.export import export_model
-from stageline.runtime.outputs import Mode, Outputs, read_modes
+from stageline.runtime.outputs import Mode, Outputs, read_modes, tensor_of
 from stageline.runtime.pipeline import Pipeline
 from stageline.runtime.report import Report, make_report
 from stageline.runtime.variables import Variables
@@ -63,23 +63,24 @@ class Session:
         if reduction not in (None, *_REDUCTIONS):
             raise unknown("reduction", reduction, _REDUCTIONS)
         source = self._source = Source(model)
-        if optimizer is not None:
-            _check_training(source, loss, optimizer)
+        _check_training(source, loss, optimizer)
         self._optimizer = optimizer
         self._modes = read_modes(outputs, source, self._count, training=optimizer is not None)
         self._backend = choose_backend(backend)
+        tensors = {name: tensor_of(name, source) for name in self._modes}
         self._options: dict[str, Any] = {
-            "outputs": list(self._modes),
+            "outputs": [name for name, tensor in tensors.items() if name == tensor],
+            "gradients": [tensor for name, tensor in tensors.items() if name != tensor],
             "lowering": BACKENDS[self._backend].lowering,
             "micro_batches": self._accumulation if optimizer else self._count,
             "devices": None if devices is None else whole_number("devices", devices),
             "schedule": schedule,
             "loss": loss if optimizer else None,
-            "trainable": _trainable(source, trainable) if optimizer else [],
+            "trainable": _trainable(source, trainable),
             "reduction": reduction,
             "recompute": bool(recompute),
         }
-        self._needed = _needed_feeds(source, [*self._modes, *filter(None, [self._options["loss"]])])
+        self._needed = _needed_feeds(source, [*tensors.values(), *filter(None, [self._options["loss"]])])
 
         self._variables = Variables()
         while source.initial:
@@ -187,8 +188,9 @@ class Session:
 
     def _present(self, name: str, array: np.ndarray, bare: bool) -> np.ndarray:
         """An output in its declared type, and with the first axis only if the feeds had it."""
-        declared = self._source.declared_types.get(name.removeprefix(GRADIENT), array.dtype)
-        array = array.astype(declared, copy=False) if widened(declared) == array.dtype else array
+        declared = self._source.declared_types.get(tensor_of(name, self._source), array.dtype)
+        if widened(declared) == array.dtype and self._modes[name] != "sum":  # a sum could overflow a half float
+            array = array.astype(declared, copy=False)
         return array[0, ...] if bare and not isinstance(self._modes[name], str) else array
 
     def compile(self, shapes: Mapping[str, Sequence[int]] | None = None) -> None:
@@ -219,12 +221,13 @@ class Session:
         return {x.name: x.shape for x in feeds if not x.opaque and all(isinstance(size, int) for size in x.shape)}
 
     def _shapes(self, given: Mapping[str, Sequence[int]] | None) -> dict[str, Shape]:
-        shapes = {**self._static_shapes(), **given} if isinstance(given, Mapping) else given or self._static_shapes()
+        if not isinstance(given, Mapping | None) or any(np.ndim(shape) != 1 for shape in (given or {}).values()):
+            raise Error(f"shapes must be a dict of input name to a list of sizes, not {given!r}.")
+        shapes = self._static_shapes() | dict(given or {})
         checks.check_names(shapes, self._source.feeds, self._needed)
-        if not all(isinstance(shape, Sequence) for shape in shapes.values()):
-            raise Error(f"Each shape must be a list of sizes, unlike some of {given!r}.")
-        checks.check_shapes({name: tuple(shapes[name]) for name in self._needed}, self._source.feeds)
-        return {name: tuple(map(int, shapes[name])) for name in self._needed}
+        return {
+            name: tuple(whole_number(f"Each size of {name!r}", n, 0) for n in shapes[name]) for name in self._needed
+        }
 
     def _request(self, shapes: Mapping[str, Shape]) -> Request:
         checks.check_shapes(shapes, self._source.feeds)
@@ -287,6 +290,8 @@ class Session:
         with self._lock:
             names = [*self._source.weights, *(name for name in self._state_names() if name in self._variables)]
             self._progress.optimizer = type(self._optimizer).__name__ if self._optimizer else None
+            if not isinstance(extra, Mapping | None):
+                raise Error(f"extra must be a dict, not {extra!r}.")
             self._progress.extra = dict(extra or {})
             save_checkpoint(folder, {name: self._variables.read(name) for name in names}, self._progress)
 
@@ -340,11 +345,11 @@ class Session:
 
 
 def _check_training(source: Source, loss: str | None, optimizer: Any) -> None:
-    if not isinstance(optimizer, Optimizer):
+    if not isinstance(optimizer, Optimizer | None):
         raise Error(f"optimizer must be one from sl.optim, such as sl.optim.AdamW(), not {optimizer!r}.")
-    if not isinstance(loss, str):
+    if not isinstance(loss, str) and (optimizer or loss is not None):
         raise Error(f"Training needs loss=, the name of a scalar tensor. The outputs are {listed(source.outputs)}.")
-    if loss not in source.names:
+    if loss is not None and loss not in source.names:
         raise unknown("tensor", loss, source.names)
 
 
@@ -353,14 +358,13 @@ def _trainable(source: Source, patterns: str | Iterable[str] | None) -> list[str
     if patterns is None:
         return names
     chosen: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        if not isinstance(pattern, str) or not (found := matching(names, pattern)):
+    for pattern in as_names("trainable", patterns):
+        if not (found := matching(names, pattern)):
             raise Error(f"In trainable, {pattern!r} matches none of the weights: {listed(names)}.")
         chosen.update(found)
     return [name for name in names if name in chosen]
 
 
-def _needed_feeds(source: Source, outputs: Sequence[str]) -> list[str]:
-    names = {name if name in source.names else name.removeprefix(GRADIENT) for name in outputs}
-    read = names.union(*(protos.names_read(node) for _, node in protos.nodes_needed(source.nodes, names)))
+def _needed_feeds(source: Source, names: Sequence[str]) -> list[str]:
+    read = set(names).union(*(protos.names_read(node) for _, node in protos.nodes_needed(source.nodes, names)))
     return [name for name in source.feeds if name in read]

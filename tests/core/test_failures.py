@@ -138,6 +138,7 @@ def test_operators_without_a_gradient_are_listed_together():
         ({"outputs": {"loss": "mean"}}, "mode of 'loss'"),
         ({"outputs": [sl.grad("y")]}, "only floats have gradients"),
         ({"trainable": ["head*"]}, "'head\\*' matches none"),
+        ({"trainable": 3}, "a name or a list"),
         ({"trainable": []}, "any trainable weight"),
         ({"schedule": "fifo"}, "schedule named 'fifo'"),
         ({"backend": "ipu"}, "backend named 'ipu'"),

@@ -15,6 +15,9 @@ LOSSES = {
     "clipped count": lambda op, e, mask, w: (e * mask).sum() / op.Clip(mask.sum(), 9.0),
     "offset count": lambda op, e, mask, w: (e * mask).sum() / (mask.sum() + 0.5),
     "integer count": lambda op, e, mask, w: (e * mask).sum() / mask.astype("int64").sum().astype("float32"),
+    "reciprocal": lambda op, e, mask, w: (e * mask).sum() * (1 / mask.sum()),
+    "ratio of means": lambda op, e, mask, w: (e * mask).mean() / mask.mean(),
+    "learnt factor on a fixed mean": lambda op, e, mask, w: op.Exp(w[0]) * e.mean(),
     "several terms": lambda op, e, mask, w: 2 * ((e * mask).sum() / mask.sum()) - e.mean() / 3 + (w * w).sum(),
 }
 
@@ -43,7 +46,7 @@ def test_each_reduction_against_pytorch(reduction):
     feeds = mlp_feeds(3)
     feeds["y"][MASKS == 0] = -100
     options = {"accumulation": 3, "reduction": reduction, "outputs": {"loss": "all", sl.grad("tied"): "sum"}}
-    with sl.Session(mlp(), loss="loss", optimizer=sl.optim.SGD(1), **options) as session:
+    with sl.Session(mlp(), loss="loss", optimizer=sl.optim.SGD(1, loss_scale=1024), **options) as session:
         weights = torch_weights(session)
         out = session.run(feeds)
     first, last = (torch_mlp(weights, feeds["x"][i], feeds["y"][i])["loss"] for i in (0, 2))
@@ -65,6 +68,11 @@ def test_an_update_with_no_labels_at_all_changes_nothing():
     "loss",
     [
         lambda op, e, mask, w: e.sum(),
+        lambda op, e, mask, w: e.mean() + 0.1 * e.sum(),
+        lambda op, e, mask, w: op.Exp(w[0]) * ((e * mask).sum() / mask.sum()),
+        lambda op, e, mask, w: (e * mask / mask.mean()).mean(),
+        lambda op, e, mask, w: ((e * mask).sum() + (w * w).sum()) / mask.sum(),
+        lambda op, e, mask, w: e.sum() / op.Dropout(mask, 0.01, True).sum(),
         lambda op, e, mask, w: op.Sqrt(e.mean()),
         lambda op, e, mask, w: mask.sum() / e.sum(),
         lambda op, e, mask, w: e.sum() / mask.max(),

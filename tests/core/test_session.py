@@ -169,3 +169,12 @@ def test_a_damaged_checkpoint_is_refused_whole(tmp_path):
         with pytest.raises(sl.Error, match="format 2"):
             session.restore(tmp_path)
         assert_all_close(session.weights(), before, 0)
+
+
+def test_sums_do_not_overflow():
+    b = sl.Builder()
+    model = b.model([b.input("small", "uint8", []), b.input("half", "float16", [])])
+    out = sl.Session(model, outputs={"small": "sum", "half": "sum"}, batches_per_step=4).run(
+        {"small": [100] * 4, "half": [6e4] * 4}
+    )
+    assert (out["small"], out["half"]) == (400, 240_000)

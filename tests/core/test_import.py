@@ -1,0 +1,113 @@
+"""Files that the builder did not write, and control flow."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from oracles import BACKENDS, assert_all_close, assert_close, normal, stock_onnxruntime
+
+import stageline as sl
+
+
+def parsed(opset, text):
+    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> {text}')
+
+
+def training(model, **options):
+    return sl.Session(model, loss="loss", optimizer=sl.optim.SGD(1.0), **options)
+
+
+def test_masks_exponents_and_settings_are_not_parameters():
+    model = parsed(
+        18,
+        """g (float[1, 1, 2] x) => (float[1, 1, 4] y)
+        <float[2] w = {1, 2}, float[2] mask = {0, -1e9},
+         float[1] two = {2}, float[2] ones = {1, 1}, float half = {0.5}> {
+            scaled = Mul(x, w)
+            squared = Pow(scaled, two)
+            hidden = Add(squared, mask)
+            chances = Softmax(hidden)
+            twice = Div(ones, half)
+            last = Constant <value = int64[1] {1}> ()
+            factor = Gather(twice, last)
+            scales = Concat <axis = 0> (ones, factor)
+            y = Resize(chances, "", scales)
+        }""",
+    )
+    with sl.Session(model) as session:
+        assert list(session.weights()) == ["w"]
+        assert_all_close(session.run({"x": normal(1, 1, 2)}), stock_onnxruntime(model, {"x": normal(1, 1, 2)}))
+
+
+def test_dropout_from_before_opset_12_follows_the_session():
+    b = sl.Builder(opset=11)
+    y = b.op.Dropout(b.weight("w", np.ones(1000, np.float32)), ratio=0.25)
+    model = b.model({"y": y, "loss": y.sum()})
+    assert 0.7 < (training(model).run({})["y"] != 0).mean() < 0.8
+    assert (sl.Session(model).run({})["y"] == 1).all()
+
+
+def test_dropout_is_off_in_inference_and_exports_wherever_it_hides(tmp_path):
+    b = sl.Builder()
+    x = b.op.Dropout(b.input("x", "float32", [100]), 0.5, b.op.Identity(True))
+    branch = {name: b.subgraph(lambda: b.op.Dropout(x, 0.5, True)) for name in ("then_branch", "else_branch")}
+    feeds = {"x": np.ones(100, np.float32), "which": np.array(True)}
+    with sl.Session(b.model({"y": b.op.If(b.input("which", "bool", []), **branch)})) as session:
+        session.export(tmp_path / "model.onnx")
+        assert (session.run(feeds)["y"] == 1).all()
+    assert (stock_onnxruntime(tmp_path / "model.onnx", feeds)["y"] == 1).all()
+
+
+def test_a_fed_dropout_mode_is_obeyed():
+    b = sl.Builder()
+    y = b.op.Dropout(np.ones(1000, np.float32), b.input("ratio", "float32", []), b.input("on", "bool", []))
+    on, off = sl.Session(b.model({"y": y}), batches_per_step=2).run({"ratio": [0.75] * 2, "on": [True, False]})["y"]
+    assert set(on) == {0, 4} and 0.7 < (on == 0).mean() < 0.8 and set(off) == {1}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_known_branch_and_a_fixed_loop_have_gradients(backend):
+    b = sl.Builder()
+    x, w = b.input("x", "float32", ["n", 3]), b.weight("w", normal(3, 3))
+    single = b.op.Shape(x)[0] == 1
+    x = b.op.If(single, then_branch=b.subgraph(lambda: x @ w), else_branch=b.subgraph(lambda: x * w[0]))
+    types = [("int64", []), ("bool", []), ("float32", ["n", 3])]
+    body = b.subgraph(lambda i, going, h: (i < 2, b.op.Tanh(h @ w), h.sum() * i.astype("float32")), types)
+    last, sums = b.op.Loop(10, True, x, body=body)
+    model = b.model({"loss": last.sum() + sums.sum()})
+    for batch in (1, 2):
+        weight, h = torch.tensor(normal(3, 3), requires_grad=True), torch.tensor(normal(batch, 3))
+        h, loss = h @ weight if batch == 1 else h * weight[0], 0
+        for i in range(3):
+            h, loss = (h @ weight).tanh(), loss + h.sum() * i
+        (loss + h.sum()).backward()
+        out = training(model, outputs=["loss", sl.grad("w")], backend=backend).run({"x": normal(batch, 3)})
+        assert_close(out["loss"], stock_onnxruntime(model, {"x": normal(batch, 3)})["loss"])
+        assert_close(out[sl.grad("w")], weight.grad)
+
+
+def test_a_loop_whose_trips_are_fed_runs_in_onnx_runtime():
+    b = sl.Builder()
+    x = b.input("x", "float32", [2])
+    body = b.subgraph(lambda i, going, total: (going, total + x), [("int64", []), ("bool", []), ("float32", [2])])
+    model = b.model({"y": b.op.Loop(b.input("trips", "int64", []), True, x, body=body)})
+    onnx.checker.check_model(model, full_check=True)
+    assert sl.Session(model).run({"x": [1, 2], "trips": 3})["y"].tolist() == [4, 8]
+
+
+@pytest.mark.parametrize("op", ["GlobalLpPool", "MeanVarianceNormalization"])
+def test_operators_that_opset_conversion_could_break(op):
+    b = sl.Builder(opset=13)
+    model = b.model({"y": getattr(b.op, op)(b.input("x", "float32", [2, 3, 4, 4]))})
+    feeds = {"x": normal(2, 3, 4, 4)}
+    assert_all_close(sl.Session(model).run(feeds), stock_onnxruntime(model, feeds))
+
+
+def test_nodes_that_share_a_name_can_still_be_split():
+    model = parsed(18, "g (float[9] x) => (float[9] y) { [same] h = Exp(x) [same] y = Tanh(h) }")
+    assert len(sl.Session(model, devices=2).report().devices) == 2
+
+
+def test_an_operator_newer_than_the_opset_is_named():
+    with pytest.raises(sl.Error, match="opset does not have: 'Swish'"):
+        sl.Session(parsed(23, "g (float[9] x) => (float[9] y) { y = Swish(x) }"))
