@@ -28,14 +28,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name, about in _COMMANDS.items():
         commands.add_parser(name, help=about)
     command = parser.parse_args(arguments[:1] or ["--help"]).command
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             importlib.import_module(f"stageline.cli.{command}").main(arguments[1:])
-    except stageline.Error as error:
+    except (stageline.Error, MemoryError) as error:
         if debug:
             raise
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        print(f"error: {printable(str(error) or 'Out of memory.')}", file=sys.stderr)
         return 1
     except KeyboardInterrupt as interrupt:
         return 128 + getattr(interrupt, "number", 2)

@@ -13,11 +13,11 @@ from stageline.ir.errors import listed
 from stageline.models import bert
 from stageline.models.bert import recipe
 from stageline.models.bert.conversion import FORMATS
-from stageline.models.bert.data import Vocabulary, read_texts
 from stageline.models.bert.data import prepare as prepare_text
+from stageline.models.bert.data import read_texts
 from stageline.models.bert.filling import DEFAULT_WEIGHTS
-from stageline.models.bert.pretraining import LEARNT_TOKENS
 from stageline.models.bert.resolving import resolve
+from stageline.models.bert.vocabularies import LEARNT_TOKENS, learnt_vocabulary, stored_vocabulary
 
 Parser = argparse.ArgumentParser
 
@@ -34,11 +34,9 @@ def prepare(parser: Parser, arguments: Sequence[str]) -> None:
     )
     parser.add_argument("--text-field", default="text", metavar="NAME", help="field of JSON Lines that holds the text")
     given = options.parse(parser, arguments)
-    if given.vocab_file:
-        vocabulary = Vocabulary.load(given.vocab_file, given.do_lower_case)
-    else:
-        texts = read_texts(given.inputs, given.text_field)
-        vocabulary = Vocabulary.train(texts, given.vocab_length, given.do_lower_case is not False)
+    vocabulary = stored_vocabulary(given.vocab_file, given.do_lower_case, None, needed=False)
+    texts = read_texts(given.inputs, given.text_field)
+    vocabulary = vocabulary or learnt_vocabulary(texts, given.vocab_length, given.do_lower_case)
     summary = prepare_text(given.inputs, given.output, vocabulary, field=given.text_field)
     counts = f"{summary.documents:,} documents, {summary.sentences:,} sentences and {summary.tokens:,} tokens"
     say(f"Wrote {counts} to {given.output}. {summary.unknown:,} are not among the vocabulary's {len(vocabulary):,}.")
@@ -52,18 +50,10 @@ def train(task: str, parser: Parser, arguments: Sequence[str]) -> None:
         say(f"These flags are for the IPU, and have no effect here: {', '.join(ignored)}.")
     if given.dry_run:
         resolved = resolve(task, settings, given.config, say)
-        layers = recipe.model_config(resolved, None, resolved.vocab_length or LEARNT_TOKENS).layers
-        derived = {
-            "micro-batches in an update": recipe.accumulation(resolved),
-            "layout": recipe.layout(resolved, layers),
-        }
-        say(
-            "\n".join(
-                f"{name}: {json.dumps(value)}"
-                for name, value in (vars(resolved) | derived).items()
-                if value is not None
-            )
-        )
+        shown = vars(resolved) | {"micro-batches in an update": recipe.accumulation(resolved)}
+        if not resolved.weights:  # which a dry run does not read
+            shown["layout"] = recipe.layout(resolved, recipe.model_config(resolved, None, LEARNT_TOKENS).layers)
+        say("\n".join(f"{name}: {json.dumps(value)}" for name, value in shown.items() if value is not None))
         return
     with Display() as display:
         getattr(bert, task)(config=given.config, listener=display, **settings)

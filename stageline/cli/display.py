@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Self
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import Progress
 
 from stageline.cli import printable
 from stageline.models.bert import Listener
@@ -19,7 +19,7 @@ _SECONDS_PER_LINE = 5
 _FORMATS = {
     "loss": "loss {:.3f}",
     "mlm_accuracy": "accuracy {:.1%}",
-    "nsp_accuracy": "next-sentence accuracy {:.1%}",
+    "nsp_accuracy": "next sentence {:.1%}",
     "exact_match": "exact match {:.2f}",
     "f1": "F1 {:.2f}",
 }
@@ -36,8 +36,9 @@ def _formatted(numbers: Mapping[str, float]) -> list[str]:
 class Display(Listener):
     def __init__(self) -> None:
         console = Console()
-        columns = TextColumn("{task.description}", markup=False), BarColumn()
-        self.bar = Progress(*columns, console=console, refresh_per_second=4, disable=not console.is_terminal)
+        self.bar = Progress(
+            "{task.description}", console=console, refresh_per_second=4, disable=not console.is_terminal
+        )
         self.recent: deque[Mapping[str, float]] = deque(maxlen=_WINDOW)
         self.shown_at = -math.inf
 
@@ -52,6 +53,7 @@ class Display(Listener):
             self.bar.stop()
 
     def note(self, text: str) -> None:
+        self.finish()  # a note in the middle of training is its last word
         say(text)
 
     def started(self, step: int, steps: int) -> None:
@@ -78,6 +80,6 @@ class Display(Listener):
         if step == self.steps:
             self.finish()
 
-    def validated(self, step: int, numbers: Mapping[str, float]) -> None:
+    def validated(self, step: int | None, numbers: Mapping[str, float]) -> None:
         scores = ", ".join(_formatted(numbers)) or "predicted, with no answers to score against"
-        say(f"Held-out, after {step} updates: {scores}")
+        say(f"Scores: {scores}" if step is None else f"Held-out at step {step}: {scores}")

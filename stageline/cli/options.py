@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stageline.ir.errors import unknown
-from stageline.models.bert.graphcore import HARDWARE_KEYS
+from stageline.models.bert.graphcore import HARDWARE_KEYS, HARDWARE_SWITCHES
 from stageline.models.bert.settings import FIELDS, flag
 
 _GROUPS = {
@@ -30,17 +30,22 @@ def add_settings(parser: argparse.ArgumentParser, task: str) -> None:
     group: Any = parser
     for name, field in FIELDS.items():
         group = parser.add_argument_group(_GROUPS[name]) if name in _GROUPS else group
-        about, is_switch = field.metadata["about"], field.metadata["read"] is flag
-        if field.metadata["only"] in ("", task):
-            if field.default not in (None, (), False):
-                about += f" (default: {str(field.default).lower()})"
-            flags = [_spelt(each) for each in (name, *field.metadata["aliases"]) if not each.endswith("_")]
-            shape: dict[str, Any] = {"nargs": "?", "const": True, "metavar": "BOOL"} if is_switch else {"metavar": "X"}
-            group.add_argument(
-                *flags, dest=name, help=about, **shape | ({"nargs": "+"} if field.metadata["many"] else {})
-            )
+        about = field.metadata["about"]
+        about += "" if field.default in (None, (), False) else f" (default: {str(field.default).lower()})"
+        shown = about if field.metadata["only"] in ("", task) else argparse.SUPPRESS
+        flags = [_spelt(each) for each in (name, *field.metadata["aliases"]) if not each.endswith("_")]
+        group.add_argument(
+            *flags, dest=name, help=shown, **_arity(field.metadata["read"] is flag, field.metadata["many"])
+        )
     for key in HARDWARE_KEYS:
-        parser.add_argument(_spelt(key), dest=f"hardware {key}", nargs="*", help=argparse.SUPPRESS)
+        arity = _arity(key in HARDWARE_SWITCHES, key in ("available_memory_proportion", "custom_ops"))
+        parser.add_argument(_spelt(key), dest=f"hardware {key}", help=argparse.SUPPRESS, **arity)
+
+
+def _arity(switch: bool, many: bool) -> dict[str, Any]:
+    return (
+        {"nargs": "?", "const": True, "metavar": "BOOL"} if switch else {"nargs": "+" if many else None, "metavar": "X"}
+    )
 
 
 def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> argparse.Namespace:

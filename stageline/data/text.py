@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from stageline.ir.errors import Error, listed
-from stageline.ir.files import PathLike
+from stageline.ir.files import RUN_MARK, PathLike
 
 Inputs = PathLike | Iterable[PathLike]  # files, folders or globs
 
@@ -66,7 +66,8 @@ def _files_under(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     visible = (found for found in path.rglob("*") if not any(p.startswith(".") for p in found.relative_to(path).parts))
-    return sorted(found for found in visible if not found.is_dir())
+    runs = {mark.parent for mark in path.glob(f"*/**/{RUN_MARK}")}
+    return sorted(found for found in visible if not found.is_dir() and runs.isdisjoint(found.parents))
 
 
 def is_text(path: PathLike) -> bool:

@@ -5,7 +5,7 @@ The file holds every weight under its own name, and optimizer state as `stagelin
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from stageline.ir.errors import Error
-from stageline.ir.files import PathLike, atomic
+from stageline.ir.files import PathLike, as_path, atomic
 
 FILE = "checkpoint.safetensors"
 FORMAT = 1
@@ -39,20 +39,32 @@ def save_checkpoint(folder: PathLike, tensors: Mapping[str, np.ndarray], progres
         text = json.dumps({"format": FORMAT, **body, "checksum": _json_checksum(body)})
     except (TypeError, ValueError) as error:
         raise Error(f"A checkpoint's extras must be plain JSON data: {error}") from None
-    folder = Path(folder)
+    folder = as_path(folder)
     replacing = folder.is_dir()
     with atomic(folder / FILE if replacing else folder) as scratch:
         if not replacing:
             scratch.mkdir()
+        file = scratch if replacing else scratch / FILE
+        file.touch()
+        mode = file.stat().st_mode  # what the user's umask gives; the library would make the file private
         try:
-            save_file(dict(tensors), scratch if replacing else scratch / FILE, {"stageline": text})
+            save_file(dict(tensors), file, {"stageline": text})
         except SafetensorError as error:
             raise OSError(str(error)) from None
+        file.chmod(mode)
+
+
+def read_progress(folder: PathLike) -> Progress:
+    return _read(folder, lambda name: False)[1]
 
 
 def read_checkpoint(folder: PathLike, *, state: bool = True) -> tuple[dict[str, np.ndarray], Progress]:
     """The weights, with the optimizer's `state` unless that is not wanted."""
-    path = Path(folder) if Path(folder).is_file() else Path(folder) / FILE
+    return _read(folder, lambda name: state or not name.startswith("stageline/"))
+
+
+def _read(folder: PathLike, wanted: Callable[[str], bool]) -> tuple[dict[str, np.ndarray], Progress]:
+    path = Path(folder) if as_path(folder).is_file() else Path(folder) / FILE
     if not path.is_file():
         raise Error(f"{folder} is not a checkpoint: it has no {FILE}.")
     try:
@@ -65,8 +77,7 @@ def read_checkpoint(folder: PathLike, *, state: bool = True) -> tuple[dict[str, 
             body = {key: header[key] for key in ("progress", "checksums")}
             if _json_checksum(body) != header["checksum"]:
                 raise Error(f"{path} is damaged: the checksum of its header, at offset 8, does not match.")
-            names = [name for name in header["checksums"] if state or not name.startswith("stageline/")]
-            arrays = {name: file.get_tensor(name) for name in names}
+            arrays = {name: file.get_tensor(name) for name in header["checksums"] if wanted(name)}
     except (SafetensorError, OSError, KeyError, ValueError, TypeError) as error:
         raise Error(
             f"{path} is cut short, damaged or not a checkpoint. Its header, at offset 8, gave: {error}"

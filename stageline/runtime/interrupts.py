@@ -25,7 +25,7 @@ def interrupts_deferred() -> Iterator[None]:
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C or SIGTERM."""
+    """Ctrl-C, SIGTERM or SIGHUP."""
 
     def __init__(self, number: int) -> None:
         super().__init__()
@@ -34,11 +34,11 @@ class Interrupted(KeyboardInterrupt):
 
 @contextmanager
 def one_interrupt() -> Iterator[None]:
-    """The first Ctrl-C or SIGTERM inside raises `Interrupted`. Later ones are ignored, so that saving can finish."""
+    """The first Ctrl-C, SIGTERM or SIGHUP inside raises `Interrupted`. Later ones must not stop the saving."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    cause, raised = signal.SIGINT, False
+    cause, raised = int(signal.SIGINT), False
 
     def interrupt(*_: object) -> None:
         nonlocal raised
@@ -46,15 +46,15 @@ def one_interrupt() -> Iterator[None]:
             raised = True
             raise Interrupted(cause)
 
-    def terminate(*_: object) -> None:
+    def terminate(number: int, _: object) -> None:
         nonlocal cause
-        cause = signal.SIGTERM
+        cause = number
         signal.raise_signal(signal.SIGINT)  # which `interrupts_deferred` knows how to hold back
 
-    before = {
-        signal.SIGINT: signal.signal(signal.SIGINT, interrupt),
-        signal.SIGTERM: signal.signal(signal.SIGTERM, terminate),
-    }
+    before = {signal.SIGINT: signal.signal(signal.SIGINT, interrupt)}
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            before[number] = signal.signal(number, terminate)
     try:
         yield
     finally:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stageline.ir.errors import Error
-from stageline.ir.files import PathLike
+from stageline.ir.files import RUN_MARK, PathLike
 from stageline.runtime.session import Session
 
 
@@ -23,9 +23,10 @@ class RunFolder:
 
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
+        self._made_here = not self.path.exists()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = (self.path / ".lock").open("w")
+            self._lock = (self.path / RUN_MARK).open("w")
         except OSError as error:
             raise Error(f"Cannot write to {self.path}: {error.strerror}.") from None
         try:
@@ -51,4 +52,7 @@ class RunFolder:
         return path
 
     def close(self) -> None:
+        """A run that never got as far as a file to show leaves no folder behind."""
+        if self._made_here and all(path.name.startswith(".") for path in self.path.glob("*")):
+            shutil.rmtree(self.path, ignore_errors=True)
         self._lock.close()

@@ -154,6 +154,50 @@ def test_a_run_is_not_overwritten_shared_or_resumed_on_other_data(corpus, tmp_pa
     assert (tmp_path / "run" / "settings.json").read_bytes() == before
 
 
+def test_a_folder_with_someone_elses_model_is_left_alone(corpus, tmp_path):
+    (tmp_path / "model.onnx").write_text("theirs")
+    with pytest.raises(sl.Error, match="would replace"):
+        bert.pretrain(corpus, output=tmp_path, steps=1, **SMALL)
+    with pytest.raises(sl.Error, match="must end in .onnx"):
+        bert.export(tmp_path, tmp_path / "model.safetensors")
+    assert (tmp_path / "model.onnx").read_text() == "theirs"
+
+
+def test_resuming_keeps_the_settings_the_split_and_the_epochs(tmp_path, monkeypatch):
+    (tmp_path / "text [1]").mkdir()
+    monkeypatch.chdir(tmp_path / "text [1]")
+    write_corpus(tmp_path / "text [1]" / "a.txt")
+    (tmp_path / "config.json").write_text('{"micro_batch_size": 2, "weight_decay": 0.5, "preset": "tiny"}')
+    run = {"config": tmp_path / "config.json", "output": tmp_path / "text [1]" / "run"}
+    options = SMALL | {"epochs": 2, "weight_decay": 0.01, "micro_batch_size": 8}
+    with pytest.raises(KeyboardInterrupt):
+        bert.pretrain(["*.txt", "."], listener=StopAt(4), **run, **options)
+    monkeypatch.chdir(tmp_path)
+    for change in ({"num_layers": 1}, {"optimizer": "lamb"}, {"steps": 2}, {"seed": 5}):
+        with pytest.raises(sl.Error, match="cannot change|already|changed \\(seed"):
+            bert.pretrain(resume=True, **run, **change)
+    result = bert.pretrain(resume=True, accumulation=3, **run)
+    whole = bert.pretrain(tmp_path / "text [1]", config=run["config"], output=tmp_path / "whole", **options)
+    assert 0 <= 4 + 3 * len(result.updates) - len(whole.updates) < 3
+    assert '"weight_decay": 0.01' in (run["output"] / "settings.json").read_text()
+    assert losses(bert.pretrain(resume=True, no_training=True, output=run["output"])) == losses(result)
+
+
+def test_stored_examples_resume_too(shared, tmp_path):
+    options = SMALL | {"sequence_length": None, "accumulation": 1, "output": tmp_path}
+    bert.pretrain(shared("tfrecord/sample_text.tfrecord"), steps=1, **options)
+    assert list(bert.pretrain(resume=True, steps=2, output=tmp_path).updates) == [2]
+
+
+def test_a_vocabulary_that_does_not_fit_the_weights(corpus, tmp_path):
+    for name, size in (("small", 60), ("large", 90)):
+        bert.pretrain(corpus, output=tmp_path / name, steps=1, vocab_size=size, **SMALL)
+    with pytest.raises(sl.Error, match="the weights have only 60"):
+        bert.fill_mask("the [MASK]", tmp_path / "small", vocab_file=tmp_path / "large" / "vocab.txt")
+    with pytest.warns(UserWarning, match="not the weights' own"):
+        bert.fill_mask("the [MASK]", tmp_path / "large", vocab_file=tmp_path / "small" / "vocab.txt")
+
+
 def test_continuing_from_weights_lists_what_is_new_and_keeps_frozen_weights(corpus, tmp_path, capsys):
     bert.pretrain(corpus, output=tmp_path / "first", steps=2, **SMALL)
     source = bert.load(tmp_path / "first")
@@ -172,6 +216,8 @@ def test_a_run_that_has_diverged_stops_and_says_so(tmp_path):
     options = SMALL | {"vocab_size": 50, "steps": 500, "loss_scaling": 1e38, "accumulation": 1}
     with pytest.warns(UserWarning, match="not finite"), pytest.raises(sl.Error, match="were not finite"):
         bert.pretrain(generated_data=True, output=tmp_path, **options)
+    with pytest.warns(UserWarning, match="not finite"), pytest.raises(sl.Error, match="diverged"):
+        bert.pretrain(generated_data=True, output=tmp_path / "short", vocab_size=50, steps=5, lr=1e30, **SMALL)
 
 
 def test_tensorboard_and_offline_weights_and_biases(corpus, tmp_path):

@@ -59,10 +59,15 @@ def test_flags_win_over_the_file_and_the_file_over_its_defaults(tmp_path):
 
 def test_switches_take_an_optional_true_or_false(capsys):
     found = dry_run(
-        capsys, "pretrain", "--packed", "false", "--no-dropout", "a.txt", "--shuffle=False", "b.txt", "--pipeline"
+        capsys, "pretrain", "--packed", "false", "--no-dropout", "a.txt", "--shuffle=False", "--pipeline", "b.txt"
     )
     assert (found["use_packed_sequence_format"], found["no_dropout"], found["shuffle"]) == (False, True, False)
     assert found["input_files"] == ["a.txt", "b.txt"]
+
+
+def test_flags_that_shape_the_rate_displace_a_configs_schedule(tmp_path):
+    s = settings(tmp_path, {"lr_schedule_by_step": {"0": 0.1}}, lr=1, warmup_steps=2)
+    assert [recipe.optimizer(s, PRESETS["tiny"], 4, 1).settings(step).lr for step in (1, 2)] == pytest.approx([0.5, 1])
 
 
 def rates(name="lr", steps=10, **given):

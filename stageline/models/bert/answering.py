@@ -12,12 +12,11 @@ from stageline.data.text import Inputs, find_files
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
 from stageline.models.bert import squad_data
-from stageline.models.bert.data import Vocabulary
 from stageline.models.bert.graphs import squad_model
-from stageline.models.bert.job import Job, Listener, Numbers, Result
-from stageline.models.bert.pretraining import LEARNT_TOKENS
-from stageline.models.bert.resolving import resolve
+from stageline.models.bert.job import Job
+from stageline.models.bert.listening import Listener, Numbers, Result
 from stageline.models.bert.squad_data.examples import Example
+from stageline.models.bert.vocabularies import learnt_vocabulary
 from stageline.models.bert.weights import Pretrained
 from stageline.runtime.loop import Arrays, Update
 from stageline.runtime.session import Session
@@ -27,9 +26,7 @@ def squad(
     inputs: Inputs | None = None, *, config: PathLike | None = None, listener: Listener | None = None, **settings: Any
 ) -> Result:
     """Does what `stageline bert squad` does. The keywords are its flags."""
-    listener = listener or Listener()
-    given = settings if inputs is None else {"input_files": inputs, **settings}
-    return Answering(resolve("squad", given, config, listener.note), listener).run()
+    return Answering.start(inputs, config, listener, settings)
 
 
 class Answering(Job):
@@ -44,23 +41,16 @@ class Answering(Job):
             raise Error("Name a file in SQuAD's format to train or predict on.")
         if s.no_training and not (pretrained and "squad" in pretrained.heads):
             raise Error("Predicting needs --weights that have a SQuAD head. Fine-tune first.")
-        examples, held = _read(s.input_files), [] if s.no_validation else _read(s.validation_files)
-        if s.no_training:
-            examples, held = [], held or examples
-        elif not held and not s.no_validation and s.held_out:
+        held = [] if s.no_validation else _read(s.validation_files)
+        examples = [] if s.no_training and held else _read(s.input_files)
+        if not held and not s.no_validation and s.held_out:
             examples, held = _split(examples, s.held_out)
         if not s.no_training and (unlabelled := [x.id for x in examples if not x.answers and not x.unanswerable]):
             raise Error(f"The question {unlabelled[0]!r} has no answer to train on. To predict, pass --no-training.")
 
-        vocabulary = self.given_vocabulary(pretrained)
-        if pretrained and not vocabulary:
-            raise Error(
-                "The weights have no vocab.txt beside them. Give the one they were trained with as --vocab-file."
-            )
         texts = dict.fromkeys(text for example in examples for text in (example.context, example.question))
-        self.vocabulary = vocabulary or Vocabulary.train(
-            texts, s.vocab_length or LEARNT_TOKENS, s.do_lower_case is not False
-        )
+        vocabulary = self.stored_vocabulary(pretrained, needed=True)
+        self.vocabulary = vocabulary or learnt_vocabulary(texts, s.vocab_length, s.do_lower_case)
         self.vocab_size = max(s.vocab_length or 0, len(self.vocabulary))
         self.sequence_length = s.sequence_length or min(384, pretrained.config.max_positions if pretrained else 384)
         self.validates = bool(held)
@@ -73,7 +63,9 @@ class Answering(Job):
             for array in self.arrays.values():
                 digest.update(np.ascontiguousarray(array).data)
             self.fingerprint = digest.hexdigest()[:32]
-        self.listener.note(f"{len(examples):,} questions to train on, and {len(held):,} to predict")
+        self.listener.note(
+            f"{0 if s.no_training else len(examples):,} questions to train on, and {len(held):,} to predict"
+        )
 
     def rows(self, start: int, count: int) -> Arrays:
         epochs, places = np.divmod(np.arange(start, start + count), self.rows_per_epoch)

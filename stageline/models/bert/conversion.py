@@ -7,8 +7,8 @@ from pathlib import Path
 import onnx
 
 from stageline.compiler.source import Source
-from stageline.ir.errors import unknown
-from stageline.ir.files import PathLike
+from stageline.ir.errors import Error, unknown
+from stageline.ir.files import PathLike, as_path
 from stageline.models.bert.config import Config
 from stageline.models.bert.graphs import inference_model
 from stageline.models.bert.weights import load, save_huggingface
@@ -38,6 +38,10 @@ def export(
     """Writes the encoder, the pooler and every head that `weights` have. `devices` annotates a pipeline."""
     if format not in FORMATS:
         raise unknown("format", format, FORMATS)
+    if format == "onnx" and as_path(path).suffix != ".onnx":
+        raise Error(f"The name of an ONNX file must end in .onnx, unlike {str(path)!r}.")
+    if format == "hf" and (devices != 1 or external_data):
+        raise Error("A folder for transformers has neither devices nor external data. Those are for ONNX files.")
     source, fresh = load(weights, config), []
     if format == "hf":
         save_huggingface(path, source.config, source.weights, source.vocabulary, source.lower_case)

@@ -9,7 +9,7 @@ from typing import Any
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
 from stageline.models.bert.data import Vocabulary, prepare_documents
-from stageline.models.bert.job import Listener, Result
+from stageline.models.bert.listening import Listener, Result
 from stageline.models.bert.pretraining import pretrain
 from stageline.models.bert.resolving import default_folder
 
@@ -30,12 +30,13 @@ def demo(
     if not 0 < seconds < math.inf:
         raise Error(f"seconds must be above 0, not {seconds}.")
     listener, folder = listener or Listener(), Path(folder or default_folder("demo"))
+    if folder.is_dir() and any(folder.iterdir()):
+        raise Error(f"{folder} is not empty. Choose another folder for the demo.")
     # Topics repeat each other, which would leak held-out text. Paragraphs of their own length give packing work to do.
     paragraphs = (" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
     documents = [paragraph for paragraph in dict.fromkeys(paragraphs) if paragraph.count(" ") >= _FEWEST_WORDS]
     listener.note(f"Learning a WordPiece vocabulary from {len(documents):,} paragraphs of Python's reference manual.")
-    if not (folder / "text").exists():
-        prepare_documents(documents, folder / "text", Vocabulary.train(documents, _TOKENS))
+    prepare_documents(documents, folder / "text", Vocabulary.train(documents, _TOKENS))
     if steps is None:
         listener.note("Compiling, and timing a few updates.")
         with tempfile.TemporaryDirectory() as scratch:

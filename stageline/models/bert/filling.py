@@ -5,8 +5,8 @@ import scipy.special
 
 from stageline.ir.errors import Error, whole_number
 from stageline.ir.files import PathLike
-from stageline.models.bert.data import Vocabulary
 from stageline.models.bert.graphs import inference_model
+from stageline.models.bert.vocabularies import stored_vocabulary
 from stageline.models.bert.weights import load
 from stageline.runtime.session import Session
 
@@ -23,9 +23,8 @@ def fill_mask(
     source = load(weights)
     if "mlm" not in source.heads:
         raise Error(f"{weights} has no masked-word head, so it cannot fill a mask.")
-    if not (file := vocab_file or source.vocabulary):
-        raise Error(f"{weights} has no vocab.txt beside it. Give the one it was trained with as --vocab-file.")
-    vocabulary = Vocabulary.load(file, source.lower_case)
+    vocabulary = stored_vocabulary(vocab_file, None, source, needed=True)
+    assert vocabulary
     ids = np.array([[vocabulary.cls, *vocabulary.encode(text), vocabulary.sep]])
     if ids.size > source.config.max_positions:
         raise Error(f"The text has {ids.size} tokens, and the model has {source.config.max_positions} positions.")

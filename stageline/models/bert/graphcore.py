@@ -5,24 +5,28 @@ from typing import Any
 
 from stageline.data.text import read_json_object
 from stageline.ir.errors import Error
-from stageline.ir.files import PathLike
+from stageline.ir.files import PathLike, as_path
 from stageline.models.bert.settings import flag, read_settings
 
 TASKS = {"PRETRAINING": "pretrain", "SQUAD": "squad"}
 
 # They tune an IPU's memory, arithmetic or host traffic, or the application's own bookkeeping.
-HARDWARE_KEYS = """
-    aggregate_metrics_over_steps available_memory_proportion batches_per_step custom_ops device_connection_timeout
-    device_connection_type device_id device_iterations device_version disable_fully_connected_pass dtype
-    embedding_serialization_vocab_steps enable_half_partials engine_cache epochs_inference epochs_to_cache
-    execution_mode execution_profile floating_point_exceptions graph_report group_host_syncs host_embedding log_dir
-    log_level low_latency_inference max_copy_merge_size minimum_latency_inference no_drop_remainder no_outlining
-    optimizer_state_offchip overwrite_cache pipeline popart_dtype profile profile_dir projection_serialization_steps
-    realtime_scheduler recompute_checkpoint_every_layer replicated_tensor_sharding report_hw_cycle_count
-    split_linear_layers split_qkv split_transformer squad_evaluate_script squad_single_output squad_wrap_final_layer
-    squeeze_model stochastic_rounding use_default_available_memory_proportion use_half_optimizer_state use_ipu_model
-    variable_weights_inference velocity_scaling
+HARDWARE_SWITCHES = """
+    disable_fully_connected_pass enable_half_partials execution_profile floating_point_exceptions graph_report
+    group_host_syncs low_latency_inference minimum_latency_inference no_drop_remainder no_outlining
+    optimizer_state_offchip overwrite_cache pipeline profile realtime_scheduler recompute_checkpoint_every_layer
+    replicated_tensor_sharding report_hw_cycle_count split_linear_layers split_qkv split_transformer
+    squad_single_output squad_wrap_final_layer squeeze_model stochastic_rounding
+    use_default_available_memory_proportion use_half_optimizer_state use_ipu_model variable_weights_inference
 """.split()  # noqa: SIM905
+HARDWARE_VALUES = """
+    aggregate_metrics_over_steps available_memory_proportion batches_per_step custom_ops device_connection_timeout
+    device_connection_type device_id device_iterations device_version dtype embedding_serialization_vocab_steps
+    engine_cache epochs_inference epochs_to_cache execution_mode host_embedding log_dir log_level
+    max_copy_merge_size popart_dtype profile_dir projection_serialization_steps squad_evaluate_script
+    velocity_scaling
+""".split()  # noqa: SIM905
+HARDWARE_KEYS = HARDWARE_SWITCHES + HARDWARE_VALUES
 
 # They would change the result, and we have no such variant.
 _REFUSED = ("no_mask", "no_cls_layer", "continue_training_from_epoch")
@@ -64,13 +68,16 @@ class ConfigFile:
     task: str | None
     ignored: list[str]
 
-    def defaults(self, has_model: bool) -> dict[str, Any]:
-        """`has_model` says that a preset or weights decide the architecture."""
-        return _THEIR_DEFAULTS if has_model else _THEIR_DEFAULTS | _THEIR_MODEL
+    def defaults(self, has_model: bool, resized: bool) -> dict[str, Any]:
+        """`has_model` says that a preset or weights decide the architecture, and `resized` that a flag widens it."""
+        model = {} if has_model else _THEIR_MODEL
+        return _THEIR_DEFAULTS | {
+            key: value for key, value in model.items() if not (resized and key == "attention_heads")
+        }
 
 
 def read_config_file(path: PathLike) -> ConfigFile:
-    content = read_json_object(path)
+    content = read_json_object(as_path(path))
     try:
         return _read(content)
     except Error as error:
@@ -79,7 +86,7 @@ def read_config_file(path: PathLike) -> ConfigFile:
 
 def _read(content: dict[str, Any]) -> ConfigFile:
     task, nested = content.pop("task", None), content.pop("validation_config", None) or {}
-    if task is not None and str(task).upper() not in TASKS:
+    if task is not None and str(task).strip().upper() not in TASKS:
         raise Error(f"task must be one of {', '.join(TASKS)}, not {task!r}.")
     if not isinstance(nested, dict):
         raise Error(f"validation_config must be an object, not {nested!r}.")
@@ -96,7 +103,7 @@ def _read(content: dict[str, Any]) -> ConfigFile:
         taken = {"input_files": "validation_files", "squad_results_dir": "squad_results_dir"}
         values |= {taken[key]: value for key, value in validation.values.items() if key in taken}
         ignored += validation.ignored + [f"validation_config.{key}" for key in validation.values if key not in taken]
-    return ConfigFile(values, task and TASKS[task.upper()], sorted(set(ignored)))
+    return ConfigFile(values, task and TASKS[task.strip().upper()], sorted(set(ignored)))
 
 
 def _is_false(value: Any) -> bool:

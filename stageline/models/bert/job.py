@@ -2,9 +2,8 @@
 
 import json
 import uuid
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,42 +11,25 @@ import numpy as np
 import onnx
 
 from stageline.ir.errors import Error, listed
-from stageline.ir.files import atomic
+from stageline.ir.files import PathLike, atomic
 from stageline.models.bert import recipe, resolving
 from stageline.models.bert.conversion import write_onnx
 from stageline.models.bert.data import Vocabulary
 from stageline.models.bert.graphs import inference_model
+from stageline.models.bert.listening import Listener, Numbers, Result
 from stageline.models.bert.settings import Settings
+from stageline.models.bert.vocabularies import stored_vocabulary
 from stageline.models.bert.weights import Pretrained, load
 from stageline.runtime import loggers
+from stageline.runtime.checkpoint import Progress, read_progress
 from stageline.runtime.interrupts import Interrupted, one_interrupt
 from stageline.runtime.loop import Arrays, Update, train
-from stageline.runtime.run_folder import RunFolder
+from stageline.runtime.run_folder import RunFolder, checkpoints_in
 from stageline.runtime.session import Session
 
-Numbers = dict[str, float]
-
 _MOST_SKIPPED = 50  # updates in a row whose gradients are not finite
-
-
-class Listener:
-    """Hears how a run goes. This one says nothing; override what you want to show."""
-
-    def note(self, text: str) -> None: ...
-
-    def started(self, step: int, steps: int) -> None: ...
-
-    def updated(self, step: int, numbers: Mapping[str, float]) -> None: ...
-
-    def validated(self, step: int, numbers: Mapping[str, float]) -> None: ...
-
-
-@dataclass
-class Result:
-    folder: Path
-    model: Path | None = None  # the trained model, for inference
-    updates: dict[int, Numbers] = field(default_factory=dict)  # by the number of updates made so far
-    validations: dict[int, Numbers] = field(default_factory=dict)
+_FIXED = ("weights", "preset", "num_layers", "vocab_length", "vocab_file", "optimizer")
+_START_ANEW = "To go on from its weights, give its folder as --weights to a new run."
 
 
 class Job:
@@ -65,6 +47,13 @@ class Job:
     rows_per_epoch: int
     fingerprint: str
     validates: bool
+
+    @classmethod
+    def start(cls, inputs: Any, config: PathLike | None, listener: Listener | None, settings: dict[str, Any]) -> Result:
+        if not isinstance(listener, Listener | None):
+            raise Error(f"listener must be a bert.Listener, not {listener!r}.")
+        listener, given = listener or Listener(), settings if inputs is None else {"input_files": inputs, **settings}
+        return cls(resolving.resolve(cls.task, given, config, listener.note), listener).run()
 
     def __init__(self, settings: Settings, listener: Listener) -> None:
         self.settings, self.listener = settings, listener
@@ -89,31 +78,26 @@ class Job:
     def validate(self, session: Session) -> Numbers:
         raise NotImplementedError
 
-    def given_vocabulary(self, pretrained: Pretrained | None) -> Vocabulary | None:
-        s = self.settings
-        if s.vocab_file:
-            return Vocabulary.load(s.vocab_file, s.do_lower_case)
-        if pretrained and pretrained.vocabulary:
-            return Vocabulary.load(
-                pretrained.vocabulary, pretrained.lower_case if s.do_lower_case is None else s.do_lower_case
-            )
-        return None
+    def stored_vocabulary(self, pretrained: Pretrained | None, *, needed: bool) -> Vocabulary | None:
+        """A run that is resumed has its own copy."""
+        file = None if self.checkpoint else self.settings.vocab_file
+        return stored_vocabulary(file, self.settings.do_lower_case, pretrained, needed=needed)
 
     def run(self) -> Result:
-        s, existed = self.settings, self.folder.exists()
+        s = self.settings
         with ExitStack() as self.stack:
-            self.stack.callback(_remove_if_unused, self.folder, existed)
             self.run_folder = self.stack.enter_context(closing(RunFolder(self.folder)))
-            checkpoint = self.run_folder.latest()
-            if checkpoint and not s.resume:
-                raise Error(f"{self.folder} already holds a run. Continue it with --resume, or choose another folder.")
-            self.open_sessions(checkpoint)
+            self.checkpoint = self.run_folder.latest()
+            self.check_folder()
+            model = self.open_model()
+            self.open_sessions(model)
+            del model
             if s.compile_only:
                 return self.result
             if not s.no_training:
                 self.write_beside()
             self.open_logs()
-            if s.no_training or not checkpoint:
+            if s.no_training or not self.checkpoint:
                 self.evaluate()
             if not s.no_training:
                 self.train()
@@ -121,38 +105,68 @@ class Job:
                 self.export()
         return self.result
 
-    def open_sessions(self, checkpoint: Path | None) -> None:
-        s, origin = self.settings, checkpoint or self.settings.weights
-        pretrained = load(origin) if origin else None
+    def check_folder(self) -> None:
+        """Nothing that is there is lost, and a run that is resumed stays the same run."""
+        s = self.settings
+        ours = (self.folder / resolving.FILE).exists()
+        taken = [name for name in ("model.onnx", "vocab.txt") if (self.folder / name).exists()]
+        if (self.checkpoint or (ours and "model.onnx" in taken)) and not s.resume:
+            raise Error(f"{self.folder} already holds a run. Continue it with --resume, or choose another folder.")
+        if taken and not ours and not s.no_training:
+            raise Error(f"{self.folder} holds a {taken[0]}, which the run would replace. Choose another folder.")
+        self.changed = resolving.changed(s, self.task, self.folder) if self.checkpoint else []
+        if fixed := [name for name in self.changed if name in _FIXED]:
+            raise Error(f"A run cannot change {fixed[0]} as it is resumed. {_START_ANEW}")
+        if s.resume and not self.checkpoint:
+            self.listener.note(f"There is no checkpoint in {self.folder}, so the run starts from the beginning.")
+
+    def open_model(self) -> onnx.ModelProto:
+        s, origin = self.settings, self.checkpoint or self.settings.weights
+        with self.advice_on_damage():
+            pretrained = load(origin) if origin else None
         self.open_data(pretrained)
         self.config = recipe.model_config(s, pretrained.config if pretrained else None, self.vocab_size)
-        if self.sequence_length > self.config.max_positions:
-            raise Error(
-                f"sequence_length is {self.sequence_length}, but the model has {self.config.max_positions} positions."
+        if s.vocab_length not in (None, self.config.vocab_size) and not self.checkpoint:
+            self.listener.note(
+                f"The model keeps all {self.config.vocab_size:,} tokens, not vocab_length's {s.vocab_length:,}."
             )
+        if self.sequence_length > (most := self.config.max_positions):
+            raise Error(f"sequence_length is {self.sequence_length}, but the model has {most} positions.")
         self.devices = recipe.layout(s, self.config.layers)
         model = self.graph(pretrained.weights if pretrained else {}, self.devices)
-        names = [tensor.name for tensor in model.graph.initializer]
-        if pretrained and not checkpoint:
-            self.list_differences(pretrained, names)
-        del pretrained
+        if pretrained and not self.checkpoint:
+            self.list_differences(pretrained, [tensor.name for tensor in model.graph.initializer])
+        return model
 
+    def open_sessions(self, model: onnx.ModelProto) -> None:
+        s, progress = self.settings, read_progress(self.checkpoint) if self.checkpoint else Progress()
+        self.run_id = progress.extra.get("run", uuid.uuid4().hex[:12])
         options: dict[str, Any] = {"backend": s.backend, "schedule": s.schedule}
         if self.validates:
             self.validator = self.stack.enter_context(Session(model, outputs=self.validation_outputs, **options))
         if s.no_training:
             if not self.validates:
                 raise Error("With no_training and no validation data, there is nothing to do.")
-            self.session, self.steps, self.run_id = self.validator, 0, uuid.uuid4().hex[:12]
+            self.session = self.validator
             return
+        if progress.extra.get("data", self.fingerprint) != self.fingerprint:
+            cause = f"the settings changed ({', '.join(self.changed)})" if self.changed else "its files changed"
+            raise Error(f"{self.checkpoint} was trained on other data: {cause}. {_START_ANEW}")
+        # The batch size may have changed, so the position is counted in rows.
+        self.row_offset = progress.extra.get("rows", 0) - progress.step * self.rows_per_update
         self.steps_per_epoch = self.rows_per_epoch / self.rows_per_update
-        self.steps = recipe.total_steps(s, self.steps_per_epoch)
+        self.steps = recipe.total_steps(s, self.steps_per_epoch, self.row_offset / self.rows_per_update)
+        if self.steps < progress.step:
+            raise Error(
+                f"The run has made {progress.step} updates already, which is more than the {self.steps} asked for."
+            )
+        names = {tensor.name for tensor in model.graph.initializer}
         self.session = Session(
             model,
             loss="loss",
             outputs=self.outputs,
             optimizer=recipe.optimizer(s, self.config, self.steps, self.steps_per_epoch),
-            trainable=[name for name in recipe.trainable(s, self.config) if name in set(names)],
+            trainable=[name for name in recipe.trainable(s, self.config) if name in names],
             reduction="sum" if s.gradient_reduction_type == "sum" else "weighted",
             accumulation=self.accumulation,
             recompute=s.recompute,
@@ -160,9 +174,23 @@ class Job:
             **options,
         )
         self.stack.enter_context(self.session)
-        self.resume_from(checkpoint)
+        if self.checkpoint:
+            with self.advice_on_damage():
+                self.session.restore(self.checkpoint)
+            self.listener.note(
+                f"Resuming from {self.checkpoint}" + "".join(f", with another {x}" for x in self.changed) + "."
+            )
         self.session.compile({name: array.shape for name, array in self.rows(0, s.micro_batch_size).items()})
         self.listener.note(self.describe())
+
+    @contextmanager
+    def advice_on_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            if older := checkpoints_in(self.folder)[:-1]:
+                raise Error(f"{error} To resume from {older[-1].name} instead, remove {self.checkpoint}.") from None
+            raise
 
     def list_differences(self, pretrained: Pretrained, names: list[str]) -> None:
         unused = [*pretrained.unused, *(name for name in pretrained.weights if name not in set(names))]
@@ -171,23 +199,12 @@ class Job:
             if found:
                 self.listener.note(f"{label}: {listed(found, most=40)}.")
 
-    def resume_from(self, checkpoint: Path | None) -> None:
-        extra = self.session.restore(checkpoint) if checkpoint else {}
-        if extra.get("data", self.fingerprint) != self.fingerprint:
-            advice = "To go on from its weights with other data, give it as --weights to a new run."
-            raise Error(f"{checkpoint} was trained on other data, or with another seed or packing. {advice}")
-        self.run_id = extra.get("run", uuid.uuid4().hex[:12])
-        # The batch size may have changed, so the position is counted in rows.
-        self.row_offset = extra.get("rows", 0) - self.session.step * self.rows_per_update
-        if checkpoint:
-            self.listener.note(f"Resuming from {checkpoint}.")
-
     def describe(self) -> str:
         c, s = self.config, self.settings
         model = f"BERT with {c.layers} layers, width {c.hidden_size}, {c.heads} heads and {c.vocab_size:,} tokens"
         batch = f"{self.accumulation} x {s.micro_batch_size} rows of {self.sequence_length}"
         epochs, rate = self.steps / self.steps_per_epoch, recipe.peak_rate(s, c)
-        updates = f"{self.steps:,} updates of {batch} ({epochs:.3g} epochs), {s.optimizer} at {rate:.3g}"
+        updates = f"{self.steps:,} updates of {batch} ({epochs:,.1f} epochs), {s.optimizer} at {rate:.3g}"
         return f"{model}\n{updates}\n\n{self.session.report()}\n"
 
     def write_beside(self) -> None:
@@ -221,12 +238,15 @@ class Job:
                 for update in train(self.session, self.batch, self.steps):
                     self.after(update)
                 self.save()
-            except Interrupted:
+            except (Interrupted, BrokenPipeError):
                 if path := self.save():
-                    self.listener.note(
-                        f"Stopped after {self.session.step} updates, and saved {path}. Continue with --resume."
-                    )
+                    self.listener.note(f"Stopped, and saved {path}. Continue with --resume.")
                 raise
+        last = self.result.updates.get(self.steps, {})
+        if not np.isfinite(last.get("loss", 0)):
+            raise Error("The run diverged: its last loss is not finite. Lower the rate.")
+        if self.session.skipped:
+            self.listener.note(f"{self.session.skipped} updates were skipped, because their gradients were not finite.")
 
     def after(self, update: Update) -> None:
         s, session, step = self.settings, self.session, self.session.step
@@ -260,7 +280,7 @@ class Job:
             if self.session is not self.validator:
                 self.validator.set_weights(self.session.weights())
             numbers = self.result.validations[step] = self.validate(self.validator)
-            self.listener.validated(step, numbers)
+            self.listener.validated(None if self.settings.no_training else step, numbers)
             self.log(step, "validation", numbers)
 
     def save(self) -> Path | None:
@@ -278,10 +298,3 @@ class Job:
             model = inference_model(self.config, weights, heads=self.heads, devices=self.devices)
             write_onnx(model, self.result.model, self.settings.save_initializers_externally)
             self.listener.note(f"Wrote {self.result.model}.")
-
-
-def _remove_if_unused(folder: Path, existed: bool) -> None:
-    """A run that failed to start leaves no empty folder behind."""
-    if not existed and folder.is_dir() and [path.name for path in folder.iterdir()] == [".lock"]:
-        (folder / ".lock").unlink()
-        folder.rmdir()

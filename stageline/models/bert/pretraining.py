@@ -9,15 +9,15 @@ import onnx
 from stageline.data.text import Inputs
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
-from stageline.models.bert.data import Dataset, Vocabulary, generated, input_kind, open_dataset, read_texts
+from stageline.models.bert.data import Dataset, generated, input_kind, open_dataset, read_texts
 from stageline.models.bert.graphs import pretraining_model
-from stageline.models.bert.job import Job, Listener, Numbers, Result
-from stageline.models.bert.resolving import resolve
+from stageline.models.bert.job import Job
+from stageline.models.bert.listening import Listener, Numbers, Result
+from stageline.models.bert.vocabularies import check_fit, learnt_vocabulary
 from stageline.models.bert.weights import Pretrained
 from stageline.runtime.loop import Arrays, Update
 from stageline.runtime.session import Session
 
-LEARNT_TOKENS = 8192
 _GOOGLES_TOKENS = 30522
 
 
@@ -25,9 +25,7 @@ def pretrain(
     inputs: Inputs | None = None, *, config: PathLike | None = None, listener: Listener | None = None, **settings: Any
 ) -> Result:
     """Does what `stageline bert pretrain` does. The keywords are its flags."""
-    listener = listener or Listener()
-    given = settings if inputs is None else {"input_files": inputs, **settings}
-    return Pretraining(resolve("pretrain", given, config, listener.note), listener).run()
+    return Pretraining.start(inputs, config, listener, settings)
 
 
 class Pretraining(Job):
@@ -38,7 +36,6 @@ class Pretraining(Job):
     def open_data(self, pretrained: Pretrained | None) -> None:
         s = self.settings
         size = pretrained.config.vocab_size if pretrained else s.vocab_length
-        self.vocabulary = self.given_vocabulary(pretrained)
         options: dict[str, Any] = {
             "packed": s.use_packed_sequence_format,
             "max_per_pack": s.max_sequences_per_pack,
@@ -47,49 +44,51 @@ class Pretraining(Job):
         }
         self.held: Dataset | None = None
         if s.generated_data:
-            size = size or _GOOGLES_TOKENS
-            self.data = generated(
-                size, sequence_length=s.sequence_length or 128, histogram=s.length_histogram, **options
-            )
+            if s.validation_files:
+                raise Error("A run on generated data has nothing to learn, so it takes no validation files.")
+            self.vocabulary, self.vocab_size = None, size or _GOOGLES_TOKENS
+            options |= {"sequence_length": s.sequence_length or 128, "histogram": s.length_histogram}
+            self.data = generated(self.vocab_size, **options)
         else:
-            size = self.open_files(size, pretrained is not None, options)
-        self.vocabulary = self.data.vocabulary or self.vocabulary
-        self.vocab_size = size or (
-            len(self.vocabulary) if self.vocabulary else max(_GOOGLES_TOKENS, self.data.largest_token + 1)
-        )
+            self.open_files(size, pretrained, options)
         self.sequence_length, self.rows_per_epoch = self.data.sequence_length, self.data.rows_per_epoch
         self.fingerprint, self.validates = self.data.fingerprint, self.held is not None
         depth = f"{self.data.sequences_per_row:.2f} to a row" if self.data.packed else "one to a row"
         self.listener.note(f"{self.data.sequences:,} sequences, {depth}: packing efficiency {self.data.efficiency:.1%}")
 
-    def open_files(self, size: int | None, has_weights: bool, options: dict[str, Any]) -> int | None:
+    def open_files(self, size: int | None, pretrained: Pretrained | None, options: dict[str, Any]) -> None:
         s = self.settings
-        if not s.input_files:
+        files = (s.no_training and s.validation_files) or s.input_files
+        if not files:
             raise Error("Name the text, prepared folder or records to train on, or pass --generated-data.")
-        kind = input_kind(s.input_files)
-        if kind == "text" and not self.vocabulary:
-            if has_weights:
-                raise Error(
-                    "The weights have no vocab.txt beside them. Give the one they were trained with as --vocab-file."
-                )
+        kind = input_kind(files)
+        vocabulary = self.stored_vocabulary(pretrained, needed=kind == "text")
+        if kind == "text" and not vocabulary:
             self.listener.note("Learning a WordPiece vocabulary from the text.")
-            texts = read_texts(s.input_files, s.text_field)
-            self.vocabulary = Vocabulary.train(texts, size or LEARNT_TOKENS, s.do_lower_case is not False)
-        options |= {"vocab_size": size, "field": s.text_field, "work_folder": self.folder}
-        own: dict[str, Any] = {
-            "shuffle": s.shuffle,
-            "duplication_factor": s.duplication_factor,
-            "sequence_length": s.sequence_length,
-        }
-        self.data = open_dataset(s.input_files, vocabulary=self.vocabulary, **own, **options)
-        if s.validation_files and not s.no_validation:
-            options |= {"sequence_length": self.data.sequence_length, "seed": 0}
-            self.held = open_dataset(s.validation_files, vocabulary=self.data.vocabulary or self.vocabulary, **options)
-        elif s.no_training:
+            vocabulary = learnt_vocabulary(read_texts(files, s.text_field), size, s.do_lower_case)
+        if kind == "prepared" and not s.vocab_file:
+            vocabulary = None  # the shards have their own
+        # Ids beyond the model's table become [UNK] in stored examples. For text, a new model's table is made to fit.
+        limit = size if pretrained or kind in ("tfrecord", "binary") else None
+        options |= {"vocab_size": limit, "field": s.text_field, "work_folder": self.folder}
+        own: dict[str, Any] = {"shuffle": s.shuffle, "duplication_factor": s.duplication_factor}
+        self.data = open_dataset(files, vocabulary=vocabulary, sequence_length=s.sequence_length, **own, **options)
+        self.vocabulary = self.data.vocabulary or vocabulary
+        if self.vocabulary and pretrained and not vocabulary:
+            check_fit(self.vocabulary, files[0], pretrained)
+        needed = max(len(self.vocabulary) if self.vocabulary else _GOOGLES_TOKENS, self.data.largest_token + 1)
+        self.vocab_size = limit or max(size or 0, needed)
+
+        if s.no_training and s.validation_files:
             self.held = self.data
+        elif s.validation_files and not s.no_validation:
+            options |= {"sequence_length": self.data.sequence_length, "seed": 0}
+            self.held = open_dataset(s.validation_files, vocabulary=self.vocabulary, **options)
         elif s.held_out and not s.no_validation:
-            self.data, self.held = self.data.split(s.held_out)
-        return size
+            try:
+                self.data, self.held = self.data.split(s.held_out)
+            except Error as error:
+                raise Error(f"{error} Pass --validation-files or --no-validation.") from None
 
     def rows(self, start: int, count: int) -> Arrays:
         return self.data.rows(start, count)

@@ -46,9 +46,11 @@ def model_config(s: Settings, stored: Config | None, vocab_size: int) -> Config:
 
 def layout(s: Settings, layers: int) -> int | list[int]:
     """The number of devices, or the layers on each."""
-    if not s.layers_per_ipu:
+    if not s.layers_per_ipu and not (s.encoder_start_ipu and (s.devices or 1) > 1):
         return s.devices or 1
     counts = [0] if s.encoder_start_ipu else []
+    if not s.layers_per_ipu:
+        return counts + [(layers + i) // ((s.devices or 1) - 1) for i in range((s.devices or 1) - 1)]
     for most in s.layers_per_ipu * (layers if len(s.layers_per_ipu) == 1 else 1):
         counts += [min(most, layers - sum(counts))] if sum(counts) < layers else []
     if sum(counts) < layers:
@@ -70,10 +72,9 @@ def accumulation(s: Settings) -> int:
     return each * s.replication_factor
 
 
-def total_steps(s: Settings, steps_per_epoch: float) -> int:
-    if s.training_steps and s.epochs:
-        raise Error("Give training_steps or epochs, not both.")
-    return s.training_steps or math.ceil(round((3 if s.epochs is None else s.epochs) * steps_per_epoch, 6))
+def total_steps(s: Settings, steps_per_epoch: float, ahead: float = 0) -> int:
+    """`ahead` is how many more updates' worth of rows have been read than made, after a change of batch size."""
+    return s.training_steps or math.ceil(round((s.epochs or 3) * steps_per_epoch - ahead, 6))
 
 
 def trainable(s: Settings, config: Config) -> list[str]:

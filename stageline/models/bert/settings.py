@@ -209,7 +209,7 @@ FIELDS = {each.name: each for each in fields(Settings)}
 _NAMES = {name: each.name for each in FIELDS.values() for name in (each.name, *each.metadata["aliases"])}
 
 # Ways to say one thing. Naming one of them overrides the others in a config file or an earlier run.
-_RIVALS: list[Sequence[str]] = [
+RIVALS = [
     ("training_steps", "epochs"),
     ("devices", "layers_per_ipu"),
     ("gradient_accumulation_factor", "global_batch_size"),
@@ -240,7 +240,7 @@ def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """Later layers win."""
     merged: dict[str, Any] = {}
     for layer in layers:
-        for rivals in _RIVALS:
+        for rivals in RIVALS:
             if any(layer.get(name) for name in rivals):
                 merged = {name: value for name, value in merged.items() if name not in rivals}
         if "preset" in layer:

@@ -10,7 +10,7 @@ from stageline.data.binary import read_span
 from stageline.data.safetensors import read_safetensors
 from stageline.data.tensors import Stored, Tensors
 from stageline.ir.errors import Error, listed
-from stageline.ir.files import PathLike
+from stageline.ir.files import PathLike, as_path
 from stageline.models.bert.config import Config
 from stageline.models.bert.weights import hub
 from stageline.models.bert.weights.onnx_file import read_onnx
@@ -36,7 +36,7 @@ class Source:
 
 
 def open_source(source: PathLike) -> Source:
-    name = os.path.expanduser(source)
+    name = os.path.expanduser(source if isinstance(source, str) else as_path(source))
     try:
         path = _weights_file(Path(os.path.abspath(name)))
         if path is None and not os.path.lexists(name) and hub.could_name_a_model(name):
