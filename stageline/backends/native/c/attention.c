@@ -51,8 +51,11 @@ static Block next_block(const Arguments *p, Block last) {
 /* Leaves in `weights` the softmax of each row's visible scores. */
 static void weigh(const Arguments *p, Block block, real *restrict weights) {
     i64 n = block.columns;
+    const i64 *ids = p->segments ? p->segments + block.batch * p->keys : 0;
     product(p->gemm, block.rows, n, p->size, p->scale, head_of(p->q, block, p->size, block.row),
             flip(head_of(p->k, block, p->size, block.column)), 0, tile(weights, block));
+    int mixed = 0; /* the block's queries are among its keys, so one segment in all the keys needs no mask */
+    for (i64 j = 1; p->segments && j < n; j++) mixed |= ids[block.column + j] != ids[block.column];
     for (i64 i = block.row; i < block.row + block.rows; i++, weights += n) {
         if (p->bias) {
             const real *bias = p->bias + block.batch * p->bias_batch + block.head * p->bias_head + i * p->bias_row;
@@ -61,10 +64,8 @@ static void weigh(const Arguments *p, Block block, real *restrict weights) {
             else
                 for (i64 j = 0; j < n; j++) weights[j] += bias[(block.column + j) * p->bias_column];
         }
-        if (p->segments) {
-            const i64 *ids = p->segments + block.batch * p->keys, own = ids[i];
-            for (i64 j = 0; j < n; j++) weights[j] = ids[block.column + j] == own ? weights[j] : -__builtin_inff();
-        }
+        if (mixed)
+            for (i64 j = 0; j < n; j++) weights[j] = ids[block.column + j] == ids[i] ? weights[j] : -__builtin_inff();
         if (p->causal)
             for (i64 j = i + 1 - block.column; j < n; j++) weights[j] = -__builtin_inff();
 
