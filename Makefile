@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint benchmark
 
 demo: .venv/core
-	$(BIN)/stageline demo
+	$(BIN)/stageline demo $(DEMO)
 
 test: .venv/test
 	$(BIN)/pytest -q

@@ -100,6 +100,15 @@ def test_a_failing_worker_stops_the_others(monkeypatch, device, phase):
         assert_as_new(session)
 
 
+@pytest.fixture
+def ctrl_c():
+    """A process that was started in the background ignores the signal."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("ctrl_c")
 @pytest.mark.parametrize("delay", [0.05, 0.083, 0.121])
 def test_ctrl_c_stops_at_a_whole_update(delay):
     with training(batches_per_step=20_000) as session:
