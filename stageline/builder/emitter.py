@@ -15,7 +15,6 @@ from stageline.builder.tensor import Tensor
 from stageline.ir.dtypes import FLOAT32, as_dtype, convert
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.ir.graph import Graph, Node, Place, Role, Shape, Value, describe
-from stageline.ir.operators import SIGNATURES
 
 
 class Emitter:
@@ -72,7 +71,7 @@ class Emitter:
         origin, opset, captured = self._origin or label, self.graph.opset, captured or {}
         try:
             values = self._operands(op, inputs)
-            if op not in SIGNATURES:
+            if "." not in op:
                 attrs = {key: schemas.attribute(op, opset, key, v) for key, v in attrs.items() if v is not None}
                 attrs = schemas.needed_defaults(op, opset) | attrs
                 count = schemas.output_count(op, opset, values, attrs) if count is None else count
@@ -109,7 +108,7 @@ class Emitter:
         for position, item in enumerate(inputs):
             if item is not None and not isinstance(item, Tensor):
                 literal, opset = as_array(item), self.graph.opset
-                dtype = None if op in SIGNATURES else schemas.literal_type(op, opset, position, literal, values)
+                dtype = None if "." in op else schemas.literal_type(op, opset, position, literal, values)
                 values[position] = self.constant(item, dtype).value
         while values and values[-1] is None:
             values.pop()

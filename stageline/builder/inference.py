@@ -34,7 +34,7 @@ def infer(node: Node, count: int, opset: int) -> list[Value]:
         if node.op in _CHECKS and not any(value.opaque for value in node.operands):
             with suppress(TypeError):  # ONNX says it better when the number of inputs is wrong
                 _CHECKS[node.op](*node.operands, **node.attrs)
-        outputs = _ask_onnx(node, count, opset)
+        outputs = _ask_onnxruntime(node, count, opset) if "." in node.op else _ask_onnx(node, count, opset)
         if node.op == "Loop":
             _keep_carried_shapes(node, outputs)
         if len(_known) > _MOST_KNOWN:
@@ -58,19 +58,41 @@ def frozen(item: Any) -> Hashable:
     return item.SerializeToString() if hasattr(item, "SerializeToString") else (type(item).__name__, item)
 
 
-def _ask_onnx(node: Node, count: int, opset: int) -> list[Value]:
+def _alone(node: Node, count: int, opset: int, fixed: Callable[[Value], np.ndarray | None]) -> onnx.ModelProto:
+    """A model of this one node. Inputs for which `fixed` gives an array become initializers."""
     outputs = tuple(Value("", np.dtype(object), ()) for _ in range(count))
     names = {value: f"#{number}" for number, value in enumerate([*node.operands, *outputs])}
     names.update(zip(node.operands[len(node.operands) - len(node.captured) :], node.captured, strict=True))
+    proto = protos.node_proto(replace(node, outputs=outputs), opset, names.__getitem__)
+    graph = helper.make_graph([proto], "node", [], [onnx.ValueInfoProto(name=names[value]) for value in outputs])
+    for value in dict.fromkeys(node.operands):
+        if (data := fixed(value)) is None:
+            graph.input.append(protos.value_info(names[value], value))
+        else:
+            graph.initializer.append(numpy_helper.from_array(data, names[value]))
+    return protos.make_model(graph, opset)
+
+
+def _ask_onnxruntime(node: Node, count: int, opset: int) -> list[Value]:
+    """ONNX does not know the runtime's own operators, so one is run, on zeros. Later runs are held to these shapes."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
     try:
-        proto = protos.node_proto(replace(node, outputs=outputs), opset, names.__getitem__)
-        graph = helper.make_graph([proto], "node", [], [onnx.ValueInfoProto(name=names[value]) for value in outputs])
-        for value in dict.fromkeys(node.operands):
-            if (data := _data(value)) is None:
-                graph.input.append(protos.value_info(names[value], value))
-            else:
-                graph.initializer.append(numpy_helper.from_array(data, names[value]))
-        model = protos.make_model(graph, opset)
+        model = _alone(node, count, opset, lambda x: np.zeros(x.shape, x.dtype) if x.const is None else x.const)
+        results = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"]).run(
+            None, {}
+        )
+        return [Value("", result.dtype, result.shape) for result in results]
+    except Exception as error:
+        raise Error(f"ONNX Runtime cannot run it on ({', '.join(x.type for x in node.operands)}): {error}") from None
+
+
+def _ask_onnx(node: Node, count: int, opset: int) -> list[Value]:
+    try:
+        model = _alone(node, count, opset, _data)
+        (proto,) = model.graph.node
         if not any(protos.subgraphs(proto)):  # on its own, the checker cannot resolve captured names
             context = onnx.checker.C.CheckerContext()
             context.ir_version, context.opset_imports = model.ir_version, {"": opset}

@@ -29,7 +29,7 @@ _SETTINGS = {
 def parameter_names(
     graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto], arrays: dict[str, np.ndarray]
 ) -> list[str]:
-    """Those made by `Builder.weight`, and other float initializers that are not scalars, settings or masks."""
+    """Those made by `Builder.weight`, and other float initializers that are not scalars, settings or fixed tables."""
     fed = protos.fed_names(nodes, (value.name for value in graph.input if value.name not in arrays))
     settings: set[str] = set()
     for node in reversed(nodes):  # what a setting is computed from is a setting too
@@ -41,8 +41,36 @@ def parameter_names(
         tensor.name
         for tensor in graph.initializer
         if is_float(arrays[tensor.name].dtype)
-        and (_is_marked(tensor) or (tensor.dims and tensor.name not in settings and not _is_mask(arrays[tensor.name])))
+        and (_is_marked(tensor) or (tensor.dims and tensor.name not in settings and not _is_table(arrays[tensor.name])))
     ]
+
+
+def _is_table(array: np.ndarray) -> bool:
+    return _is_mask(array) or _is_sinusoid(array) or _is_geometric(array)
+
+
+def _is_geometric(array: np.ndarray) -> bool:
+    """Whether a vector starts by falling from at most 1 at a fixed ratio, as rotary frequencies and ALiBi's slopes do."""
+    start = array.reshape(-1)[:4].astype(np.float64)
+    if array.size != max(array.shape) or len(start) < 4 or not 0 < start.min() <= start.max() <= 1:
+        return False
+    ratios = start[1:] / start[:-1]
+    return bool(ratios[0] < 0.99 and np.allclose(ratios, ratios[0], rtol=1e-5, atol=0))
+
+
+def _is_sinusoid(array: np.ndarray) -> bool:
+    """Whether each column is a wave over the positions, as in rotary and fixed position tables.
+
+    In a wave, the two neighbours of any value add up to the same multiple of it.
+    """
+    sizes = [size for size in array.shape if size != 1]
+    if len(sizes) < 2 or sizes[-2] < 5:
+        return False
+    rows = array.reshape(-1, *sizes[-2:])[0, :32].astype(np.float64)
+    inner, neighbours = rows[1:-1], rows[:-2] + rows[2:]
+    with np.errstate(all="ignore"):
+        multiples = (inner * neighbours).sum(0) / np.maximum((inner * inner).sum(0), 1e-30)
+        return bool(np.ptp(rows, axis=0).max(initial=0) > 0.5 and abs(neighbours - multiples * inner).max() < 5e-3)
 
 
 def _is_mask(array: np.ndarray) -> bool:

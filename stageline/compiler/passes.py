@@ -12,6 +12,7 @@ from stageline.compiler.partition import lower, partition
 from stageline.compiler.placement import place
 from stageline.compiler.plan import Plan, Program, Request
 from stageline.compiler.prelude import add_prelude
+from stageline.compiler.recognition import recognise
 from stageline.compiler.recompute import recompute
 from stageline.compiler.simplify import simplify
 from stageline.compiler.updates import add_updates
@@ -20,7 +21,16 @@ from stageline.ir.printing import format_bytes, format_graph, format_node
 
 Pass = Callable[[Plan, Request], None]
 
-GRAPH_PASSES: list[Pass] = [import_model, simplify, place, add_prelude, differentiate, recompute, add_updates]
+GRAPH_PASSES: list[Pass] = [
+    import_model,
+    simplify,
+    recognise,
+    place,
+    add_prelude,
+    differentiate,
+    recompute,
+    add_updates,
+]
 PLAN_PASSES: list[Pass] = [lower, partition, fuse, schedule, allocate, check_deadlock]
 PASSES = GRAPH_PASSES + PLAN_PASSES
 

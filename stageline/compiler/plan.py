@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from stageline.builder.definitions import Rules
 from stageline.builder.tensor import Tensor
 from stageline.compiler.views import View
@@ -63,6 +65,7 @@ class Request:
     trainable: Sequence[str] = ()
     reduction: str | None = None
     recompute: bool = False
+    values: Mapping[str, np.ndarray] = field(default_factory=dict)  # of the feeds that decide a shape
     cuts: Mapping[str, int] | None = None  # an earlier plan's, to keep its placement
 
 

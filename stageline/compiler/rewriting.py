@@ -15,9 +15,15 @@ from stageline.builder.tensor import Tensor
 from stageline.ir import protos
 from stageline.ir.errors import Error
 from stageline.ir.graph import Graph, Node, Role, Value
-from stageline.ir.operators import EFFECTS, RANDOM, SIGNATURES
+from stageline.ir.operators import EFFECTS, RANDOM
 
 _SMALL = 4096  # a fold may make this many elements out of fewer
+
+
+class UnknownShape(Error):
+    def __init__(self, node: Node, result: Value) -> None:
+        super().__init__(f"{node}: the shape of its result, {result.type}, does not follow from the feeds.")
+        self.node = node
 
 
 class Rewriter(Emitter):
@@ -37,7 +43,7 @@ class Rewriter(Emitter):
             return [Value(value.name, array.dtype, array.shape, Role.CONSTANT, const=array) for value, array in pairs]
         for value in node.outputs:
             if value.opaque or not all(isinstance(size, int) for size in value.shape):
-                raise Error(f"{node}: the shape of its result, {value.type}, does not follow from the feeds' shapes.")
+                raise UnknownShape(node, value)
         rules = [table[node.op] for table in self._tables if node.op in table]
         arguments = [value and self.tensor(value) for value in (*(node.outputs[:1] or [None]), *node.inputs)]
         for rule in rules:
@@ -134,10 +140,13 @@ def _fold(node: Node, opset: int) -> list[np.ndarray] | None:
         return [np.array(operands[0].size, np.int64)]
     if node.op == "Constant" and "value" in node.attrs:
         return [node.attrs["value"]]
-    if any(value.const is None for value in operands) or node.op in SIGNATURES or node.captured or not is_pure(node):
+    if any(value.const is None for value in operands) or node.captured or not is_pure(node):
         return None
     most = max(_SMALL, sum(value.size for value in operands))
-    if any(x.opaque or (all(isinstance(size, int) for size in x.shape) and x.size > most) for x in node.outputs):
+    static = [
+        value for value in node.outputs if not value.opaque and all(isinstance(size, int) for size in value.shape)
+    ]
+    if "." in node.op or (len(static) == len(node.outputs) and any(value.size > most for value in static)):
         return None
     names = {value: str(number) for number, value in enumerate([*operands, *node.outputs])}
     inputs, outputs = ([protos.value_info(names[x], x) for x in side] for side in (set(operands), node.outputs))
@@ -145,8 +154,9 @@ def _fold(node: Node, opset: int) -> list[np.ndarray] | None:
     try:
         with np.errstate(all="ignore"):
             results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, {names[x]: x.const for x in operands})
-        pairs = list(zip(results, node.outputs, strict=True))
-        known = all(isinstance(size, int) for value in node.outputs for size in value.shape)
-        return [np.asarray(a, value.dtype).reshape(value.shape if known else np.shape(a)) for a, value in pairs]
+        pairs = zip(results, node.outputs, strict=True)
+        return [
+            np.asarray(a, value.dtype).reshape(value.shape if value in static else np.shape(a)) for a, value in pairs
+        ]
     except Exception:  # the reference lacks some cases; the backend will run the node, or say what is wrong with it
         return None

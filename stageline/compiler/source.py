@@ -9,6 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, helper, inliner, numpy_helper, version_converter
 
+from stageline.compiler.old_forms import hide_old_forms
 from stageline.compiler.parameters import parameter_names, transposed_copies
 from stageline.ir import annotations, protos
 from stageline.ir.dtypes import onnx_type
@@ -18,6 +19,7 @@ from stageline.ir.graph import Value
 from stageline.ir.operators import DOMAIN
 
 OLDEST_WORKING_OPSET = 23
+_CONVERSION_ERRORS = (RuntimeError, ValueError, version_converter.ConvertError, onnx.shape_inference.InferenceError)
 _TRAINING = "stageline/training"
 
 
@@ -96,8 +98,8 @@ class Source:
             if foreign:
                 model = inliner.inline_selected_functions(model, foreign)
             if versions[0] < OLDEST_WORKING_OPSET:
-                model = version_converter.convert_version(model, OLDEST_WORKING_OPSET)
-        except (RuntimeError, ValueError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+                model = _converted(model, versions[0])
+        except _CONVERSION_ERRORS as error:
             raise Error(f"Cannot bring the model from opset {versions[0]} to {OLDEST_WORKING_OPSET}: {error}") from None
         if versions[0] < 12:  # before Dropout had a mode, it followed the runtime's
             self.constants[_TRAINING] = np.array(True)
@@ -106,6 +108,15 @@ class Source:
                     node.input[:] = [*[*node.input, ""][:2], _TRAINING]
         self.constants.update((x.name, numpy_helper.to_array(x)) for x in model.graph.initializer)
         return max(versions[0], OLDEST_WORKING_OPSET), list(model.graph.node)
+
+
+def _converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+    """Hiding a node also hides the types after it, which some conversions need, so that is only the second try."""
+    try:
+        return version_converter.convert_version(model, OLDEST_WORKING_OPSET)
+    except _CONVERSION_ERRORS:
+        hide_old_forms(model, opset)
+        return version_converter.convert_version(model, OLDEST_WORKING_OPSET)
 
 
 def _read(path: PathLike) -> onnx.ModelProto:

@@ -14,6 +14,7 @@ from stageline.ir.graph import Shape, Value
 
 DOMAIN = "stageline"
 VERSION = 1
+MICROSOFT = "com.microsoft"  # ONNX Runtime's own domain
 
 Types = list[tuple[np.dtype, Shape]]
 SIGNATURES: dict[str, Callable[..., Types]] = {}

@@ -13,7 +13,7 @@ from onnx import AttributeProto, helper, numpy_helper
 from stageline.ir.dtypes import as_dtype, onnx_type
 from stageline.ir.errors import Error
 from stageline.ir.graph import Node, Value
-from stageline.ir.operators import ATTENTION
+from stageline.ir.operators import ATTENTION, MICROSOFT
 
 
 def full_name(node: onnx.NodeProto) -> str:
@@ -174,4 +174,6 @@ def make_model(graph: onnx.GraphProto, opset: int) -> onnx.ModelProto:
     """A model of the oldest IR version that its opset allows, so that the most readers accept it."""
     imports = [helper.make_opsetid("", opset)]
     version = max(4, helper.find_min_ir_version_for(imports))
+    if any(node.domain == MICROSOFT for node in all_nodes(graph.node)):
+        imports.append(helper.make_opsetid(MICROSOFT, 1))
     return helper.make_model(graph, opset_imports=imports, ir_version=version, producer_name="stageline")

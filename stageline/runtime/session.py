@@ -4,7 +4,7 @@ import os
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ import onnx
 
 from stageline.backends import BACKENDS, choose_backend
 from stageline.compiler import updates
+from stageline.compiler.importer import NeedsValues
 from stageline.compiler.optimizers import Optimizer, matching
 from stageline.compiler.passes import compile_plan
 from stageline.compiler.plan import KEY, NORM, Plan, Request
@@ -27,11 +28,11 @@ from stageline.runtime.checkpoint import Progress, read_checkpoint, save_checkpo
 from stageline.runtime.export import export_model
 from stageline.runtime.outputs import Mode, Outputs, read_modes, tensor_of
 from stageline.runtime.pipeline import Pipeline
+from stageline.runtime.plans import Plans
 from stageline.runtime.report import Report, make_report
 from stageline.runtime.variables import Variables
 from stageline.runtime.worker import Streams
 
-_MOST_PLANS = 32
 _REDUCTIONS = ("weighted", "mean", "sum")
 
 
@@ -68,31 +69,33 @@ class Session:
         self._modes = read_modes(outputs, source, self._count, training=optimizer is not None)
         self._backend = choose_backend(backend)
         tensors = {name: tensor_of(name, source) for name in self._modes}
-        self._options: dict[str, Any] = {
-            "outputs": [name for name, tensor in tensors.items() if name == tensor],
-            "gradients": [tensor for name, tensor in tensors.items() if name != tensor],
-            "lowering": BACKENDS[self._backend].lowering,
-            "micro_batches": self._accumulation if optimizer else self._count,
-            "devices": None if devices is None else whole_number("devices", devices),
-            "schedule": schedule,
-            "loss": loss if optimizer else None,
-            "trainable": _trainable(source, trainable),
-            "reduction": reduction,
-            "recompute": bool(recompute),
-        }
-        self._needed = _needed_feeds(source, [*tensors.values(), *filter(None, [self._options["loss"]])])
+        request = Request(
+            source,
+            shapes={},
+            outputs=[name for name, tensor in tensors.items() if name == tensor],
+            gradients=[tensor for name, tensor in tensors.items() if name != tensor],
+            lowering=BACKENDS[self._backend].lowering,
+            micro_batches=self._accumulation if optimizer else self._count,
+            devices=None if devices is None else whole_number("devices", devices),
+            schedule=schedule,
+            loss=loss if optimizer else None,
+            trainable=_trainable(source, trainable),
+            reduction=reduction,
+            recompute=bool(recompute),
+        )
+        self._needed = _needed_feeds(source, [*tensors.values(), *filter(None, [request.loss])])
 
         self._variables = Variables()
         while source.initial:
             name, array = source.initial.popitem()
             self._variables.write(name, array.astype(widened(array.dtype), copy=False))
         self._pipeline = Pipeline(BACKENDS[self._backend], self._variables)
-        self._plans: dict[Any, Plan] = {}  # the most recently used comes last
-        self._compiles, self._gradient_norm = 0, float("nan")
+        self._plans, self._gradient_norm = Plans(request, self._pipeline.load), float("nan")
         self._lock, self._process, self._closed = threading.RLock(), os.getpid(), False
         if self._static_shapes().keys() == set(self._needed):
             try:
-                self.compile()
+                with suppress(NeedsValues):
+                    self.compile()
             except BaseException:
                 self.close()
                 raise
@@ -132,7 +135,7 @@ class Session:
         """Runs `batches_per_step * accumulation` micro-batches, which the first axis of each array counts."""
         with self._in_use():
             arrays, bare = checks.read_feeds(feeds, self._source.feeds, self._needed, self._count)
-            plan = self._load({name: array.shape[1:] for name, array in arrays.items()})
+            plan = self._plans.find({name: array.shape[1:] for name, array in arrays.items()}, self._optimizer, arrays)
             arrays[KEY] = checks.random_keys(self._progress.seed, self.step, self._updates, self._accumulation)
             outputs = Outputs(self._modes, plan.graph.outputs, self._count)
             with BACKENDS[self._backend].running():
@@ -196,25 +199,23 @@ class Session:
     def compile(self, shapes: Mapping[str, Sequence[int]] | None = None) -> None:
         """Gets ready for micro-batches of these shapes, so that the first such `run` need not."""
         with self._in_use():
-            self._load(self._shapes(shapes))
+            self._plans.find(self._shapes(shapes), self._optimizer)
 
     def passes(self, shapes: Mapping[str, Sequence[int]] | None = None) -> dict[str, str]:
         """The model as text after each of the compiler's passes, by the name of the pass."""
         dumps: dict[str, str] = {}
         with self._in_use():
-            compile_plan(self._request(self._shapes(shapes)), dumps.__setitem__)
+            compile_plan(self._plans.ask(self._shapes(shapes), self._optimizer), dumps.__setitem__)
         return dumps
 
     def report(self) -> Report:
         """The stages, devices and memory of the plan that was last used. Print it."""
         with self._lock:
-            if not self._plans:
-                raise Error("There is no plan yet, since the inputs have symbolic sizes. Call compile(shapes) or run.")
-            schedule, ties = self._options["schedule"], self._source.copies
-            return make_report(self._latest(), self._backend, schedule, ties, self._compiles)
-
-    def _latest(self) -> Plan:
-        return next(reversed(self._plans.values()))
+            if not (plan := self._plans.latest):
+                raise Error("There is no plan yet, since the feeds decide the shapes. Call compile(shapes) or run.")
+            return make_report(
+                plan, self._backend, self._plans.request.schedule, self._source.copies, self._plans.compiles
+            )
 
     def _static_shapes(self) -> dict[str, Shape]:
         feeds = [self._source.feeds[name] for name in self._needed]
@@ -228,28 +229,6 @@ class Session:
         return {
             name: tuple(whole_number(f"Each size of {name!r}", n, 0) for n in shapes[name]) for name in self._needed
         }
-
-    def _request(self, shapes: Mapping[str, Shape]) -> Request:
-        checks.check_shapes(shapes, self._source.feeds)
-        for glob in self._optimizer.groups if self._optimizer else ():
-            if not matching(list(self._source.weights), glob):
-                raise Error(
-                    f"The optimizer's group {glob!r} matches none of the weights: {listed(self._source.weights)}."
-                )
-        cuts = self._latest().cuts if self._plans else None
-        return Request(self._source, shapes, optimizer=self._optimizer, cuts=cuts, **self._options)
-
-    def _load(self, shapes: Mapping[str, Shape]) -> Plan:
-        key = (tuple(shapes.values()), self._optimizer and (self._optimizer.slots, tuple(self._optimizer.groups)))
-        plan = self._plans.pop(key, None)
-        if plan is None:
-            plan = compile_plan(self._request(shapes))
-            self._pipeline.load(plan)
-            self._compiles += 1
-            if len(self._plans) >= _MOST_PLANS:
-                del self._plans[next(iter(self._plans))]
-        self._plans[key] = plan
-        return plan
 
     def weights(self) -> dict[str, np.ndarray]:
         """A copy of every parameter, trained or not."""

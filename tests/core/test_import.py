@@ -4,9 +4,13 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
 from oracles import BACKENDS, assert_all_close, assert_close, normal, stock_onnxruntime
+from scipy.stats import zscore
 
 import stageline as sl
+from stageline.compat import onnx_backend
 
 
 def parsed(opset, text):
@@ -111,3 +115,98 @@ def test_nodes_that_share_a_name_can_still_be_split():
 def test_an_operator_newer_than_the_opset_is_named():
     with pytest.raises(sl.Error, match="opset does not have: 'Swish'"):
         sl.Session(parsed(23, "g (float[9] x) => (float[9] y) { y = Swish(x) }"))
+
+
+def test_a_scan_has_gradients():
+    b = sl.Builder()
+    body = b.subgraph(lambda h, x: (b.op.Tanh(h * x + 1), h + x), [("float32", [2])] * 2)
+    ways = {"scan_input_axes": [1], "scan_input_directions": [1], "scan_output_axes": [-1]}
+    last, steps = b.op.Scan(b.weight("h", normal(2)), b.weight("x", normal(2, 4)), body=body, num_scan_inputs=1, **ways)
+    model = b.model({"steps": steps, "loss": last.sum() + (steps * normal(2, 4, seed=1)).sum()})
+    h, x = (torch.tensor(array, requires_grad=True) for array in (normal(2), normal(2, 4)))
+    state, made = h, []
+    for column in x.flip(1).T:
+        state, made = (state * column + 1).tanh(), [*made, state + column]
+    (state.sum() + (torch.stack(made, -1) * torch.tensor(normal(2, 4, seed=1))).sum()).backward()
+    expected = {"steps": stock_onnxruntime(model, {})["steps"], sl.grad("h"): h.grad, sl.grad("x"): x.grad}
+    assert_all_close(training(model, outputs=list(expected)).run({}), expected)
+
+
+def test_sequences_of_known_length_are_lists():
+    b = sl.Builder()
+    parts = b.op.SplitToSequence(b.weight("w", normal(2, 5)), 2, axis=1)
+    parts = b.op.SequenceErase(b.op.SequenceInsert(parts, b.op.Exp(b.op.SequenceAt(parts, -1)), 0), 2)
+    y = b.op.Reshape(b.op.ConcatFromSequence(parts, axis=1), [2, 4])
+    model = b.model({"y": y, "count": b.op.SequenceLength(parts), "loss": y.sum()})
+    out = training(model, outputs=["y", "count", "loss", sl.grad("w")]).run({})
+    assert_close(out.pop(sl.grad("w")), np.c_[np.ones((2, 2)), np.zeros((2, 2)), 1 + np.exp(normal(2, 5)[:, -1])])
+    assert_all_close(out, stock_onnxruntime(model, {}))
+
+
+def test_a_feed_that_decides_a_shape_is_specialised_by_value():
+    model = parsed(18, "g (float[6] x, int64[2] shape) => (float[a, b] y) { r = Relu(x) y = Reshape(r, shape) }")
+    with sl.Session(model, batches_per_step=2) as session:
+        for shape, seed in [([2, 3], 0), ([6, 1], 1), ([2, 3], 2)]:
+            x = normal(2, 6, seed=seed)
+            assert_close(session.run({"x": x, "shape": [shape] * 2})["y"], x.clip(0).reshape(2, *shape))
+        assert session.report().compiles == 2
+        with pytest.raises(sl.Error, match="'shape' decides a shape, so it must be the same"):
+            session.run({"x": x, "shape": [[2, 3], [3, 2]]})
+
+
+def test_a_shape_that_weights_decide_is_refused():
+    model = parsed(18, "g (float[2] x) => (int64[1, n] y) <float[2] w = {1, 0}> { h = Mul(x, w) y = NonZero(h) }")
+    with pytest.raises(sl.Error, match=r"y \(NonZero\): the shape"):
+        sl.Session(model)
+
+
+def test_onnxs_node_tests_for_some_operators_pass_through_the_adapter():
+    chosen = ("test_reshape", "test_slice", "test_scan9", "test_loop11", "test_if", "test_nonzero", "test_reduce_mean")
+    cases = [
+        case
+        for case in load_model_tests(kind="node")
+        if case.name.startswith(chosen) and not case.name.startswith("test_if_")
+    ]
+    assert len(cases) > 25
+    for case in cases:
+        ((inputs, expected),) = case.data_sets
+        Runner.assert_similar_outputs(expected, onnx_backend.run_model(case.model, inputs), case.rtol, case.atol)
+
+
+@pytest.mark.parametrize(
+    ("opset", "dtype", "nodes", "expected"),
+    [
+        (6, "float", "y = Sub <broadcast = 1, axis = 1> (x, w)", lambda x: x - [[1], [2]]),
+        (9, "float16", "y = Clip <min = 0.0> (x)", lambda x: x.clip(0)),
+        (
+            9,
+            "double",
+            "y = Pad <pads = [0, 0, 1, 0, 0, -1], value = 2.0> (x)",
+            lambda x: np.insert(x, 0, 2, 2)[..., :-1],
+        ),
+        (18, "float", "y = GroupNormalization <num_groups = 2> (x, w, w)", lambda x: (zscore(x, 2) + 1) * [[1], [2]]),
+    ],
+)
+def test_forms_that_the_version_converter_refuses(opset, dtype, nodes, expected):
+    model = parsed(opset, f"g ({dtype}[n, 2, 9] x) => ({dtype}[n, 2, 9] y) <float[2] w = {{1, 2}}> {{ {nodes} }}")
+    x = normal(3, 2, 9).astype(np.float16).astype(float)
+    assert_close(sl.Session(model).run({"x": x})["y"], expected(x), 1e-4)
+
+
+def test_fixed_tables_are_not_parameters_and_their_lookalikes_are():
+    frequencies = 1e4 ** -np.linspace(0, 1, 6)
+    angles = np.arange(9)[:, None] * frequencies
+    fixed = {
+        "frequencies": frequencies,
+        "cosines": np.cos(angles)[None],
+        "positions": np.c_[np.sin(angles), np.cos(angles)],
+    }
+    learnt = {
+        "zeros": np.zeros((9, 6)),
+        "ones": np.ones(6),
+        "random": normal(9, 6),
+        "nearly": np.cos(angles) + normal(9, 6) / 50,
+    }
+    model = parsed(18, "g (float x) => (float y) { y = Relu(x) }")
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in (fixed | learnt).items())
+    assert sl.Session(model).weights().keys() == learnt.keys()

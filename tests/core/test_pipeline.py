@@ -35,7 +35,7 @@ def trained(model, accumulation=3, **options):
 
 
 def plan_of(session):
-    return session._latest()
+    return session._plans.latest
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -1,0 +1,67 @@
+"""Loops and scans whose trips are known, as copies of their bodies. Those have gradients, and can be cut."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import onnx
+
+from stageline.builder.emitter import Emitter
+from stageline.builder.tensor import Tensor
+
+# Takes a body, its arguments and the trip's number, and gives the body's results.
+Inline = Callable[[onnx.GraphProto, Sequence[Tensor], int], list[Tensor]]
+
+_MOST_TRIPS = 4096  # in all the loops of a model
+
+
+class Unroller:
+    def __init__(self, b: Emitter) -> None:
+        self.b, self.trips = b, 0
+
+    def loop(self, inline: Inline, body: onnx.GraphProto, limit: Any, going: Any, *carried: Any) -> list[Tensor] | None:
+        """The loop's results, or None if its trips depend on the data."""
+        most = _MOST_TRIPS + 1 if limit is None else limit.value.number
+        heeded, going = going is not None, self.b.constant(True) if going is None else going
+        scanned: list[list[Tensor]] = []
+        while most is not None and len(scanned) < most and going.value.number:
+            if self.trips == _MOST_TRIPS:
+                return None
+            self.trips += 1
+            arguments = [self.b.constant(len(scanned)), going, *carried]
+            condition, *results = inline(body, arguments, len(scanned))
+            going, carried = condition if heeded else going, tuple(results[: len(carried)])
+            scanned.append(results[len(carried) :])
+        unsure = most is None or (len(scanned) < most and going.value.number is None)
+        if unsure or (not scanned and len(body.output) > 1 + len(carried)):
+            return None
+        return [*carried, *(_stacked(column, 0) for column in zip(*scanned, strict=True))]
+
+    def scan(self, inline: Inline, *inputs: Tensor, body: onnx.GraphProto, num_scan_inputs: int, **attrs: Any) -> Any:
+        """The scan's results, or None if it is empty or too long to unroll."""
+
+        def axes_and_steps(side: str, count: int) -> Iterator[tuple[int, int]]:
+            axes, backwards = (attrs.get(f"scan_{side}_{kind}") or [0] * count for kind in ("axes", "directions"))
+            return ((axis, -1 if flag else 1) for axis, flag in zip(axes, backwards, strict=True))
+
+        carried, scanned = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
+        ways = list(zip(scanned, axes_and_steps("input", num_scan_inputs), strict=True))
+        lengths = {x.shape[axis] for x, (axis, _) in ways}
+        if len(lengths) != 1 or not 0 < (trips := lengths.pop()) <= _MOST_TRIPS - self.trips:
+            return None
+        self.trips += trips
+        made = []
+        for trip in range(trips):
+            items = [_item(x, axis, trip if step > 0 else trips - 1 - trip) for x, (axis, step) in ways]
+            results = inline(body, carried + items, trip)
+            carried = results[: len(carried)]
+            made.append(results[len(carried) :])
+        columns = zip(zip(*made, strict=True), axes_and_steps("output", len(made[0])), strict=True)
+        return carried + [_stacked(column[::step], axis) for column, (axis, step) in columns]
+
+
+def _item(x: Tensor, axis: int, index: int) -> Tensor:
+    return x.op.Squeeze(x.op.Slice(x, [index], [index + 1], [axis]), [axis])
+
+
+def _stacked(items: Sequence[Tensor], axis: int) -> Tensor:
+    return items[0].op.Concat(*(item.op.Unsqueeze(item, [axis]) for item in items), axis=axis)
