@@ -1,12 +1,14 @@
 """The reverse walk. It alone undoes broadcasts, sums fan-out, and places gradients in their node's stage."""
 
+import inspect
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from stageline.builder.emitter import Emitter
 from stageline.builder.tensor import Tensor
-from stageline.compiler.gradients import GRADIENTS
+from stageline.compiler.gradients import DECOMPOSITIONS, GRADIENTS, Unsupported
 from stageline.compiler.importer import LOSS
 from stageline.compiler.means import find_means
 from stageline.compiler.plan import Plan, Request, grad
@@ -15,7 +17,7 @@ from stageline.compiler.simplify import SIMPLIFY, expand, full
 from stageline.ir.dtypes import FLOAT64, is_float
 from stageline.ir.errors import Error, listed
 from stageline.ir.graph import Graph, Node, Phase, Place, Role, Value
-from stageline.ir.operators import ACCUMULATE
+from stageline.ir.operators import ACCUMULATE, DETACH
 
 SEED = "stageline/seed"  # the gradient that each micro-batch's loss starts with
 UNSCALE = "stageline/unscale"  # undoes the loss scale
@@ -70,7 +72,10 @@ class _Walk:
         self.counted: dict[Node, str] = {}
         self.unsupported: dict[str, list[str]] = defaultdict(list)
         self.active = self.trainable | self.wanted
-        for node in graph.nodes:
+        self.activate(graph.nodes)
+
+    def activate(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
             if not self.active.isdisjoint(node.inputs):
                 self.active.update(value for value in node.outputs if is_float(value.dtype))
 
@@ -78,7 +83,10 @@ class _Walk:
         forward = list(self.graph.nodes)
         with self.b.at(Place(loss.producer.stage if loss.producer else 0, phase=Phase.BACKWARD), "loss"):
             self.add(loss, setting(self.b, SEED).astype(loss.dtype))
-        for node in reversed(forward):
+        self.reverse(forward)
+
+    def reverse(self, nodes: Sequence[Node]) -> None:
+        for node in reversed(nodes):
             if not self.totals.keys().isdisjoint(node.outputs) and not self.active.isdisjoint(node.inputs):
                 with self.b.at(replace(node.place, phase=Phase.BACKWARD), node.name):
                     for value, gradient in zip(node.inputs, self.apply_rule(node), strict=False):
@@ -99,12 +107,37 @@ class _Walk:
         dys, ys = [self.totals.get(value) for value in node.outputs], list(map(self.b.tensor, node.outputs))
         if node in self.counted:  # the host divides by the whole update's count instead
             return [self.totals[node.output] * setting(self.b, self.counted[node]).astype(node.output.dtype)]
-        if node.op not in GRADIENTS:  # walk on, to list every such operator at once
-            self.unsupported[node.op].append(node.name)
+        try:
+            if node.op in DECOMPOSITIONS:
+                return self.through_decomposition(node)
+            if node.op not in GRADIENTS:
+                raise Unsupported
+            arguments = (dys, ys) if len(ys) > 1 else (dys[0], ys[0])
+            result = _call(GRADIENTS[node.op], *arguments, *inputs, **node.attrs)
+        except Unsupported as reason:  # walk on, to list every such operator at once
+            self.unsupported[f"{node.op}, where {reason}" if reason.args else node.op].append(node.name)
             return [full(self.b.tensor(value), 0) if value and value in self.active else None for value in node.inputs]
-        arguments = (dys, ys) if len(ys) > 1 else (dys[0], ys[0])
-        result = GRADIENTS[node.op](*arguments, *inputs, **node.attrs)
         return [result] if result is None or isinstance(result, Tensor) else result
+
+    def through_decomposition(self, node: Node) -> Sequence[Tensor | None]:
+        """Builds the node again from simpler ones, and walks those. What no gradient reads of them is dropped later."""
+        # Stand-ins collect the gradients, and keep rewrites from reaching past the node's inputs.
+        stand_ins = {x: self.b.call(DETACH, self.b.tensor(x)).value for x in node.operands if x in self.active}
+        inputs = [value and self.b.tensor(stand_ins.get(value, value)) for value in node.inputs]
+        first = len(self.graph.nodes)
+        results = _call(DECOMPOSITIONS[node.op], self.b.tensor(node.output), *inputs, **node.attrs)
+        results, nodes = [results] if isinstance(results, Tensor) else results, self.graph.nodes[first:]
+        if not self.totals.keys().isdisjoint(node.outputs[len(results) :]):
+            raise Unsupported(f"the loss depends on more than its first {len(results)} outputs")
+        self.active.update(stand_ins.values())
+        self.activate(nodes)
+        for output, result in zip(node.outputs, results, strict=False):
+            assert output.shape == result.shape, f"{node} gave {output}, and its decomposition {result}"
+            if output in self.totals:
+                self.add(result.value, self.totals[output])
+        self.reverse(nodes)
+        # Popped, so that a value which is several of the inputs gets its total once.
+        return [self.totals.pop(stand_ins[x], None) if x in stand_ins else None for x in node.inputs]
 
     def add(self, value: Value, gradient: Tensor) -> None:
         if value not in self.active:
@@ -118,6 +151,15 @@ class _Walk:
             self.b.emit(ACCUMULATE, [self.b.tensor(self.graph.inputs[name]), gradient], {})
         if value not in self.trainable or value in self.wanted:
             self.totals[value] = self.totals[value] + gradient if value in self.totals else gradient
+
+
+def _call(rule: Callable[..., Any], /, *arguments: Any, **attrs: Any) -> Any:
+    """Newer opsets add inputs and attributes, and a rule that has not heard of one cannot be trusted with it."""
+    try:
+        inspect.signature(rule).bind(*arguments, **attrs)
+    except TypeError as error:
+        raise Unsupported(f"its rule does not cover every input and attribute ({error})") from None
+    return rule(*arguments, **attrs)
 
 
 def _fit(gradient: Tensor, value: Value) -> Tensor:

@@ -155,7 +155,7 @@ def vector_product(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     return ((a[None] if a.ndim == 1 else a) @ (b[:, None] if b.ndim == 1 else b)).reshape(y.shape)
 
 
-def _reduced_axes(x: Tensor, axes: Tensor | None, noop: int) -> list[int] | None:
+def reduced_axes(x: Tensor, axes: Tensor | None, noop: int) -> list[int] | None:
     if axes is not None and axes.value.const is None and axes.value.size:
         return None
     given = numbers(axes) if axes is not None and axes.value.size else []
@@ -166,7 +166,7 @@ def _reduced_axes(x: Tensor, axes: Tensor | None, noop: int) -> list[int] | None
 def reduce(
     y: Tensor, x: Tensor, axes: Tensor | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Tensor | None:
-    chosen = _reduced_axes(x, axes, noop_with_empty_axes)
+    chosen = reduced_axes(x, axes, noop_with_empty_axes)
     if chosen is None:
         return None
     # A sum over a whole batch stays, even if the batch is one sample: it is how a mean in the loss is recognised.
@@ -205,6 +205,27 @@ def keep_statistics(y: Tensor, *inputs: Tensor, **attrs: Any) -> Any:
 @rule("RMSNormalization")
 def rms_norm(y: Tensor, x: Tensor, gain: Tensor, *, axis: int = -1, epsilon: float = 1e-5, **_: Any) -> Tensor:
     return (x * (1 / x.op.Sqrt(mean_from(x * x, axis) + epsilon))).astype(gain.dtype) * gain
+
+
+def per_channel(factor: Tensor, x: Tensor) -> Tensor:
+    """A vector, shaped to broadcast along axis 1 of x."""
+    return factor.astype(x.dtype).reshape(-1, *[1] * (x.ndim - 2))
+
+
+@rule("BatchNormalization")
+def batch_statistics(
+    y: Tensor, x: Tensor, *factors: Tensor, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0
+) -> list[Tensor] | None:
+    """ONNX Runtime gets training mode wrong unless the running statistics are outputs of the graph."""
+    if not training_mode:
+        return None
+    gain, shift, *running = factors
+    axes = [axis for axis in range(x.ndim) if axis != 1]
+    mean = x.mean(axes, keepdims=True)
+    variance = ((x - mean) ** 2).mean(axes, keepdims=True)
+    result = (x - mean) * (per_channel(gain, x) / x.op.Sqrt(variance + epsilon)) + per_channel(shift, x)
+    pairs = zip(running, (mean, variance), strict=True)
+    return [result, *(old * momentum + new.reshape(old.shape).astype(old.dtype) * (1 - momentum) for old, new in pairs)]
 
 
 def take(x: Tensor, indices: Tensor, axis: int, batch: int, y: Tensor) -> Tensor | None:

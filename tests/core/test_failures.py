@@ -130,10 +130,10 @@ def test_ctrl_c_stops_at_a_whole_update(delay):
 
 def test_operators_without_a_gradient_are_listed_together():
     b = sl.Builder()
-    x = b.input("x", "float32", [3, 3])
-    y = b.op.Det(b.op.Hardmax(x @ b.weight("w", normal(3, 3)), name="pick"), name="volume")
-    harmless = b.op.Mish(x).sum()  # no weight lies before it
-    with pytest.raises(sl.Error, match=r"no gradient:\s+Det: 'volume'\s+Hardmax: 'pick'\s+Replace"):
+    x = b.input("x", "float32", [40, 40])
+    y = b.op.Det(b.op.Hardmax(x @ b.weight("w", normal(40, 40)), name="pick"), name="volume")
+    harmless = b.op.Hardmax(x).sum()  # no weight lies before it
+    with pytest.raises(sl.Error, match=r"no gradient:\s+Det, where .* rows: 'volume'\s+Hardmax: 'pick'\s+Replace"):
         sl.Session(b.model({"loss": y + harmless}), loss="loss", optimizer=sl.optim.SGD())
 
 
