@@ -37,6 +37,9 @@ def parameter_names(
             settings.update(name for name in node.input if name and name not in fed)
         for position in _SETTINGS.get(node.op_type, ()):
             settings.update(name for name in node.input[position : position + 1] if name and name not in fed)
+    # Exporters store the zero state that a recurrence starts from.
+    states = (name for node in nodes if node.op_type in ("RNN", "GRU", "LSTM") for name in node.input[5:7])
+    settings.update(name for name in states if name in arrays and not arrays[name].any())
     return [
         tensor.name
         for tensor in graph.initializer
@@ -50,7 +53,7 @@ def _is_table(array: np.ndarray) -> bool:
 
 
 def _is_geometric(array: np.ndarray) -> bool:
-    """Whether a vector starts by falling from at most 1 at a fixed ratio, as rotary frequencies and ALiBi's slopes do."""
+    """Whether a vector starts by falling from at most 1 at a fixed ratio, as rotary frequencies do."""
     start = array.reshape(-1)[:4].astype(np.float64)
     if array.size != max(array.shape) or len(start) < 4 or not 0 < start.min() <= start.max() <= 1:
         return False
