@@ -11,8 +11,11 @@ if TYPE_CHECKING:
     from stageline.builder.tensor import Tensor
     from stageline.compiler.plan import grad
     from stageline.runtime.session import Session
+    from stageline.runtime.splitting import split
+    from stageline.tuning.lora import with_lora
+    from stageline.tuning.losses import with_loss
 
-__all__ = ["Builder", "Error", "Session", "Tensor", "data", "grad", "optim"]
+__all__ = ["Builder", "Error", "Session", "Tensor", "data", "grad", "optim", "split", "with_lora", "with_loss"]
 __version__ = "0.1.0"
 
 # Loaded on first use, so that the command line starts without waiting for ONNX and NumPy.
@@ -21,6 +24,9 @@ _HOMES = {
     "Tensor": "builder.tensor",
     "Session": "runtime.session",
     "grad": "compiler.plan",
+    "split": "runtime.splitting",
+    "with_lora": "tuning.lora",
+    "with_loss": "tuning.losses",
 }
 
 

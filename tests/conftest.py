@@ -21,13 +21,11 @@ def shared():
 def hub():
     """Downloads a model's files from Hugging Face, and skips the test if they cannot be had."""
 
-    def download(name):
+    def download(name, files=("config.json", "model.safetensors", "vocab.txt", "tokenizer*")):
         from huggingface_hub import snapshot_download
 
         try:
-            return Path(
-                snapshot_download(name, allow_patterns=["config.json", "model.safetensors", "vocab.txt", "tokenizer*"])
-            )
+            return Path(snapshot_download(name, allow_patterns=list(files)))
         except Exception as error:
             pytest.skip(f"{name} cannot be downloaded: {error}")
 

@@ -72,3 +72,25 @@ def torch_weights(session):
 
 def mlp_feeds(count, batch=4, seed=0):
     return {"x": normal(count, batch, 8, seed=seed), "y": np.random.default_rng(seed).integers(8, size=(count, batch))}
+
+
+def exported_mlp(opset, last="Identity", batch="batch"):
+    """Two layers as an exporter writes them: no loss, a nameless matrix, and IR 3 at the oldest opsets."""
+    helper = onnx.helper
+    arrays = {"onnx::MatMul_1": normal(4, 5), "head.weight": normal(3, 5), "head.bias": normal(3)}
+    nodes = [
+        helper.make_node("MatMul", ["x", "onnx::MatMul_1"], ["product"], "/body/MatMul"),
+        helper.make_node("Tanh", ["product"], ["hidden"]),
+        helper.make_node("Gemm", ["hidden", "head.weight", "head.bias"], ["logits"], "/head/Gemm", transB=1),
+        helper.make_node(last, ["logits"], ["y"]),
+    ]
+    imports = [helper.make_opsetid("", opset)]
+    version = helper.find_min_ir_version_for(imports)
+    shapes = {"x": [batch, 4]} | ({name: x.shape for name, x in arrays.items()} if version < 4 else {})
+    inputs = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape) for name, shape in shapes.items()]
+    output = helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [batch, 3])
+    initializers = [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items()]
+    graph = helper.make_graph(nodes, "mlp", inputs, [output], initializers)
+    model = helper.make_model(graph, opset_imports=imports, ir_version=version, producer_name="someone")
+    model.metadata_props.add(key="licence", value="MIT")
+    return model

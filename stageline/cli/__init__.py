@@ -12,6 +12,10 @@ import stageline
 
 # Each is a module here, loaded only when it is called, so that --help need not wait for ONNX.
 _COMMANDS = {
+    "inspect": "show an ONNX file's inputs, outputs and parameters, and what blocks training",
+    "train": "fine-tune an ONNX file on NumPy arrays, and write a file that can take its place",
+    "run": "run an ONNX file on NumPy arrays",
+    "split": "cut an ONNX file into one standard file for each stage of a pipeline",
     "demo": "pretrain a small packed BERT on two devices, with no download and no data file",
     "bert": "prepare, pretrain, export, squad, fill-mask and warmup",
 }

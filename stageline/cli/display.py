@@ -67,9 +67,10 @@ class Display(Listener):
         mean = {name: sum(each[name] for each in self.recent) / len(self.recent) for name in numbers}
         mean.pop("nsp_accuracy", None)  # there is no room for it
         left = datetime.timedelta(seconds=round((self.steps - step) * mean["seconds"]))
+        unit = "tokens" if "tokens" in mean else "examples"
         speed = (
             f"lr {numbers['learning_rate']:.1e}",
-            f"{mean['tokens'] / mean['seconds']:,.0f} tokens/s",
+            f"{mean[unit] / mean['seconds']:,.0f} {unit}/s",
             f"{left} left",
         )
         line = "  ".join([f"{step}/{self.steps}", *_formatted(mean), *speed])

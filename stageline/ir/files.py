@@ -3,7 +3,7 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,6 +17,18 @@ def as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
         raise Error(f"Expected a path, not {path!r}.")
     return Path(path)
+
+
+def check_destination(path: PathLike, inputs: Iterable[PathLike]) -> None:
+    """Refuses, before any work is done, a file that cannot be written or that would replace an input."""
+    target = Path(os.path.abspath(as_path(path)))
+    if os.path.isdir(target):
+        raise Error(f"{path} is a folder. Name a file to write.")
+    if os.path.exists(target) and any(os.path.exists(each) and target.samefile(each) for each in inputs):
+        raise Error(f"Writing {path} would replace one of the inputs. Choose another name.")
+    folder = next(parent for parent in target.parents if os.path.exists(parent))
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise Error(f"Cannot write {path}: {folder} is not a folder that you may write in.")
 
 
 @contextmanager

@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 from stageline.compiler.source import Source
-from stageline.ir import protos
-from stageline.ir.dtypes import onnx_type
+from stageline.ir import attachments, protos
+from stageline.ir.attachments import Attachments
+from stageline.ir.dtypes import widened
 from stageline.ir.errors import Error, as_names, unknown
 from stageline.ir.files import PathLike, as_path, atomic
+from stageline.ir.shapes import inferred_types
 
 _MOST_INLINE_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph
 _LEAST_EXTERNAL_BYTES = 1024
@@ -29,14 +31,53 @@ def export_model(
     external_data: bool = False,
 ) -> None:
     model, path = onnx.ModelProto(), as_path(path)
-    model.CopyFrom(source.skeleton)
-    arrays = {**source.constants, **weights, **{name: weights[table].T for name, table in source.copies.items()}}
-    if outputs is not None:
-        _choose_outputs(model, as_names("outputs", outputs), source, arrays)
+    names = None if outputs is None else as_names("outputs", outputs)
+    arrays, headers = all_arrays(source, weights), source.headers
+    attached = attachments.read(source.skeleton)
+    # An output that only the attached part computes, such as a new head's, needs the graph as it was trained.
+    if attached and _tensor_names(attached.original.graph).issuperset(names or ()):
+        model.CopyFrom(attached.original)
+        model.graph.ClearField("initializer")
+        arrays, headers = _merged(attached, arrays), list(attached.original.graph.initializer)
+    else:
+        model.CopyFrom(source.skeleton)
+        attachments.forget(model)
+    arrays = {header.name: arrays[header.name] for header in headers}
+    if names is not None:
+        _choose_outputs(model, names, arrays)
     protos.switch_off_dropout(model.graph, source.feeds)
-    read = _prune(model.graph, arrays, all_inputs=outputs is None)
-    headers = [header for header in source.headers if header.name in read]
+    read = _prune(model.graph, arrays, all_inputs=names is None)
+    save_model(model, [header for header in headers if header.name in read], arrays, path, external_data)
 
+
+def all_arrays(source: Source, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The content of every initializer, given that of the weights."""
+    return {**source.constants, **weights, **{name: weights[table].T for name, table in source.copies.items()}}
+
+
+def _merged(attached: Attachments, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The arrays with each adapter added into its weight."""
+    merged = dict(arrays)
+    for adapter in attached.adapters:
+        dtype = merged[adapter.weight].dtype
+        weight, left, right = (merged[x].astype(widened(dtype)) for x in (adapter.weight, adapter.left, adapter.right))
+        merged[adapter.weight] = (weight + adapter.scale * left @ right).astype(dtype)
+    return merged | {name: merged[table].T for name, table in attached.copies.items()}
+
+
+def _tensor_names(graph: onnx.GraphProto) -> set[str]:
+    made = (name for node in graph.node for name in node.output if name)
+    return {*made, *(x.name for x in graph.input), *(x.name for x in graph.initializer)}
+
+
+def save_model(
+    model: onnx.ModelProto,
+    headers: Sequence[onnx.TensorProto],
+    arrays: Mapping[str, np.ndarray],
+    path: Path,
+    external_data: bool = False,
+) -> None:
+    """Gives the model an initializer for each header, and writes it."""
     outdated = _data_files(path)
     if external_data or sum(arrays[header.name].nbytes for header in headers) > _MOST_INLINE_BYTES:
         # A new name each time keeps the old model whole until the new one has replaced it.
@@ -80,27 +121,16 @@ def _add_initializer(
     graph.initializer.append(tensor)
 
 
-def _choose_outputs(model: onnx.ModelProto, names: list[str], source: Source, arrays: Mapping[str, np.ndarray]) -> None:
+def _choose_outputs(model: onnx.ModelProto, names: list[str], arrays: Mapping[str, np.ndarray]) -> None:
     graph = model.graph
-    present = {*source.feeds, *arrays, *(name for node in graph.node for name in node.output if name)}
+    present = _tensor_names(graph).union(arrays)
     for name in names:
         if name not in present:
             raise unknown("tensor", name, present)
     if not names:
         raise Error("An exported model needs at least one output.")
-    typed = onnx.ModelProto()
-    typed.CopyFrom(model)
-    for name in arrays.keys() - {value.name for value in graph.input}:
-        array = arrays[name]
-        if array.size <= 64:  # small ones may be shapes
-            typed.graph.initializer.append(numpy_helper.from_array(array, name))
-        typed.graph.input.append(helper.make_tensor_value_info(name, onnx_type(array.dtype), array.shape))
-    typed = onnx.shape_inference.infer_shapes(typed, data_prop=True)
-    known = {value.name: value for value in (*typed.graph.value_info, *typed.graph.input, *graph.output)}
-    chosen = [
-        onnx.ValueInfoProto(name=name, type=known[name].type if name in known else None)
-        for name in dict.fromkeys(names)
-    ]
+    known = inferred_types(model, arrays) | {output.name: output.type for output in graph.output}
+    chosen = [onnx.ValueInfoProto(name=name, type=known.get(name)) for name in dict.fromkeys(names)]
     del graph.output[:]
     graph.output.extend(chosen)
 

@@ -18,7 +18,7 @@ from stageline.compiler.passes import compile_plan
 from stageline.compiler.plan import KEY, NORM, Plan, Request
 from stageline.compiler.schedules import SCHEDULES
 from stageline.compiler.source import Source
-from stageline.ir import protos
+from stageline.ir import attachments, protos
 from stageline.ir.dtypes import widened
 from stageline.ir.errors import Error, as_names, listed, unknown, whole_number
 from stageline.ir.files import PathLike
@@ -335,7 +335,7 @@ def _check_training(source: Source, loss: str | None, optimizer: Any) -> None:
 def _trainable(source: Source, patterns: str | Iterable[str] | None) -> list[str]:
     names = list(source.weights)
     if patterns is None:
-        return names
+        return attachments.trained_by_default(source.skeleton, names)
     chosen: set[str] = set()
     for pattern in as_names("trainable", patterns):
         if not (found := matching(names, pattern)):

@@ -1,0 +1,57 @@
+"""`stageline train`"""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+from stageline.cli import options
+from stageline.cli.arguments import add_data, add_devices, model_parser
+from stageline.cli.display import Display, say
+from stageline.data.arrays import locate, read_arrays
+from stageline.ir.files import check_destination
+from stageline.tuning.losses import KINDS
+from stageline.tuning.training import Recipe, fine_tune
+
+_OPTIONS = [
+    ("loss", str, "NAME", f"{', '.join(KINDS)}, or a tensor (default: the model's own 'loss', or {KINDS[0]})"),
+    ("scores", str, "TENSOR", "what is compared with the labels (default: the only float output)"),
+    ("labels", str, "NAME", "the array of labels"),
+    ("class_axis", int, "N", "the axis of the scores that counts classes"),
+    ("lora_rank", int, "N", "the adapters' rank"),
+    ("lora_alpha", float, "X", "adapters are scaled by this over the rank (default: the rank)"),
+    ("epochs", int, "N", "passes over the data"),
+    ("steps", int, "N", "updates to make, instead of epochs"),
+    ("batch_size", int, "N", "examples in an update"),
+    ("accumulation", int, "N", "micro-batches that a batch is cut into (default: 1, or up to 4 for each device)"),
+    ("lr", float, "X", "the peak learning rate"),
+    ("weight_decay", float, "X", "AdamW's weight decay"),
+    ("seed", int, "N", "of the order, the adapters and dropout"),
+]
+_GLOBS = {
+    "trainable": "train only these weights, or with --lora these as well",
+    "freeze": "leave these weights alone",
+    "lora": "train low-rank adapters on these matrices, and merge them into the result",
+}
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = model_parser("train", "Fine-tunes an ONNX file, and writes the same graph with new weights.")
+    parser.epilog = "A glob matches the name of a weight or of a node that reads it. Repeat a flag to give several."
+    add_data(parser)
+    parser.add_argument("-o", "--output", metavar="FILE", help="the tuned file (default: MODEL's stem + .tuned.onnx)")
+    for name, about in _GLOBS.items():
+        parser.add_argument(f"--{name}", action="append", default=[], metavar="GLOB", help=about)
+    for name, kind, metavar, about in _OPTIONS:
+        default = getattr(Recipe, name)
+        about += "" if default is None else f" (default: {default})"
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, default=default, metavar=metavar, help=about)
+    add_devices(parser)
+    given = vars(options.parse(parser, arguments))
+    model, data = given.pop("model"), given.pop("data")
+    output = given.pop("output") or f"{Path(model).stem}.tuned.onnx"
+    check_destination(output, [model, *(locate(each)[1] for each in data)])
+    with Display() as display:
+        losses = fine_tune(model, read_arrays(data), output, Recipe(**given), display)
+    tenth = max(1, len(losses) // 10)
+    before, after = statistics.fmean(losses[:tenth]), statistics.fmean(losses[-tenth:])
+    say(f"The training loss went from {before:.4g} to {after:.4g}. Wrote {output}.")

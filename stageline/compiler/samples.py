@@ -1,0 +1,33 @@
+"""Shapes to compile for when there is no data to take them from."""
+
+from collections.abc import Mapping, Sequence
+
+from stageline.compiler.source import Source
+from stageline.ir.errors import Error, unknown, whole_number
+from stageline.ir.graph import Shape
+
+_BATCH, _OTHER = 1, 64
+
+
+def sample_shapes(source: Source, given: Mapping[str, Sequence[int]] | None) -> dict[str, Shape]:
+    """The given shapes, and for the other inputs a guess that agrees with them on every named size."""
+    if not isinstance(given, Mapping | None) or not all(isinstance(x, Sequence) for x in (given or {}).values()):
+        raise Error(f"shapes must be a dict of input name to a list of sizes, not {given!r}.")
+    shapes: dict[str, Shape] = {}
+    named: dict[str, int] = {}
+    for name, shape in (given or {}).items():
+        if name not in source.feeds:
+            raise unknown("input", name, source.feeds)
+        shapes[name] = tuple(whole_number(f"Each size of {name!r}", size, least=0) for size in shape)
+        named |= {x: size for x, size in zip(source.feeds[name].shape, shape, strict=False) if isinstance(x, str)}
+
+    def guess(axis: int, size: int | str | None) -> int:
+        usual = _OTHER if axis else _BATCH
+        return usual if size is None else named.setdefault(size, usual) if isinstance(size, str) else size
+
+    for name, feed in source.feeds.items():
+        if name not in shapes:
+            if feed.opaque:
+                raise Error(f"The model does not say how many axes {name!r} has. Give its shape.")
+            shapes[name] = tuple(guess(axis, size) for axis, size in enumerate(feed.shape))
+    return shapes

@@ -1,0 +1,67 @@
+"""The record, in a model's metadata, of what it was before a loss or adapters were attached. Export goes back to it."""
+
+import base64
+import json
+from dataclasses import asdict, dataclass, field
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from stageline.ir.errors import Error
+
+KEY = "stageline.attachments"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """`weight` acts as `weight + scale * left @ right`."""
+
+    weight: str
+    left: str
+    right: str
+    scale: float
+
+
+@dataclass
+class Attachments:
+    original: onnx.ModelProto  # its initializers have no content
+    copies: dict[str, str] = field(default_factory=dict)  # those of them that are another one transposed
+    adapters: list[Adapter] = field(default_factory=list)
+
+
+def read(model: onnx.ModelProto) -> Attachments | None:
+    text = next((entry.value for entry in model.metadata_props if entry.key == KEY), None)
+    if text is None:
+        return None
+    try:
+        record = json.loads(text)
+        if record["version"] != VERSION:
+            raise Error(f"The model's {KEY} is in format {record['version']}, and this release reads {VERSION}.")
+        original = onnx.ModelProto.FromString(base64.b64decode(record["original"]))
+        return Attachments(original, dict(record["copies"]), [Adapter(**each) for each in record["adapters"]])
+    except (ValueError, TypeError, KeyError, DecodeError):
+        raise Error(f"The model's metadata entry {KEY} is damaged. Attach the loss to the original again.") from None
+
+
+def write(model: onnx.ModelProto, attached: Attachments) -> None:
+    record = {
+        "version": VERSION,
+        "original": base64.b64encode(attached.original.SerializeToString()).decode(),
+        "copies": attached.copies,
+        "adapters": [asdict(adapter) for adapter in attached.adapters],
+    }
+    forget(model)
+    model.metadata_props.add(key=KEY, value=json.dumps(record))
+
+
+def forget(model: onnx.ModelProto) -> None:
+    for entry in [entry for entry in model.metadata_props if entry.key == KEY]:
+        model.metadata_props.remove(entry)
+
+
+def trained_by_default(model: onnx.ModelProto, weights: list[str]) -> list[str]:
+    """Every weight, unless there are adapters: then only what was attached."""
+    attached = read(model)
+    frozen = {x.name for x in attached.original.graph.initializer} if attached and attached.adapters else set()
+    return [name for name in weights if name not in frozen]

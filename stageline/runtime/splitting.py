@@ -1,0 +1,143 @@
+"""Cutting the user's own graph into one standard file for each stage, where the compiler would cut it."""
+
+import json
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from stageline.backends import BACKENDS
+from stageline.compiler.importer import import_model
+from stageline.compiler.passes import GRAPH_PASSES
+from stageline.compiler.placement import place
+from stageline.compiler.plan import Plan, Request
+from stageline.compiler.samples import sample_shapes
+from stageline.compiler.source import Source
+from stageline.ir import attachments, protos
+from stageline.ir.dtypes import onnx_type
+from stageline.ir.errors import Error, whole_number
+from stageline.ir.files import PathLike, as_path, atomic
+from stageline.ir.graph import Graph
+from stageline.ir.shapes import inferred_types
+from stageline.runtime.export import all_arrays, save_model
+from stageline.runtime.feeds import check_shapes
+
+MANIFEST, VERSION = "manifest.json", 1
+_DRAWING = ("Random", "Bernoulli", "Multinomial", "Dropout")
+
+
+def split(
+    model: onnx.ModelProto | PathLike,
+    folder: PathLike,
+    *,
+    devices: int | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> dict[str, Any]:
+    """Writes a new folder with one .onnx file for each stage and `manifest.json`, and returns the manifest.
+
+    `shapes` are those of typical inputs. They only balance the stages, whose dynamic axes stay dynamic.
+    """
+    folder = as_path(folder)
+    with atomic(folder) as scratch:
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise Error(f"{folder} exists and is not an empty folder. Choose a new one for the stages.")
+        source = Source(model)
+        count = None if devices is None else whole_number("devices", devices)
+        sample = sample_shapes(source, shapes)
+        check_shapes(sample, source.feeds)
+        request = Request(source, sample, source.outputs, [], BACKENDS["onnxruntime"].lowering, devices=count)
+        placed, arrays = _placed(request), all_arrays(source, source.initial)
+        graphs = _stage_graphs(source, placed, arrays)
+        _declare_edges(graphs, request, arrays)
+        stages = []
+        for number, (graph, device) in enumerate(zip(graphs, placed.devices, strict=True)):
+            inputs, outputs = [x.name for x in graph.input], [x.name for x in graph.output]
+            stages.append({"file": f"stage{number}.onnx", "device": device, "inputs": inputs, "outputs": outputs})
+            read = {*outputs, *(name for node in graph.node for name in protos.names_read(node))}
+            headers = [header for header in source.headers if header.name in read]
+            save_model(_stage_model(source, graph), headers, arrays, scratch / f"stage{number}.onnx")
+        manifest = {"version": VERSION, "inputs": list(source.feeds), "outputs": source.outputs, "stages": stages}
+        (scratch / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+    return manifest
+
+
+def _placed(request: Request) -> Graph:
+    plan = Plan(Graph(request.source.opset))
+    for step in GRAPH_PASSES[: GRAPH_PASSES.index(place) + 1]:
+        step(plan, request)
+    return plan.graph
+
+
+def _stages_of_tensors(source: Source, nodes: Sequence[onnx.NodeProto], placed: Graph) -> dict[str, int]:
+    """The stage that makes each tensor. What no feed or random draw affects has none: each reader makes its own."""
+    by_node = {node.name: node.stage for node in placed.nodes}
+    by_tensor = {value.name: node.stage for node in placed.nodes for value in node.outputs}
+    uses = Counter(node.name for node in nodes)
+    stages = dict.fromkeys(source.feeds, 0)
+    for node in nodes:
+        earlier = [stages[name] for name in protos.names_read(node) if name in stages]
+        if earlier or any(inner.op_type.startswith(_DRAWING) for inner in protos.all_nodes([node])):
+            outputs = list(filter(None, node.output))
+            # A Shape is folded before placement, so it stays with its input, and only the sizes cross a cut.
+            wish = by_node.get(node.name if node.name and uses[node.name] == 1 else outputs[0])
+            wish = by_tensor.get(outputs[0], 0) if wish is None else wish
+            stages.update(dict.fromkeys(outputs, max([wish, *earlier])))
+    return {name: stage for name, stage in stages.items() if name not in source.feeds}
+
+
+def _stage_graphs(source: Source, placed: Graph, arrays: Collection[str]) -> list[onnx.GraphProto]:
+    """Each stage's nodes, with inputs and outputs that have names but no types yet."""
+    ordered = protos.in_running_order(source.skeleton.graph.node, {*source.feeds, *arrays})
+    nodes = [node for _, node in protos.nodes_needed(ordered, source.outputs)]
+    stages, last = _stages_of_tensors(source, nodes, placed), len(placed.devices) - 1
+    wanted, graphs = dict.fromkeys(source.outputs), []
+    for stage in range(last, -1, -1):
+        outputs = [name for name in wanted if stages.get(name, last) == stage]
+        if not outputs:
+            raise Error(f"The model's own nodes do not fill {last + 1} stages. Use fewer, or inline its functions.")
+        available = [node for node in nodes if stages.get(next(filter(None, node.output)), stage) == stage]
+        own = [node for _, node in protos.nodes_needed(available, outputs)]
+        read = dict.fromkeys([*(name for node in own for name in protos.names_read(node)), *outputs])
+        crossing = [name for name in read if stages.get(name, stage) < stage]
+        wanted.update(dict.fromkeys(crossing))
+        inputs = [*(name for name in source.feeds if name in read), *crossing]
+        taken, given = ([onnx.ValueInfoProto(name=name) for name in names] for names in (inputs, outputs))
+        graphs.append(helper.make_graph(own, f"stage{stage}", taken, given))
+    return graphs[::-1]
+
+
+def _declare_edges(graphs: Sequence[onnx.GraphProto], request: Request, arrays: Mapping[str, np.ndarray]) -> None:
+    """Types the stages' inputs and outputs. Where ONNX cannot tell a rank, the compiler does."""
+    whole = request.source.skeleton
+    declared = {value.name: value.type for value in (*whole.graph.input, *whole.graph.output)}
+    types = inferred_types(whole, arrays) | declared
+    edges = [value for graph in graphs for value in (*graph.input, *graph.output)]
+    vague = [x.name for x in edges if x.name not in declared and not _is_complete(types.get(x.name))]
+    if vague:
+        plan = Plan(Graph(request.source.opset))
+        import_model(plan, replace(request, outputs=vague))
+        for name in vague:
+            value = plan.graph.outputs[name]
+            element = types.get(name, onnx.TypeProto()).tensor_type.elem_type or onnx_type(value.dtype)
+            types[name] = helper.make_tensor_type_proto(element, [None] * len(value.shape))
+    for edge in edges:
+        edge.type.CopyFrom(types[edge.name])
+
+
+def _is_complete(proto: onnx.TypeProto | None) -> bool:
+    if proto is None or proto.WhichOneof("value") is None:
+        return False
+    return not proto.HasField("tensor_type") or proto.tensor_type.HasField("shape")
+
+
+def _stage_model(source: Source, graph: onnx.GraphProto) -> onnx.ModelProto:
+    model = onnx.ModelProto()
+    model.CopyFrom(source.skeleton)
+    model.graph.CopyFrom(graph)
+    model.ir_version = max(model.ir_version, 4)  # before it, every initializer had to be an input too
+    attachments.forget(model)
+    return model

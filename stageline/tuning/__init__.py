@@ -1,0 +1,1 @@
+"""Fine-tuning a finished ONNX model: attaching a loss and adapters, and training on arrays."""
