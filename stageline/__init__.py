@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from stageline.ir.errors import Error
 
 if TYPE_CHECKING:
-    from stageline import data, optim
+    from stageline import data, init, layers, optim
     from stageline.builder.builder import Builder
     from stageline.builder.tensor import Tensor
     from stageline.compiler.plan import grad
@@ -15,7 +15,20 @@ if TYPE_CHECKING:
     from stageline.tuning.lora import with_lora
     from stageline.tuning.losses import with_loss
 
-__all__ = ["Builder", "Error", "Session", "Tensor", "data", "grad", "optim", "split", "with_lora", "with_loss"]
+__all__ = [
+    "Builder",
+    "Error",
+    "Session",
+    "Tensor",
+    "data",
+    "grad",
+    "init",
+    "layers",
+    "optim",
+    "split",
+    "with_lora",
+    "with_loss",
+]
 __version__ = "0.1.0"
 
 # Loaded on first use, so that the command line starts without waiting for ONNX and NumPy.

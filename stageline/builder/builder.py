@@ -1,5 +1,7 @@
 """The public builder."""
 
+import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,6 +12,7 @@ import onnx
 
 from stageline.builder import definitions, writer
 from stageline.builder.emitter import Emitter, as_array
+from stageline.builder.initializers import Initializer
 from stageline.builder.tensor import Tensor
 from stageline.ir import protos
 from stageline.ir.dtypes import as_dtype, is_float
@@ -22,13 +25,19 @@ NEWEST_OPSET = 28  # that ONNX Runtime runs
 
 
 class Builder(Emitter):
-    """Writes an ONNX model, checking types and shapes at each call."""
+    """Writes an ONNX model, checking types and shapes at each call.
 
-    def __init__(self, opset: int = DEFAULT_OPSET) -> None:
+    `parameter` takes a weight's content from `weights` if its full name is there, and otherwise draws it from `seed`.
+    """
+
+    def __init__(self, opset: int = DEFAULT_OPSET, *, seed: int = 0, weights: Mapping[str, Any] | None = None) -> None:
+        if not isinstance(weights, Mapping | None):
+            raise Error(f"weights must be a dict of name to array, not {type(weights).__name__}.")
         if whole_number("opset", opset, least=7) > min(NEWEST_OPSET, onnx.defs.onnx_opset_version()):
             raise Error(f"Opset {opset} is newer than onnx and ONNX Runtime both support.")
         super().__init__(Graph(opset))
-        self._prefix = ""
+        self._seed, self._given = whole_number("seed", seed, least=0), weights or {}
+        self._prefix, self._numbers = "", Counter[str]()
         self._nested = 0
         self._weights: dict[str, np.ndarray] = {}
         self._visible: dict[str, Value] = {}
@@ -46,6 +55,25 @@ class Builder(Emitter):
         self._weights[weight.name] = array
         return weight
 
+    def parameter(self, name: str, shape: Sequence[int], init: Initializer, dtype: Any = "float32") -> Tensor:
+        """The weight of this name in this scope, made on first use. Its content depends on no other weight's."""
+        full = self._scoped(name)
+        sizes = tuple(whole_number(f"Each size of {full!r}", size, least=0) for size in _shape(full, shape))
+        if not callable(init):
+            raise Error(f"The initialiser of {full!r} must be one of sl.init, such as sl.init.normal(), not {init!r}.")
+        if full not in self._weights:
+            random = np.random.default_rng([self._seed, zlib.crc32(full.encode())])
+            self.weight(name, as_array(self._given[full] if full in self._given else init(sizes, random), dtype))
+        weight = self.graph.inputs[full]
+        if (weight.dtype, weight.shape) != (as_dtype(dtype), sizes):
+            raise Error(f"The weight {weight} is wanted here as {as_dtype(dtype)} of shape {list(sizes)}.")
+        return self.tensor(weight)
+
+    def numbered(self, kind: str) -> str:
+        """`kind`, then `kind_1` and so on, counted since the scope was opened."""
+        self._numbers[kind] += 1
+        return f"{kind}_{self._numbers[kind] - 1}".removesuffix("_0")
+
     def constant(self, content: Any, dtype: Any = None) -> Tensor:
         """A fixed tensor. Python floats become float32 unless `dtype` says otherwise."""
         return super().constant(as_array(content, dtype).copy())
@@ -53,11 +81,12 @@ class Builder(Emitter):
     @contextmanager
     def scope(self, name: str) -> Iterator[None]:
         """Names made inside start with `name/`."""
-        outer, self._prefix = self._prefix, self._scoped(name) + "/"
+        outer = self._prefix, self._numbers
+        self._prefix, self._numbers = self._scoped(name) + "/", Counter()
         try:
             yield
         finally:
-            self._prefix = outer
+            self._prefix, self._numbers = outer
 
     @contextmanager
     def place(self, stage: int | None = None, device: int | None = None) -> Iterator[None]:

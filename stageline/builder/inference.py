@@ -18,6 +18,7 @@ from stageline.ir.operators import SIGNATURES, agree, stretches
 
 _known: dict[Hashable, list[Value]] = {}
 _MOST_KNOWN = 50_000
+_SHAPED_AS_INPUT = ("GroupNormalization", "MeanVarianceNormalization")  # ONNX loses the sizes in their function bodies
 
 
 def infer(node: Node, count: int, opset: int) -> list[Value]:
@@ -37,6 +38,8 @@ def infer(node: Node, count: int, opset: int) -> list[Value]:
         outputs = _ask_onnxruntime(node, count, opset) if "." in node.op else _ask_onnx(node, count, opset)
         if node.op == "Loop":
             _keep_carried_shapes(node, outputs)
+        if node.op in _SHAPED_AS_INPUT:
+            outputs = [replace(node.operands[0], producer=None, const=None)]
         if len(_known) > _MOST_KNOWN:
             _known.clear()
         _known[key] = outputs

@@ -45,7 +45,7 @@ def test_every_expression_matches_onnx_runtime(kind):
     column = values.get(kind, np.array([True, False]))[:, None]
     b, outputs = sl.Builder(), {}
     x, y = b.input("x", column.dtype, column.shape), b.input("y", column.dtype, column.T.shape)
-    for op, (kinds, text) in expressions._EXPRESSIONS.items():
+    for op, (kinds, text) in expressions.EXPRESSIONS.items():
         if kind in kinds and (op, kind) != ("Where", "b"):  # which ONNX Runtime lacks
             arguments = [x == y, x, y] if op == "Where" else [x, y] if "{1}" in text else [x]
             outputs[f"of {op}"] = getattr(b.op, op)(*arguments, **({"to": "bool"} if op == "Cast" else {}))

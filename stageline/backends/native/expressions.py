@@ -7,7 +7,7 @@ from stageline.ir.graph import Node
 
 # Keyed by operator: the kinds of input that it is for (NumPy's letters), and its expression. `{T}` is the first
 # input's C type, and `{f}` the suffix of its libm functions. Conditions use & and |, which do not branch.
-_EXPRESSIONS = {
+EXPRESSIONS = {
     "Identity": ("biuf", "{0}"),
     "Cast": ("biuf", "{0}"),
     "Add": ("iuf", "{0} + {1}"),
@@ -52,11 +52,11 @@ _EXPRESSIONS = {
 
 
 def has_expression(node: Node) -> bool:
-    return node.op in _EXPRESSIONS and all(value.dtype.kind in _EXPRESSIONS[node.op][0] for value in node.operands)
+    return node.op in EXPRESSIONS and all(value.dtype.kind in EXPRESSIONS[node.op][0] for value in node.operands)
 
 
 def expression(op: str, operands: list[str], given: np.dtype, result: np.dtype) -> str:
     if op == "Cast" and result == BOOL:
         return f"{operands[0]} != 0"
     single = given == FLOAT32
-    return _EXPRESSIONS[op][1].format(*operands, T="float" if single else "double", f="f" if single else "")
+    return EXPRESSIONS[op][1].format(*operands, T="float" if single else "double", f="f" if single else "")

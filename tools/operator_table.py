@@ -1,0 +1,83 @@
+"""Writes docs/operators.md from the compiler's own tables."""
+
+from pathlib import Path
+
+import onnx
+
+from stageline.backends.native.expressions import EXPRESSIONS
+from stageline.backends.native.lowering import LOWERING
+from stageline.backends.native.templates import TEMPLATES
+from stageline.compiler.gradients import DECOMPOSITIONS, GRADIENTS
+from stageline.compiler.simplify import SIMPLIFY
+from stageline.ir.operators import VIEWS
+
+PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+
+NATIVE = {*EXPRESSIONS, *TEMPLATES, *VIEWS, *(op for table in LOWERING.rules for op in table)}
+DIFFERENTIABLE = {*GRADIENTS, *DECOMPOSITIONS, *SIMPLIFY}
+# What the tables cannot tell: operators that the importer resolves, and one whose rewrite covers a single mode.
+OTHERWISE = {
+    "BatchNormalization": ("native in training mode, else ONNX Runtime", "yes"),
+    "Constant": ("while compiling", ""),
+    "Dropout": ("native", "yes"),
+    "If": ("inlined if its condition is fixed, else ONNX Runtime", "if inlined"),
+    "Loop": ("unrolled if its trips are fixed, else ONNX Runtime", "if unrolled"),
+    "Shape": ("while compiling", ""),
+    "Size": ("while compiling", ""),
+}
+
+INTRODUCTION = """\
+# Operators
+
+`python tools/operator_table.py` writes this page from the compiler's tables.
+
+Stageline runs a standard operator in a native kernel or hands it to ONNX Runtime. A native operator also goes to ONNX
+Runtime for the types that its kernel lacks, such as integer division. The gradient column is empty where no float
+goes in or none comes out.
+
+## Limits of the gradients
+
+Training stops before it starts, with one error that lists the nodes, if an operator marked "no" or one of these cases
+lies between a trained weight and the loss.
+
+| Operator | Has no gradient with |
+|---|---|
+| `Attention` | `nonpad_kv_seqlen`, a mask shorter than the keys, or a loss that reads `qk_matmul_output` |
+| Convolutions, `AveragePool`, `LpPool` | Automatic padding below -1, where ONNX and ONNX Runtime disagree |
+| `ConvTranspose` | An `output_shape` smaller than the input |
+| `Det` | More than 32 rows |
+| `GatherND` | Batch axes that are broadcast |
+| `LSTM`, `GRU`, `RNN` | `clip`, `layout=1`, or activations other than `Sigmoid`, `Tanh` and `Relu` |
+| `Resize` | `keep_aspect_ratio_policy`, a `roi` that is not constant, or an axis that is stretched but keeps its size |
+
+Training-mode `BatchNormalization` uses the statistics of each micro-batch. It computes the new running statistics as
+outputs, but does not store them in the model. The backward pass of a recurrent layer is unrolled over time, so it takes
+longer to compile for longer sequences.
+
+## Every operator
+
+| Operator | Runs | Gradient |
+|---|---|---|
+"""
+
+
+def has_floats(formals) -> bool:
+    return any(kind in ("tensor(float)", "seq(tensor(float))") for formal in formals for kind in formal.types)
+
+
+def row(schema: onnx.defs.OpSchema) -> str:
+    op = schema.name
+    runs, gradient = "native" if op in NATIVE else "ONNX Runtime", "yes" if op in DIFFERENTIABLE else "no"
+    if not (has_floats(schema.inputs) and has_floats(schema.outputs)):
+        gradient = ""
+    return "| `{}` | {} | {} |\n".format(op, *OTHERWISE.get(op, (runs, gradient)))
+
+
+def page() -> str:
+    names = sorted({schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain})
+    schemas = map(onnx.defs.get_schema, names)
+    return INTRODUCTION + "".join(row(schema) for schema in schemas if not schema.deprecated)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
