@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 from stageline.ir.errors import Error
 
 if TYPE_CHECKING:
-    from stageline import data, init, layers, optim
+    from stageline import data, init, layers, losses, optim
     from stageline.builder.builder import Builder
+    from stageline.builder.custom import register_operator
     from stageline.builder.tensor import Tensor
     from stageline.compiler.plan import grad
+    from stageline.runtime.callbacks import Callback
     from stageline.runtime.session import Session
     from stageline.runtime.splitting import split
     from stageline.tuning.lora import with_lora
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Builder",
+    "Callback",
     "Error",
     "Session",
     "Tensor",
@@ -24,7 +27,9 @@ __all__ = [
     "grad",
     "init",
     "layers",
+    "losses",
     "optim",
+    "register_operator",
     "split",
     "with_lora",
     "with_loss",
@@ -34,6 +39,8 @@ __version__ = "0.1.0"
 # Loaded on first use, so that the command line starts without waiting for ONNX and NumPy.
 _HOMES = {
     "Builder": "builder.builder",
+    "Callback": "runtime.callbacks",
+    "register_operator": "builder.custom",
     "Tensor": "builder.tensor",
     "Session": "runtime.session",
     "grad": "compiler.plan",

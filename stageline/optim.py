@@ -1,6 +1,17 @@
 """Optimizers, and schedules for their hyperparameters."""
 
-from stageline.compiler.optimizers import SGD, Adam, AdamW, Lamb
+from stageline.compiler.optimizers import SGD, Adafactor, Adagrad, Adam, AdamW, Lamb, RMSprop
 from stageline.compiler.rates import cosine_decay, linear_decay, piecewise
 
-__all__ = ["SGD", "Adam", "AdamW", "Lamb", "cosine_decay", "linear_decay", "piecewise"]
+__all__ = [
+    "SGD",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Lamb",
+    "RMSprop",
+    "cosine_decay",
+    "linear_decay",
+    "piecewise",
+]

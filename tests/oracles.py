@@ -94,3 +94,11 @@ def exported_mlp(opset, last="Identity", batch="batch"):
     model = helper.make_model(graph, opset_imports=imports, ir_version=version, producer_name="someone")
     model.metadata_props.add(key="licence", value="MIT")
     return model
+
+
+def parsed(opset, text):
+    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> {text}')
+
+
+def training(model, **options):
+    return sl.Session(model, loss="loss", optimizer=sl.optim.SGD(1.0), **options)

@@ -8,22 +8,25 @@ from stageline.backends.native.expressions import EXPRESSIONS
 from stageline.backends.native.lowering import LOWERING
 from stageline.backends.native.templates import TEMPLATES
 from stageline.compiler.gradients import DECOMPOSITIONS, GRADIENTS
+from stageline.compiler.reading.functions import BY_FUNCTION
+from stageline.compiler.reading.randomness import DRAWN
+from stageline.compiler.reading.sequences import SEQUENCES
 from stageline.compiler.simplify import SIMPLIFY
 from stageline.ir.operators import VIEWS
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 
-NATIVE = {*EXPRESSIONS, *TEMPLATES, *VIEWS, *(op for table in LOWERING.rules for op in table)}
-DIFFERENTIABLE = {*GRADIENTS, *DECOMPOSITIONS, *SIMPLIFY}
-# What the tables cannot tell: operators that the importer resolves, and one whose rewrite covers a single mode.
+NATIVE = {*DRAWN, *EXPRESSIONS, *TEMPLATES, *VIEWS, *(op for table in LOWERING.rules for op in table)}
+DIFFERENTIABLE = {*GRADIENTS, *DECOMPOSITIONS, *SIMPLIFY, *BY_FUNCTION}
+# What the tables cannot tell: operators that the importer resolves.
+LISTS = ("as a list if its length is fixed, else ONNX Runtime", "as a list")
 OTHERWISE = {
-    "BatchNormalization": ("native in training mode, else ONNX Runtime", "yes"),
-    "Constant": ("while compiling", ""),
+    **dict.fromkeys([*SEQUENCES, "SequenceEmpty", "SequenceMap"], LISTS),
+    **dict.fromkeys(["Loop", "Scan"], ("unrolled if its trips are known, else ONNX Runtime", "if unrolled")),
+    **dict.fromkeys(["Constant", "Shape", "Size"], ("while compiling", "")),
+    "Compress": ("native if its condition is known, else ONNX Runtime", "if native"),
     "Dropout": ("native", "yes"),
-    "If": ("inlined if its condition is fixed, else ONNX Runtime", "if inlined"),
-    "Loop": ("unrolled if its trips are fixed, else ONNX Runtime", "if unrolled"),
-    "Shape": ("while compiling", ""),
-    "Size": ("while compiling", ""),
+    "If": ("inlined if its condition is known, else ONNX Runtime", "yes"),
 }
 
 INTRODUCTION = """\
@@ -47,12 +50,13 @@ lies between a trained weight and the loss.
 | `ConvTranspose` | An `output_shape` smaller than the input |
 | `Det` | More than 32 rows |
 | `GatherND` | Batch axes that are broadcast |
+| `If` | Branches of different shapes, unless the feeds alone choose between them |
 | `LSTM`, `GRU`, `RNN` | `clip`, `layout=1`, or activations other than `Sigmoid`, `Tanh` and `Relu` |
 | `Resize` | `keep_aspect_ratio_policy`, a `roi` that is not constant, or an axis that is stretched but keeps its size |
+| `RoiAlign` | `mode="max"`. Its regions get none |
 
-Training-mode `BatchNormalization` uses the statistics of each micro-batch. It computes the new running statistics as
-outputs, but does not store them in the model. The backward pass of a recurrent layer is unrolled over time, so it takes
-longer to compile for longer sequences.
+The backward pass of a recurrent layer is unrolled over time, so it takes longer to compile for longer sequences.
+[Register](onnx.md#your-own-operators) a gradient to add or replace one.
 
 ## Every operator
 
@@ -68,6 +72,7 @@ def has_floats(formals) -> bool:
 def row(schema: onnx.defs.OpSchema) -> str:
     op = schema.name
     runs, gradient = "native" if op in NATIVE else "ONNX Runtime", "yes" if op in DIFFERENTIABLE else "no"
+    runs = "as its function body" if op in BY_FUNCTION else runs
     if not (has_floats(schema.inputs) and has_floats(schema.outputs)):
         gradient = ""
     return "| `{}` | {} | {} |\n".format(op, *OTHERWISE.get(op, (runs, gradient)))

@@ -56,6 +56,8 @@ def viewed(program: Program, storage: Storage, value: Value) -> np.ndarray:
     """A value's elements, wherever they are."""
     view = program.view(value)
     base = storage(view.base)
+    if value.dtype.hasobject:
+        return base
     if not value.size:
         return np.empty(value.shape, value.dtype)
     strides = [stride * base.itemsize for stride in view.strides]

@@ -10,6 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from stageline.backends.base import Backend, Storage, viewed
+from stageline.builder.builder import NEWEST_OPSET
 from stageline.builder.definitions import DEFINITIONS
 from stageline.compiler.plan import Kernel, Kind, Lowering, Program
 from stageline.compiler.rewriting import defined
@@ -17,14 +18,14 @@ from stageline.ir import protos
 from stageline.ir.dtypes import onnx_type
 from stageline.ir.errors import Error
 from stageline.ir.graph import Value
-from stageline.ir.operators import ASSIGN, EFFECTS, SIGNATURES
+from stageline.ir.operators import ACCUMULATE, EFFECTS, SIGNATURES
 
 _MOST_SESSIONS = 256
 
 
 class OnnxRuntimeBackend(Backend):
     lowering = Lowering(
-        rules=[defined(*(op for op in SIGNATURES if op in DEFINITIONS))],
+        rules=[defined(*(op for op in SIGNATURES if op in DEFINITIONS), "Log1p", "Expm1", "RMSNormalization")],
         kind=lambda node: Kind.FOREIGN,
         reads=lambda node, position, view: False,
         absorbs=lambda template, node: False,
@@ -47,28 +48,26 @@ class OnnxRuntimeBackend(Backend):
         inputs = [viewed(program, storage, value) for value in _inputs(kernel)]
         # ONNX Runtime corrupts outputs that overlap inputs, so effects go through buffers of their own.
         effects = [
-            (node.op, viewed(program, storage, target), np.empty(target.shape, target.dtype))
+            (node.op, [viewed(program, storage, x) for x in others], np.empty(content.shape, content.dtype))
             for node in kernel.nodes
             if node.op in EFFECTS
-            for target in node.operands[:1]
+            for *others, content in [node.operands]
         ]
         outputs = [*map(storage, kernel.outputs), *(result for _, _, result in effects)]
-        binding = session.io_binding()
-        for bind, prefix, arrays in ((binding.bind_input, "#in", inputs), (binding.bind_output, "#out", outputs)):
-            for number, array in enumerate(arrays):
-                bind(f"{prefix}{number}", "cpu", 0, onnx_type(array.dtype), list(array.shape), array.ctypes.data)
+        boxed = any(array.dtype.hasobject for array in (*inputs, *outputs))
+        call = _by_copies(session, kernel, inputs, outputs) if boxed else _in_place(session, inputs, outputs)
 
-        def run(_keep_alive: object = (inputs, outputs)) -> None:
+        def run() -> None:
             try:
-                session.run_with_iobinding(binding)
+                call()
             except Exception as error:
                 raise _failure(kernel, error) from None
-            for op, target, result in effects:
-                if op == ASSIGN:
-                    target[...] = result
-                else:
+            for op, (target, *rows), result in effects:
+                if op == ACCUMULATE:
                     with np.errstate(all="ignore"):
                         target += result
+                else:
+                    target[rows[0][0] if rows else ...] = result
 
         return run
 
@@ -101,6 +100,35 @@ class OnnxRuntimeBackend(Backend):
             return self._open(model)
 
 
+def _in_place(session: Any, inputs: list[np.ndarray], outputs: list[np.ndarray]) -> Callable[[], None]:
+    binding = session.io_binding()
+    for bind, prefix, arrays in ((binding.bind_input, "#in", inputs), (binding.bind_output, "#out", outputs)):
+        for number, array in enumerate(arrays):
+            bind(f"{prefix}{number}", "cpu", 0, onnx_type(array.dtype), list(array.shape), array.ctypes.data)
+
+    def call(_keep_alive: object = (inputs, outputs)) -> None:
+        session.run_with_iobinding(binding)
+
+    return call
+
+
+def _by_copies(session: Any, kernel: Kernel, inputs: list[np.ndarray], outputs: list[np.ndarray]) -> Callable[[], None]:
+    """Strings and boxes have no address to bind."""
+    sources = list(zip(_inputs(kernel), inputs, strict=True))
+    boxes = {number for number, value in enumerate(kernel.outputs) if value.opaque}
+
+    def call() -> None:
+        # A copy, since a result may be the very array that was fed, and its box outlives the arena's content.
+        feeds = {f"#in{n}": array[()] if value.opaque else array.copy() for n, (value, array) in enumerate(sources)}
+        for number, (array, result) in enumerate(zip(outputs, session.run(None, feeds), strict=True)):
+            if number in boxes:
+                array[()] = result
+            else:
+                array[...] = result.reshape(array.shape)
+
+    return call
+
+
 def _inputs(kernel: Kernel) -> list[Value]:
     read = {value for node in kernel.nodes for value in node.operands[node.op in EFFECTS :]}
     return [value for value in kernel.inputs if value in read and value.const is None]
@@ -115,7 +143,7 @@ def _model(kernel: Kernel, opset: int) -> onnx.ModelProto:
         if value.const is not None:
             names[value] = f"#{len(names)}"
             graph.initializer.append(numpy_helper.from_array(value.const, names[value]))
-    results = [*kernel.outputs, *(node.operands[1] for node in kernel.nodes if node.op in EFFECTS)]
+    results = [*kernel.outputs, *(node.operands[-1] for node in kernel.nodes if node.op in EFFECTS)]
     for number, value in enumerate(results):
         graph.output.append(protos.value_info(f"#out{number}", value))
         names.setdefault(value, f"#out{number}")
@@ -132,7 +160,8 @@ def _model(kernel: Kernel, opset: int) -> onnx.ModelProto:
     for output, value in zip(graph.output, results, strict=True):
         if names[value] != output.name:
             graph.node.append(helper.make_node("Identity", [names[value]], [output.name]))
-    return protos.make_model(graph, opset)
+    domains = tuple({entry for node in kernel.nodes for entry in node.domains})
+    return protos.make_model(graph, min(opset, NEWEST_OPSET), tuple(sorted(domains)))
 
 
 def _failure(kernel: Kernel, error: Exception) -> Error:

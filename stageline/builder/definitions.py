@@ -12,7 +12,18 @@ import numpy as np
 
 from stageline.builder.tensor import Tensor
 from stageline.ir.dtypes import INT32, INT64, UINT32
-from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, CROSS_ENTROPY, DETACH, DROP, PUT, RANDOM_BITS, TAKE, TAP
+from stageline.ir.operators import (
+    ATTENTION,
+    ATTENTION_GRAD,
+    CROSS_ENTROPY,
+    DETACH,
+    DROP,
+    PUT,
+    RANDOM_BITS,
+    TAKE,
+    TAP,
+    WITH_GRADIENT,
+)
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -59,6 +70,15 @@ def layer_norm(
     return y if shift is None else y + shift, mean.astype("float32"), scale.astype("float32")
 
 
+def inverse_rms(x: Tensor, axis: int, epsilon: float) -> Tensor:
+    return 1 / x.op.Sqrt(mean_from(x * x, axis) + epsilon)
+
+
+@definition("RMSNormalization")
+def rms_norm(x: Tensor, gain: Tensor, *, axis: int = -1, epsilon: float = 1e-5, **_: Any) -> Tensor:
+    return (x * inverse_rms(x, axis, epsilon)).astype(gain.dtype) * gain
+
+
 GELU_SLOPE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
@@ -96,6 +116,24 @@ def arg_max(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: i
 @definition(TAP, DETACH)
 def identity(x: Tensor, **_: Any) -> Tensor:
     return x
+
+
+@definition(WITH_GRADIENT)
+def results_alone(*inputs: Tensor, results: int, **_: Any) -> tuple[Tensor, ...]:
+    return inputs[:results]
+
+
+@definition("Log1p")
+def log1p(x: Tensor) -> Tensor:
+    """The factor makes up for the rounding of 1 + x."""
+    u = 1 + x
+    return x.op.Where((u == 1) | (u == math.inf), x, x.op.Log(u) * (x / (u - 1)))
+
+
+@definition("Expm1")
+def expm1(x: Tensor) -> Tensor:
+    u = x.op.Exp(x)
+    return x.op.Where(u == 1, x, x.op.Where(abs(x) < 1, (u - 1) * (x / x.op.Log(u)), u - 1))
 
 
 @definition(CROSS_ENTROPY)

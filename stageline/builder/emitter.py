@@ -77,6 +77,7 @@ class Emitter:
                 count = schemas.output_count(op, opset, values, attrs) if count is None else count
                 whole_number("outputs", count)
             node = Node(op, (*values, *captured.values()), (), attrs, origin, self.current_place, tuple(captured))
+            node.domains = self.graph.domains
             node.outputs = tuple(infer(node, count or 0, opset))
         except Error as error:
             del self.graph.names[label]

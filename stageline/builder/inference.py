@@ -29,13 +29,21 @@ def infer(node: Node, count: int, opset: int) -> list[Value]:
         except (TypeError, AttributeError) as error:
             raise Error(f"lacks an input or an attribute, or has one too many: {error}") from None
     inputs = tuple(value and (value.dtype, value.shape, value.opaque, frozen(_data(value))) for value in node.inputs)
-    key = (node.op, opset, count, inputs, node.captured, tuple((k, frozen(v)) for k, v in node.attrs.items()))
+    key = (
+        node.op,
+        opset,
+        node.domains,
+        count,
+        inputs,
+        node.captured,
+        tuple((k, frozen(v)) for k, v in node.attrs.items()),
+    )
     outputs = _known.get(key)
     if outputs is None:
         if node.op in _CHECKS and not any(value.opaque for value in node.operands):
             with suppress(TypeError):  # ONNX says it better when the number of inputs is wrong
                 _CHECKS[node.op](*node.operands, **node.attrs)
-        outputs = _ask_onnxruntime(node, count, opset) if "." in node.op else _ask_onnx(node, count, opset)
+        outputs = (_ask_onnx if _is_standard(node) else _ask_onnxruntime)(node, count, opset)
         if node.op == "Loop":
             _keep_carried_shapes(node, outputs)
         if node.op in _SHAPED_AS_INPUT:
@@ -73,23 +81,53 @@ def _alone(node: Node, count: int, opset: int, fixed: Callable[[Value], np.ndarr
             graph.input.append(protos.value_info(names[value], value))
         else:
             graph.initializer.append(numpy_helper.from_array(data, names[value]))
-    return protos.make_model(graph, opset)
+    return protos.make_model(graph, opset, node.domains)
+
+
+def _is_standard(node: Node) -> bool:
+    inner = (
+        x for body in node.attrs.values() if isinstance(body, onnx.GraphProto) for x in protos.all_nodes(body.node)
+    )
+    return "." not in node.op and all("." not in protos.full_name(x) for x in inner)
 
 
 def _ask_onnxruntime(node: Node, count: int, opset: int) -> list[Value]:
-    """ONNX does not know the runtime's own operators, so one is run, on zeros. Later runs are held to these shapes."""
+    """ONNX does not know the runtime's own operators. A shape counts if the runtime infers it and also gives it."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     try:
-        model = _alone(node, count, opset, lambda x: np.zeros(x.shape, x.dtype) if x.const is None else x.const)
-        results = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"]).run(
-            None, {}
-        )
-        return [Value("", result.dtype, result.shape) for result in results]
+        model = _alone(node, count, opset, lambda x: x.const)
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     except Exception as error:
         raise Error(f"ONNX Runtime cannot run it on ({', '.join(x.type for x in node.operands)}): {error}") from None
+    results = [None] * count
+    if not node.is_dynamic and "." in node.op:  # a loop might not end
+        fed = [protos.typed_value(x.name, x.type) for x in model.graph.input]
+        with suppress(Exception):
+            results = session.run(
+                None, {x.name: np.full(x.shape, "" if x.dtype.hasobject else 0, x.dtype) for x in fed}
+            )
+    outputs = []
+    for declared, result in zip(session.get_outputs(), results, strict=True):
+        agreed = isinstance(result, np.ndarray) and list(result.shape) == declared.shape
+        sizes = declared.shape if agreed else [None] * len(declared.shape) or None
+        outputs.append(protos.typed_value("", _parsed_type(declared.type, sizes)))
+    return outputs
+
+
+def _parsed_type(text: str, shape: list[int | None] | None) -> onnx.TypeProto:
+    """From the runtime's spelling, such as "seq(map(int64,tensor(float)))"."""
+    kind, _, inner = text.removesuffix(")").partition("(")
+    if kind == "tensor":
+        return helper.make_tensor_type_proto(onnx.TensorProto.DataType.Value(inner.upper()), shape)
+    if kind == "map":
+        key, _, inner = inner.partition(",")
+        return helper.make_map_type_proto(onnx.TensorProto.DataType.Value(key.upper()), _parsed_type(inner, None))
+    return (helper.make_sequence_type_proto if kind == "seq" else helper.make_optional_type_proto)(
+        _parsed_type(inner, None)
+    )
 
 
 def _ask_onnx(node: Node, count: int, opset: int) -> list[Value]:

@@ -10,9 +10,10 @@ from onnx import helper, numpy_helper
 
 from stageline.builder.definitions import DEFINITIONS
 from stageline.builder.emitter import Emitter
+from stageline.builder.tensor import Tensor
 from stageline.ir import annotations, protos
 from stageline.ir.graph import Graph, Node, Place, Role, Value
-from stageline.ir.operators import DOMAIN, SIGNATURES, VERSION
+from stageline.ir.operators import SIGNATURES, VERSION
 
 
 def write_model(graph: Graph, weights: Mapping[str, np.ndarray], outputs: Mapping[str, Value]) -> onnx.ModelProto:
@@ -21,10 +22,11 @@ def write_model(graph: Graph, weights: Mapping[str, np.ndarray], outputs: Mappin
     for name, array in weights.items():
         initializer = model.graph.initializer.add()
         initializer.CopyFrom(numpy_helper.from_array(array, name))
-        initializer.metadata_props.add(key=annotations.WEIGHT[0], value=annotations.WEIGHT[1])
+        annotations.write_role(initializer, annotations.WEIGHT)
     own = {_overload(node): node for node in graph.nodes if node.op in SIGNATURES}
     if own:
-        model.opset_import.append(helper.make_opsetid(DOMAIN, VERSION))
+        domains = dict.fromkeys(node.op.rpartition(".")[0] for node in own.values())
+        model.opset_import.extend(helper.make_opsetid(domain, VERSION) for domain in domains)
         model.functions.extend(_function(node, graph.opset) for node in own.values())
         model.ir_version = max(model.ir_version, 10)  # the first with overloads
     annotations.declare_devices(model)
@@ -73,7 +75,7 @@ def _node(node: Node, opset: int) -> onnx.NodeProto:
 
 def _overload(node: Node) -> str:
     """Tells apart the uses of one of our operators whose definitions differ."""
-    inputs = [value and (value.dtype.name, len(value.shape), value.shape[-1:]) for value in node.inputs]
+    inputs = [value and (value.dtype.name, value.shape) for value in node.inputs]
     return hashlib.sha256(repr((node.op, inputs, sorted(node.attrs.items()))).encode()).hexdigest()[:12]
 
 
@@ -84,12 +86,13 @@ def _function(node: Node, opset: int) -> onnx.FunctionProto:
         value and body.declare(f"x{i}", value.dtype, value.shape, Role.FEED) for i, value in enumerate(node.inputs)
     ]
     with body.at(Place(), "body"):
-        result = DEFINITIONS[node.op](*formals, **node.attrs)
-    nodes = write_graph(body.graph, [], {"y": result.value}).node
+        results = DEFINITIONS[node.op](*formals, **node.attrs)
+    outputs = {f"y{i}": y.value for i, y in enumerate([results] if isinstance(results, Tensor) else results)}
+    nodes = write_graph(body.graph, [], outputs).node
     for inner in nodes:
         inner.name = inner.output[0]
     names = [f"x{i}" for i in range(len(formals))]
-    imports, op_type = [helper.make_opsetid("", opset)], node.op.rpartition(".")[2]
+    imports, (domain, _, op_type) = [helper.make_opsetid("", opset)], node.op.rpartition(".")
     return helper.make_function(
-        DOMAIN, op_type, names, ["y"], nodes, imports, list(node.attrs), overload=_overload(node)
+        domain, op_type, names, list(outputs), nodes, imports, list(node.attrs), overload=_overload(node)
     )

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import stageline
+from stageline.ir.errors import printable
 
 # Each is a module here, loaded only when it is called, so that --help need not wait for ONNX.
 _COMMANDS = {
@@ -48,11 +49,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return 0
-
-
-def printable(text: str) -> str:
-    """Names come from users' files, and must not reach the terminal as control codes."""
-    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:

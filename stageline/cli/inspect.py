@@ -5,28 +5,53 @@ from collections.abc import Iterable, Sequence
 from stageline.cli import options
 from stageline.cli.arguments import add_shapes, model_parser
 from stageline.cli.display import say
+from stageline.data.arrays import read_arrays
+from stageline.ir.errors import Error, listed
+from stageline.tuning.checking import TOLERANCE, Check, check_gradients
 from stageline.tuning.inspection import inspect
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = model_parser("inspect", "Shows what an ONNX file takes, gives and holds, and whether it can be trained.")
     add_shapes(parser)
+    about = "compare each weight's gradient with finite differences, on one batch from these files or on sample feeds"
+    parser.add_argument("--check-gradients", nargs="*", metavar="DATA", help=about)
     given = options.parse(parser, arguments)
-    found = inspect(given.model, dict(given.shape))
+    arrays = read_arrays(given.check_gradients or [])
+    found = inspect(given.model, dict(given.shape), arrays)
     say("Opsets: " + ", ".join(f"{domain} {version}" for domain, version in found.opsets.items()))
     say("Operators: " + ", ".join(f"{count} {op}" for op, count in found.operators.items()))
     _section("Inputs", found.inputs)
     _section("Outputs", found.outputs)
     width = max((len(repr(weight)) for weight in found.weights), default=0)
     _section(
-        f"Parameters: {sum(weight.size for weight in found.weights):,}, with a node that reads each weight",
-        (f"{weight!r:{width}}  {''.join(found.aliases[weight.name][:1])}".rstrip() for weight in found.weights),
+        f"Parameters: {sum(weight.size for weight in found.weights):,}",
+        (f"{weight!r:{width}}  {''.join(found.aliases.get(weight.name, [])[:1])}".rstrip() for weight in found.weights),
     )
+    for remark in found.remarks:
+        say(f"\n{remark}")
     if found.obstacle:
         tried = " ".join(f"--shape {name}={','.join(map(str, shape))}" for name, shape in found.shapes.items())
         say(f"\nTraining is blocked (tried with {tried}):\n{found.obstacle}")
     else:
         say("\nNothing blocks training.")
+    if given.check_gradients is not None:
+        if found.obstacle:
+            raise Error("The gradients cannot be checked, since training is blocked.")
+        _show_checks(check_gradients(given.model, found.shapes, arrays))
+
+
+def _show_checks(checks: Iterable[Check]) -> None:
+    say("\nThe loss's slope along one direction in each weight, by its gradient and by finite differences")
+    failed = []
+    for check in checks:
+        verdict = "ok" if check.error <= TOLERANCE else "negligible" if check.passed else "DIFFERS"
+        say(f"  {verdict:10} {check.slope:11.5g} {check.measured:11.5g}  {check.weight}")
+        failed += [] if check.passed else [check.weight]
+    if failed:
+        cause = "A detached tensor, a registered gradient or a kink at these feeds would do that."
+        raise Error(f"The gradients of {listed(failed)} differ by more than {TOLERANCE:.0%}. {cause}")
+    say("Every gradient agrees.")
 
 
 def _section(title: str, rows: Iterable[object]) -> None:

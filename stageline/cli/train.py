@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stageline.cli import options
 from stageline.cli.arguments import add_data, add_devices, model_parser
-from stageline.cli.display import Display, say
+from stageline.cli.display import say
 from stageline.data.arrays import locate, read_arrays
 from stageline.ir.files import check_destination
 from stageline.tuning.losses import KINDS
@@ -36,9 +36,15 @@ _GLOBS = {
 
 def main(arguments: Sequence[str]) -> None:
     parser = model_parser("train", "Fine-tunes an ONNX file, and writes the same graph with new weights.")
-    parser.epilog = "A glob matches the name of a weight or of a node that reads it. Repeat a flag to give several."
+    parser.epilog = "A glob matches any name that `stageline inspect` shows. Repeat a flag to give several."
     add_data(parser)
     parser.add_argument("-o", "--output", metavar="FILE", help="the tuned file (default: MODEL's stem + .tuned.onnx)")
+    parser.add_argument(
+        "--validation", action="append", default=[], metavar="DATA", help="held-out data, scored after each epoch"
+    )
+    parser.add_argument(
+        "--metric", action="append", default=[], metavar="NAME", help="accuracy, mse, rmse, mae, or a scalar tensor"
+    )
     for name, about in _GLOBS.items():
         parser.add_argument(f"--{name}", action="append", default=[], metavar="GLOB", help=about)
     for name, kind, metavar, about in _OPTIONS:
@@ -47,11 +53,10 @@ def main(arguments: Sequence[str]) -> None:
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, default=default, metavar=metavar, help=about)
     add_devices(parser)
     given = vars(options.parse(parser, arguments))
-    model, data = given.pop("model"), given.pop("data")
+    model, data, held_out = given.pop("model"), given.pop("data"), given.pop("validation")
     output = given.pop("output") or f"{Path(model).stem}.tuned.onnx"
-    check_destination(output, [model, *(locate(each)[1] for each in data)])
-    with Display() as display:
-        losses = fine_tune(model, read_arrays(data), output, Recipe(**given), display)
+    check_destination(output, [model, *(locate(each)[1] for each in (*data, *held_out))])
+    losses = fine_tune(model, read_arrays(data), output, Recipe(**given), read_arrays(held_out) or None, say)
     tenth = max(1, len(losses) // 10)
     before, after = statistics.fmean(losses[:tenth]), statistics.fmean(losses[-tenth:])
     say(f"The training loss went from {before:.4g} to {after:.4g}. Wrote {output}.")

@@ -9,12 +9,13 @@ from typing import Any
 from stageline.builder.emitter import Emitter
 from stageline.builder.tensor import Tensor
 from stageline.compiler.gradients import DECOMPOSITIONS, GRADIENTS, Unsupported
-from stageline.compiler.importer import LOSS
 from stageline.compiler.means import find_means
 from stageline.compiler.plan import Plan, Request, grad
+from stageline.compiler.reading.importer import LOSS
 from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
 from stageline.compiler.simplify import SIMPLIFY, expand, full
-from stageline.ir.dtypes import FLOAT64, is_float
+from stageline.ir import protos
+from stageline.ir.dtypes import FLOAT64, as_dtype, is_float
 from stageline.ir.errors import Error, listed
 from stageline.ir.graph import Graph, Node, Phase, Place, Role, Value
 from stageline.ir.operators import ACCUMULATE, DETACH
@@ -77,7 +78,7 @@ class _Walk:
     def activate(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
             if not self.active.isdisjoint(node.inputs):
-                self.active.update(value for value in node.outputs if is_float(value.dtype))
+                self.active.update(value for value in node.outputs if is_float(value.dtype) or _may_hold_floats(value))
 
     def run(self, loss: Value) -> None:
         forward = list(self.graph.nodes)
@@ -108,6 +109,8 @@ class _Walk:
         if node in self.counted:  # the host divides by the whole update's count instead
             return [self.totals[node.output] * setting(self.b, self.counted[node]).astype(node.output.dtype)]
         try:
+            if node.is_dynamic:
+                raise Unsupported("the data decides the shape of its result")
             if node.op in DECOMPOSITIONS:
                 return self.through_decomposition(node)
             if node.op not in GRADIENTS:
@@ -115,9 +118,17 @@ class _Walk:
             arguments = (dys, ys) if len(ys) > 1 else (dys[0], ys[0])
             result = _call(GRADIENTS[node.op], *arguments, *inputs, **node.attrs)
         except Unsupported as reason:  # walk on, to list every such operator at once
-            self.unsupported[f"{node.op}, where {reason}" if reason.args else node.op].append(node.name)
-            return [full(self.b.tensor(value), 0) if value and value in self.active else None for value in node.inputs]
+            cause = self.cause(node)
+            self.unsupported[f"{cause.op}, where {reason}" if reason.args else cause.op].append(cause.name)
+            self.totals.update({x: self.b.tensor(x) for x in node.operands if x.opaque and x in self.active})
+            return [full(self.b.tensor(x), 0) if x and x in self.active and not x.opaque else None for x in node.inputs]
         return [result] if result is None or isinstance(result, Tensor) else result
+
+    def cause(self, node: Node) -> Node:
+        """The node itself, or if it reads a box, the node where boxes began."""
+        while makers := [value.producer for value in node.operands if value.opaque and value.producer]:
+            node = makers[0]
+        return node
 
     def through_decomposition(self, node: Node) -> Sequence[Tensor | None]:
         """Builds the node again from simpler ones, and walks those. What no gradient reads of them is dropped later."""
@@ -151,6 +162,13 @@ class _Walk:
             self.b.emit(ACCUMULATE, [self.b.tensor(self.graph.inputs[name]), gradient], {})
         if value not in self.trainable or value in self.wanted:
             self.totals[value] = self.totals[value] + gradient if value in self.totals else gradient
+
+
+def _may_hold_floats(value: Value) -> bool:
+    if not value.opaque:
+        return False
+    element = protos.type_proto(value).tensor_type.elem_type
+    return not element or is_float(as_dtype(element))
 
 
 def _call(rule: Callable[..., Any], /, *arguments: Any, **attrs: Any) -> Any:

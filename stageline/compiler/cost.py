@@ -5,9 +5,12 @@ from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, VIEWS
 
 # About how many multiply-adds of a matrix product take as long as one element of a pass over memory.
 PER_ELEMENT = 10
+_GUESSED_ROWS = 256  # that a weight is applied to, where the data decides the shapes
 
 
 def cost(node: Node) -> float:
+    if node.is_dynamic:
+        return _GUESSED_ROWS * (PER_ELEMENT + sum(value.size for value in node.operands if not value.producer))
     if node.op in VIEWS:
         return 0
     written = sum(value.size for value in node.outputs)

@@ -10,7 +10,7 @@ from stageline.compiler.rewriting import is_pure
 from stageline.ir.graph import Graph, Node, Role, Value, ancestors, descendants
 from stageline.ir.operators import TAP
 
-_TRANSPARENT = ("Reshape", "Cast", TAP)
+TRANSPARENT = ("Reshape", "Cast", TAP)
 
 
 @dataclass(frozen=True)
@@ -33,30 +33,32 @@ def find_means(graph: Graph, loss: Value) -> list[Mean] | None:
 
     Means of fixed size and terms that read no feed weigh the same in each micro-batch, so they are not listed.
     """
-    reader = _Reader(graph)
+    terms = Terms(graph)
     means: dict[Node, Mean] = {}
     seen, pending = set(), [(loss, False)]
     while pending:
         value, learnt = term = pending.pop()  # `learnt` says that a weight multiplies the term
         node = value.producer
-        if value not in reader.fed or term in seen or (node and reader.is_fixed_mean(node)):
+        if value not in terms.fed or term in seen or (node and terms.is_fixed_mean(node)):
             continue
         seen.add(term)
         if node is None:
             return None
-        if node.op in ("Add", "Sub", "Neg", *_TRANSPARENT):
+        if node.op in ("Add", "Sub", "Neg", *TRANSPARENT):
             pending += [(operand, learnt) for operand in node.operands]
-        elif scaled := reader.scaled(node):
-            pending.append((scaled[0], learnt or scaled[1] in reader.unknown))
+        elif scaled := terms.scaled(node):
+            pending.append((scaled[0], learnt or scaled[1] in terms.unknown))
         # A learnt factor's own gradient would need the mean over the whole update, which no micro-batch has.
-        elif not learnt and (mean := means.get(node) or reader.counted_mean(node, f"stageline/count{len(means)}")):
+        elif not learnt and (mean := means.get(node) or terms.counted_mean(node, f"stageline/count{len(means)}")):
             means[node] = mean
         else:
             return None
     return list(means.values())
 
 
-class _Reader:
+class Terms:
+    """Tells how a scalar is made of sums over the examples."""
+
     def __init__(self, graph: Graph) -> None:
         self.fed, self.unknown = descendants(graph.nodes, graph.inputs_with(Role.FEED)), beyond_feeds(graph)
 
@@ -107,13 +109,13 @@ class _Reader:
                 count = replace(count, offset=count.offset + fixed[0])
             elif guard and node.op in ("Max", "Clip"):
                 count = replace(count, floor=fixed[0])
-            elif node.op not in _TRANSPARENT:
+            elif node.op not in TRANSPARENT:
                 break
             value = varying[0]
         return Mean(division, value, count) if self.adds_up(value) else None
 
 
 def _source(value: Value) -> Value:
-    while value.producer and value.producer.op in _TRANSPARENT:
+    while value.producer and value.producer.op in TRANSPARENT:
         value = value.producer.operands[0]
     return value

@@ -2,7 +2,8 @@
 
 The arena starts with scratch space, which the device's programs use in turn, and in which values share bytes by
 liveness. After it come the stashes: what one program of a frame leaves for another, with a slot for each
-micro-batch in flight. Variables and constants live outside the arena.
+micro-batch in flight. Variables and constants live outside the arena. So do strings and boxes, for which an
+extent only reserves a place.
 """
 
 import bisect
@@ -43,7 +44,7 @@ def allocate(plan: Plan, request: Request) -> None:
 
 def _padded(value: Value) -> int:
     if not is_addressable(value.dtype):
-        raise Error(f"{value.name} is {value.type}. A device's memory holds only numbers of a whole byte or more.")
+        raise Error(f"{value.name} is {value.type}. A device's memory holds no numbers of less than a byte.")
     return -(-max(value.nbytes, 1) // ALIGNMENT) * ALIGNMENT
 
 

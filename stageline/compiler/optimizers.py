@@ -1,120 +1,19 @@
 """Optimizers. The host works out each update's coefficients; `update` is the formula that they go into."""
 
-import fnmatch
 import math
-import numbers
-from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from stageline.builder.tensor import Tensor
-from stageline.ir.errors import Error, unknown
-
-# A hyperparameter is a number, or a function from the number of updates so far to one.
-Setting = float | Callable[[int], float]
-Groups = Mapping[str, Mapping[str, Any]]
-
-_GLOBAL = ("max_grad_norm", "loss_scale", "amsgrad", "groups")
-_FLAGS = ("nesterov", "maximize", "amsgrad", "bias_correction", "trust_ratio")
-
-
-def matching(names: Sequence[str], pattern: str) -> list[str]:
-    """`pattern` itself if it is a name, and otherwise the names that it matches as a glob."""
-    return [pattern] if pattern in names else [name for name in names if fnmatch.fnmatchcase(name, pattern)]
-
-
-class Optimizer:
-    """Hyperparameters are attributes. Set them between runs; it never causes a recompile.
-
-    `groups` maps globs over weight names to hyperparameters that differ for those weights. Where several match,
-    later ones win. `max_grad_norm` clips the norm of all gradients together. `loss_scale` multiplies the loss for
-    the backward pass, and is divided out again before clipping.
-    """
-
-    lr: Setting
-    max_grad_norm: Setting | None
-    loss_scale: Setting
-    groups: Groups
-
-    def __init__(self, common: Mapping[str, Any], **own: Any) -> None:
-        given = {**own, "max_grad_norm": None, "loss_scale": 1.0, "groups": None}
-        self.__dict__.update(given)
-        for name, value in {**given, **common}.items():
-            setattr(self, name, value)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name not in self.__dict__:
-            raise unknown(f"{type(self).__name__} hyperparameter", name, self.__dict__)
-        self.__dict__[name] = self._checked_groups(value or {}) if name == "groups" else _checked(name, value)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.__dict__.items())})"
-
-    def _checked_groups(self, groups: Any) -> Groups:
-        if not isinstance(groups, Mapping) or not all(
-            isinstance(k, str) and isinstance(x, Mapping) for k, x in groups.items()
-        ):
-            raise Error(f"groups must look like {{'*/bias': {{'weight_decay': 0}}}}, not {groups!r}.")
-        local = [name for name in self.__dict__ if name not in _GLOBAL]
-        for name in (name for group in groups.values() for name in group if name not in local):
-            raise unknown("hyperparameter that a group can set", name, local)
-        return {glob: {name: _checked(name, value) for name, value in group.items()} for glob, group in groups.items()}
-
-    def groups_of(self, weights: Sequence[str]) -> dict[str, tuple[str, ...]]:
-        """The globs that apply to each weight."""
-        matches = {glob: set(matching(weights, glob)) for glob in self.groups}
-        return {name: tuple(glob for glob in self.groups if name in matches[glob]) for name in weights}
-
-    def settings(self, step: int, globs: Sequence[str] = ()) -> SimpleNamespace:
-        """The hyperparameters of an update, for a weight to which `globs` apply."""
-        values = {name: value for name, value in self.__dict__.items() if name != "groups"}
-        for glob in globs:
-            values.update(self.groups[glob])
-        return SimpleNamespace(**{name: _checked(name, x(step) if callable(x) else x) for name, x in values.items()})
-
-    @property
-    def slots(self) -> tuple[str, ...]:
-        """The names of the state kept for each weight. It starts as zeros."""
-        raise NotImplementedError
-
-    def coefficients(self, h: SimpleNamespace, t: int) -> dict[str, float]:
-        """The numbers that `update` needs for the t-th update, counting from 1."""
-        raise NotImplementedError
-
-    def update(self, c: SimpleNamespace, w: Tensor, g: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
-        """The new weight, and the new state."""
-        raise NotImplementedError
-
-
-def _checked(name: str, value: Any) -> Any:
-    if callable(value) and name not in ("beta", *_FLAGS):
-        try:
-            _checked(name, value(0))
-        except TypeError as error:
-            raise Error(f"A function for {name} must take the number of updates so far: {error}") from error
-        return value
-    if value is None and name in ("max_grad_norm", "max_weight_norm"):
-        return value
-    if name in _FLAGS:
-        if value not in (True, False):
-            raise Error(f"{name} must be True or False, not {value!r}.")
-        return bool(value)
-    if name == "betas":
-        if not (isinstance(value, Sequence) and len(value) == 2 and all(_checked("beta", x) < 1 for x in value)):
-            raise Error(f"betas must be two numbers, each at least 0 and below 1, not {value!r}.")
-        return tuple(map(float, value))
-    positive, endless = name in ("loss_scale", "max_grad_norm"), name.startswith("max_")
-    if not isinstance(value, numbers.Real) or not (float(value) > 0 or (value == 0 and not positive)):
-        raise Error(f"{name} must be a number {'above' if positive else 'no less than'} 0, not {value!r}.")
-    if math.isinf(value) and not endless:
-        raise Error(f"{name} must be finite.")
-    return float(value)
+from stageline.compiler.hyperparameters import Optimizer, Setting
+from stageline.ir.errors import Error
+from stageline.ir.graph import Shape
 
 
 class SGD(Optimizer):
     """As torch.optim.SGD."""
-
-    slots = ("velocity",)
 
     def __init__(
         self,
@@ -131,6 +30,9 @@ class SGD(Optimizer):
         super().__init__(common, lr=lr, maximize=maximize, **own)
         if nesterov and (not momentum or dampening):
             raise Error("Nesterov's method needs momentum, and no dampening.")
+
+    def slots(self, shape: Shape) -> dict[str, Shape]:
+        return {"velocity": shape}
 
     def coefficients(self, h: SimpleNamespace, t: int) -> dict[str, float]:
         # Without momentum the velocity stays zero, so that momentum can be switched on later.
@@ -153,9 +55,8 @@ class SGD(Optimizer):
 class _Moments(Optimizer):
     """What Adam and LAMB share: running means of the gradient and of its square."""
 
-    @property
-    def slots(self) -> tuple[str, ...]:
-        return ("mean", "square", "largest_square") if getattr(self, "amsgrad", False) else ("mean", "square")
+    def slots(self, shape: Shape) -> dict[str, Shape]:
+        return dict.fromkeys(["mean", "square", "largest_square"][: 2 + getattr(self, "amsgrad", False)], shape)
 
     def coefficients(self, h: SimpleNamespace, t: int) -> dict[str, float]:
         (beta1, beta2), corrected = h.betas, getattr(h, "bias_correction", True)
@@ -227,6 +128,8 @@ class Lamb(_Moments):
     The ratio is 1 where either norm is 0, and for weights in a group with `trust_ratio=False`.
     """
 
+    by_rows = False
+
     def __init__(
         self,
         lr: Setting = 1e-3,
@@ -252,3 +155,134 @@ class Lamb(_Moments):
         step = step + c.decay * w
         size, length = op.Min(op.Sqrt((w * w).sum()), c.max_weight_norm), op.Sqrt((step * step).sum())
         return w - c.lr * op.Where((size > 0) & (length > 0), size / length, 1) * step, *moments
+
+
+class RMSprop(Optimizer):
+    """As torch.optim.RMSprop."""
+
+    centered: bool
+
+    def __init__(
+        self,
+        lr: Setting = 1e-2,
+        alpha: Setting = 0.99,
+        eps: Setting = 1e-8,
+        weight_decay: Setting = 0.0,
+        momentum: Setting = 0.0,
+        centered: bool = False,
+        *,
+        maximize: bool = False,
+        **common: Any,
+    ) -> None:
+        own = {"weight_decay": weight_decay, "momentum": momentum, "centered": centered, "maximize": maximize}
+        super().__init__(common, lr=lr, alpha=alpha, eps=eps, **own)
+
+    def slots(self, shape: Shape) -> dict[str, Shape]:
+        return dict.fromkeys(["velocity", "square", "mean"][: 2 + self.centered], shape)
+
+    def coefficients(self, h: SimpleNamespace, t: int) -> dict[str, float]:
+        plain = {name: getattr(h, name) for name in ("lr", "alpha", "eps", "weight_decay", "momentum")}
+        return plain | {"intake": 1 - h.alpha, "sign": -1.0 if h.maximize else 1.0}
+
+    def update(self, c: SimpleNamespace, w: Tensor, g: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+        g = c.sign * g + c.weight_decay * w
+        square, means = c.alpha * state[1] + c.intake * g * g, [c.alpha * old + c.intake * g for old in state[2:]]
+        spread = g.op.Max(square - means[0] * means[0], 0) if means else square
+        velocity = c.momentum * state[0] + g / (g.op.Sqrt(spread) + c.eps)
+        return w - c.lr * velocity, velocity, square, *means
+
+
+class Adagrad(Optimizer):
+    """As torch.optim.Adagrad."""
+
+    def __init__(
+        self,
+        lr: Setting = 1e-2,
+        lr_decay: Setting = 0.0,
+        weight_decay: Setting = 0.0,
+        initial_accumulator_value: float = 0.0,
+        eps: Setting = 1e-10,
+        *,
+        maximize: bool = False,
+        **common: Any,
+    ) -> None:
+        own = {"initial_accumulator_value": initial_accumulator_value, "eps": eps, "maximize": maximize}
+        super().__init__(common, lr=lr, lr_decay=lr_decay, weight_decay=weight_decay, **own)
+
+    def slots(self, shape: Shape) -> dict[str, Shape]:
+        return {"square": shape}
+
+    def coefficients(self, h: SimpleNamespace, t: int) -> dict[str, float]:
+        lr, sign = h.lr / (1 + (t - 1) * h.lr_decay), -1.0 if h.maximize else 1.0
+        return {"lr": lr, "sign": sign, "decay": h.weight_decay, "start": h.initial_accumulator_value, "eps": h.eps}
+
+    def update(self, c: SimpleNamespace, w: Tensor, g: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+        g = c.sign * g + c.decay * w
+        square = state[0] + g * g
+        return w - c.lr * g / (g.op.Sqrt(c.start + square) + c.eps), square
+
+
+class Adafactor(Optimizer):
+    """As optax.adafactor. Of a large matrix's squared gradients it keeps only the means of the rows and the columns.
+
+    `weight_decay` is not multiplied by the rate. A velocity is kept only while there is `momentum`.
+    """
+
+    by_rows = False
+    factored: bool
+    min_dim_size_to_factor: int
+
+    def __init__(
+        self,
+        lr: Setting = 1e-2,
+        min_dim_size_to_factor: int = 128,
+        decay_rate: Setting = 0.8,
+        decay_offset: int = 0,
+        multiply_by_parameter_scale: bool = True,
+        clipping_threshold: Setting | None = 1.0,
+        momentum: Setting | None = None,
+        weight_decay: Setting | None = None,
+        eps: Setting = 1e-30,
+        factored: bool = True,
+        **common: Any,
+    ) -> None:
+        shape = {"factored": factored, "min_dim_size_to_factor": min_dim_size_to_factor}
+        decays = {"decay_rate": decay_rate, "decay_offset": decay_offset, "weight_decay": weight_decay or 0.0}
+        scale = {"multiply_by_parameter_scale": multiply_by_parameter_scale, "clipping_threshold": clipping_threshold}
+        super().__init__(common, lr=lr, momentum=momentum or 0.0, eps=eps, **shape, **decays, **scale)
+
+    @property
+    def _has_velocity(self) -> bool:
+        return any(group.get("momentum") for group in (self.__dict__, *self.groups.values()))
+
+    @property
+    def structure(self) -> Any:
+        return super().structure, self._has_velocity
+
+    def _axes(self, shape: Shape) -> list[int]:
+        """The two largest axes, if both are large."""
+        axes = np.argsort(shape, kind="stable")[-2:].tolist()
+        return axes if self.factored and len(axes) == 2 and shape[axes[0]] >= self.min_dim_size_to_factor else []
+
+    def slots(self, shape: Shape) -> dict[str, Shape]:
+        pairs = zip(("columns", "rows"), self._axes(shape), strict=False)
+        means = {name: (*shape[:axis], 1, *shape[axis + 1 :]) for name, axis in pairs}
+        return (means or {"square": shape}) | ({"velocity": shape} if self._has_velocity else {})
+
+    def coefficients(self, h: SimpleNamespace, t: int) -> dict[str, float]:
+        intake = max(t - h.decay_offset, 1) ** -h.decay_rate
+        plain = {name: getattr(h, name) for name in ("lr", "eps", "weight_decay", "momentum")}
+        limits = {"threshold": h.clipping_threshold or math.inf, "relative": float(h.multiply_by_parameter_scale)}
+        return plain | limits | {"kept": 1 - intake, "intake": intake}
+
+    def update(self, c: SimpleNamespace, w: Tensor, g: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+        op, axes, square = w.op, self._axes(w.shape), g * g + c.eps
+        seen = [square.mean(axis, keepdims=True) for axis in axes] or [square]
+        means = [c.kept * old + c.intake * new for old, new in zip(state, seen, strict=False)]
+        step = g * (1 / op.Sqrt(means[0]))
+        if axes:
+            step = step * op.Sqrt(means[1].mean(axes[0], keepdims=True) / means[1])
+        scale = op.Where(c.relative > 0, op.Max(op.Sqrt((w * w).mean()), 1e-3), 1)
+        step = step * (c.lr * scale / op.Max(op.Sqrt((step * step).mean()) / c.threshold, 1))
+        velocity = [c.momentum * old + (1 - c.momentum) * step for old in state[len(means) :]]
+        return w - (velocity[0] if velocity else step) - c.weight_decay * w, *means, *velocity

@@ -5,16 +5,17 @@ from dataclasses import replace
 
 from stageline.compiler.autodiff import differentiate
 from stageline.compiler.fusion import fuse
-from stageline.compiler.importer import import_model
 from stageline.compiler.instructions import check_deadlock, format_instruction, schedule
 from stageline.compiler.memory import allocate
 from stageline.compiler.partition import lower, partition
 from stageline.compiler.placement import place
 from stageline.compiler.plan import Plan, Program, Request
 from stageline.compiler.prelude import add_prelude
+from stageline.compiler.reading.importer import import_model
 from stageline.compiler.recognition import recognise
 from stageline.compiler.recompute import recompute
 from stageline.compiler.simplify import simplify
+from stageline.compiler.totals import split_totals
 from stageline.compiler.updates import add_updates
 from stageline.ir.graph import Graph, Role, Value
 from stageline.ir.printing import format_bytes, format_graph, format_node
@@ -25,6 +26,7 @@ GRAPH_PASSES: list[Pass] = [
     import_model,
     simplify,
     recognise,
+    split_totals,
     place,
     add_prelude,
     differentiate,

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,12 +16,14 @@ from stageline.ir.errors import Error
 from stageline.ir.graph import Graph, Node, Phase, Shape, Value
 
 if TYPE_CHECKING:
-    from stageline.compiler.optimizers import Optimizer
-    from stageline.compiler.source import Source
+    from stageline.compiler.hyperparameters import Optimizer
+    from stageline.compiler.reading.source import Source
 
 KEY = "stageline/key"  # the feed that random masks are drawn from
 NORM = "stageline/gradient_norm"  # the output of each update
 GRADIENT = "Gradient___"
+
+Formula = tuple[Any, ...]  # an operator and its operands
 
 
 def grad(tensor: str | Tensor) -> str:
@@ -65,7 +67,9 @@ class Request:
     trainable: Sequence[str] = ()
     reduction: str | None = None
     recompute: bool = False
+    totals: bool = False  # whether to give only the scalar outputs, in a form that adds up over batches
     values: Mapping[str, np.ndarray] = field(default_factory=dict)  # of the feeds that decide a shape
+    varying: Collection[str] = ()  # the feeds that would, but differ between micro-batches
     cuts: Mapping[str, int] | None = None  # an earlier plan's, to keep its placement
 
 
@@ -201,6 +205,15 @@ class Bounds:
     feeds: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Statistic:
+    """A weight that keeps `momentum` of itself in each micro-batch, and takes the rest from the tensor `moment`."""
+
+    weight: str
+    moment: str
+    momentum: float
+
+
 @dataclass(eq=False)
 class Plan:
     """Each pass fills in or rewrites a part."""
@@ -209,6 +222,10 @@ class Plan:
     cuts: dict[str, int] = field(default_factory=dict)  # the stage of each of the user's nodes, if we chose it
     reduction: str | None = None
     trained: list[str] = field(default_factory=list)
+    statistics: list[Statistic] = field(default_factory=list)
+    sparse: dict[str, int] = field(default_factory=dict)  # the rows of each such table that a micro-batch looks up
+    formulas: dict[str, Formula] = field(default_factory=dict)  # of each scalar, if totals were asked for
+    terms: list[str | float] = field(default_factory=list)  # that they number: outputs' names, or fixed counts
     groups: list[tuple[str, ...]] = field(default_factory=list)  # each set of the optimizer's globs that a weight has
     prelude: Plan | None = None  # runs on the host before the devices start, from the feeds alone
     counts: list[Count] = field(default_factory=list)

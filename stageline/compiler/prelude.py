@@ -1,18 +1,19 @@
 """The prelude: what the host needs to know about the feeds before any device starts."""
 
 from stageline.builder.definitions import heeded
-from stageline.compiler.importer import LOSS
 from stageline.compiler.means import beyond_feeds, find_means
 from stageline.compiler.plan import Bounds, Plan, Request
+from stageline.compiler.reading.importer import LOSS
 from stageline.compiler.rewriting import Rewriter, clone, drop_dead_nodes
 from stageline.compiler.simplify import SIMPLIFY
+from stageline.compiler.sparse import lookups, rows_name
 from stageline.ir.errors import Error
 from stageline.ir.graph import Graph, Place, Role, Value, ancestors, describe
 from stageline.ir.operators import CROSS_ENTROPY, TAKE
 
 
 def add_prelude(plan: Plan, request: Request) -> None:
-    """The prelude gives the counts of the loss's means, and the extremes of each index that follows from the feeds."""
+    """The prelude gives the counts of the loss's means, the rows of sparse tables, and the extremes of indices."""
     graph = plan.graph
     counted = _choose_reduction(plan, request) if request.optimizer else {}
     unknown = beyond_feeds(graph)
@@ -33,6 +34,11 @@ def add_prelude(plan: Plan, request: Request) -> None:
             with b.at(Place(0), node.name):
                 used = heeded(b.tensor(clones.get(indices, indices)), node.attrs.get("ignore"))
                 prelude.outputs.update({f"{name}/min": used.min().value, f"{name}/max": used.max().value})
+    tables = request.source.chosen(request.optimizer.sparse, "the optimizer's sparse") if request.optimizer else []
+    for table_name, found in lookups(graph, [name for name in tables if name in request.trainable]).items():
+        with b.at(Place(0), table_name):
+            rows = b.op.Concat(*(b.tensor(clones.get(x, x)).reshape(x.size) for x in found), axis=0).value
+        prelude.outputs[rows_name(table_name)], plan.sparse[table_name] = rows, rows.size
     drop_dead_nodes(prelude)
     plan.prelude = Plan(prelude) if prelude.outputs else None
 

@@ -1,40 +1,135 @@
-"""Finding attention where an exporter has spelt it out. Norms and GELU need no finding: their parts fuse anyway."""
+"""Finding attention, norms and GELU where an exporter has spelt them out. What is not found stays as it is."""
 
-from stageline.builder.definitions import Rules
+import math
+from typing import Any
+
+import numpy as np
+from numpy.polynomial import Polynomial
+
+from stageline.builder.definitions import GELU_CUBIC, GELU_SLOPE, Rules
 from stageline.builder.tensor import Tensor
 from stageline.compiler.plan import Plan, Request
 from stageline.compiler.rewriting import rewrite
 from stageline.compiler.simplify import SIMPLIFY
-from stageline.ir.dtypes import FLOAT32
+from stageline.ir.dtypes import FLOAT32, is_float
 from stageline.ir.graph import Node, Value
 from stageline.ir.operators import ATTENTION, DROP
 
 rule = _PATTERNS = Rules()
 
 _ABSORBING = -1e30  # adding this to a score gives what putting it in the score's place does
+_GELUS = {"Erf": ("none", [0, math.sqrt(0.5)]), "Tanh": ("tanh", [0, GELU_SLOPE, 0, GELU_SLOPE * GELU_CUBIC])}
 
 
 def recognise(plan: Plan, request: Request) -> None:
-    """Attention over [batch, heads, length, size] tensors is one node, which never holds all its scores."""
+    """Attention, layer norm, RMS norm and GELU are one node each, whose gradient saves little."""
     rewrite(plan.graph, _PATTERNS, SIMPLIFY)
+
+
+class _Behind:
+    """Looks at the nodes that a result was made by, within its stage."""
+
+    def __init__(self, y: Tensor) -> None:
+        self.place = y.builder.current_place
+
+    def maker(self, value: Value, *ops: str) -> Node | None:
+        node = value.producer
+        return node if node and node.op in ops and not node.is_dynamic and node.place == self.place else None
+
+    def pairs(self, value: Value, op: str) -> list[list[Value]]:
+        """The operands of a commutative node, in both orders."""
+        node = self.maker(value, op)
+        return [node.operands, node.operands[::-1]] if node else []
+
+    def unscaled(self, value: Value) -> tuple[Value, float]:
+        node = self.maker(value, "Div")
+        for x, by in [node.operands] if node else self.pairs(value, "Mul"):
+            if by.number and x.shape == value.shape:
+                inner, scale = self.unscaled(x)
+                return inner, scale / by.number if node else scale * by.number
+        return value, 1.0
+
+    def polynomial(self, value: Value, x: Value, depth: int = 6) -> Any:
+        """`value` as a polynomial in x, or None."""
+        inner, scale = (value, 1.0) if value is x else self.unscaled(value)
+        if inner is x or inner.number is not None:
+            return Polynomial([0, scale] if inner is x else [scale * inner.number])
+        if not depth or not (node := self.maker(inner, "Add", "Mul")):
+            return None
+        a, b = (self.polynomial(operand, x, depth - 1) for operand in node.operands)
+        return None if a is None or b is None else scale * (a + b if node.op == "Add" else a * b)
+
+    def averaged(self, value: Value) -> Value | None:
+        """What `value` is the mean of, along the last axis."""
+        total, scale = self.unscaled(value)
+        x = node.operands[0] if (node := self.maker(total, "ReduceSum")) else None
+        return x if x and x.shape and total.shape == (*x.shape[:-1], 1) and _close([scale * x.shape[-1]], [1]) else None
+
+    def normalised(self, value: Value) -> tuple[Value, float] | None:
+        """The x and epsilon in x / sqrt(mean(x * x) + epsilon)."""
+        choices = [node.operands] if (node := self.maker(value, "Div")) else []
+        for x, by in self.pairs(value, "Mul"):
+            inverse = self.maker(by, "Reciprocal", "Div")
+            if inverse and (inverse.op == "Reciprocal" or inverse.operands[0].number == 1):
+                choices.append([x, inverse.operands[-1]])
+        for x, root in ((x, root) for x, by in choices if (root := self.maker(by, "Sqrt"))):
+            for mean, epsilon in self.pairs(root.operands[0], "Add"):
+                squares = self.averaged(mean)
+                if epsilon.number is not None and squares and [x, x] in self.pairs(squares, "Mul"):
+                    return (x, epsilon.number) if x.shape == value.shape else None
+        return None
+
+
+def _close(found: Any, expected: list[float]) -> bool:
+    return len(found) == len(expected) and np.allclose(found, expected, rtol=1e-6, atol=0)
+
+
+@rule("Mul")
+def product(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+    found = (form(y, *pair) for form in (_norm, _gelu) for pair in ((a, b), (b, a))) if is_float(y.dtype) else ()
+    return next((result for result in found if result is not None), None)
+
+
+def _norm(y: Tensor, unit: Tensor, gain: Tensor) -> Tensor | None:
+    behind, b = _Behind(y), y.builder
+    if gain.shape != y.shape[-1:] or unit.shape != y.shape or not (found := behind.normalised(unit.value)):
+        return None
+    x, epsilon = found
+    if (centring := behind.maker(x, "Sub")) and behind.averaged(centring.operands[1]) is centring.operands[0]:
+        return b.op.LayerNormalization(b.tensor(centring.operands[0]), gain, epsilon=epsilon, outputs=3)[0]
+    return b.op.RMSNormalization(b.tensor(x), gain, epsilon=epsilon)
+
+
+@rule("Add")
+def shifted_norm(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+    for x, shift in ((a, b), (b, a)):
+        norm = _Behind(y).maker(x.value, "LayerNormalization")
+        if norm and norm.output is x.value and len(norm.inputs) == 2 and shift.shape == norm.operands[1].shape:
+            return y.op.LayerNormalization(*map(y.builder.tensor, norm.operands), shift, outputs=3, **norm.attrs)[0]
+    return None
+
+
+def _gelu(y: Tensor, first: Tensor, second: Tensor) -> Tensor | None:
+    """x (1 + f(p(x))) / 2, wherever the half stands."""
+    behind, outer = _Behind(y), second.value.number
+    for a, b in behind.pairs(first.value, "Mul") if outer else [[first.value, second.value]]:
+        (x, scale), (gate, other) = behind.unscaled(a), behind.unscaled(b)
+        for term, _ in behind.pairs(gate, "Add"):
+            curve = behind.maker(behind.unscaled(term)[0], *_GELUS)
+            if curve and x.shape == y.shape:
+                approximate, inner = _GELUS[curve.op]
+                line, argument = behind.polynomial(gate, curve.output), behind.polynomial(curve.operands[0], x)
+                halved = line is not None and _close(line.coef * scale * other * (outer or 1), [0.5, 0.5])
+                if halved and argument is not None and _close(argument.coef, inner):
+                    return y.op.Gelu(y.builder.tensor(x), approximate=approximate)
+    return None
 
 
 @rule("MatMul")
 def attention(y: Tensor, weights: Tensor, v: Tensor) -> Tensor | None:
     """dropout(softmax(scale q k' + bias)) v, with any of the scale, the biases and the dropout left out."""
-    b = y.builder
-
-    def maker(value: Value, *ops: str) -> Node | None:
-        node = value.producer
-        return node if node and node.op in ops and node.place == b.current_place else None
-
-    def unscaled(value: Value) -> tuple[Value, float]:
-        if node := maker(value, "Mul", "Div"):
-            for x, by in (node.operands, node.operands[::-1])[: 2 if node.op == "Mul" else 1]:
-                if by.number and x.shape == value.shape:
-                    inner, scale = unscaled(x)
-                    return inner, scale * by.number if node.op == "Mul" else scale / by.number
-        return value, 1.0
+    b, behind = y.builder, _Behind(y)
+    maker, unscaled = behind.maker, behind.unscaled
 
     def product_under(value: Value) -> tuple[Node, float, list[Tensor]] | None:
         """The product of queries and keys, what it is scaled by, and what is then added to it."""

@@ -13,24 +13,19 @@ from stageline.builder.emitter import Emitter
 from stageline.builder.inference import frozen
 from stageline.builder.tensor import Tensor
 from stageline.ir import protos
-from stageline.ir.errors import Error
+from stageline.ir.dtypes import OBJECT
 from stageline.ir.graph import Graph, Node, Role, Value
 from stageline.ir.operators import EFFECTS, RANDOM
 
 _SMALL = 4096  # a fold may make this many elements out of fewer
 
 
-class UnknownShape(Error):
-    def __init__(self, node: Node, result: Value) -> None:
-        super().__init__(f"{node}: the shape of its result, {result.type}, does not follow from the feeds.")
-        self.node = node
-
-
 class Rewriter(Emitter):
     """An emitter that folds each new node if it can, and otherwise offers it to the rules.
 
     A rule takes the node's first output (for its type), its inputs and its attributes. It returns what replaces
-    the outputs, or None to decline. The nodes that it makes are offered to the rules in turn.
+    the outputs, or None to decline. The nodes that it makes are offered to the rules in turn. A result whose shape
+    is not known is boxed.
     """
 
     def __init__(self, graph: Graph, *tables: Rules) -> None:
@@ -43,8 +38,9 @@ class Rewriter(Emitter):
             return [Value(value.name, array.dtype, array.shape, Role.CONSTANT, const=array) for value, array in pairs]
         for value in node.outputs:
             if value.opaque or not all(isinstance(size, int) for size in value.shape):
-                raise UnknownShape(node, value)
-        rules = [table[node.op] for table in self._tables if node.op in table]
+                value.opaque = protos.type_proto(value).SerializeToString()
+                value.dtype, value.shape = OBJECT, ()
+        rules = [table[node.op] for table in self._tables if node.op in table and not node.is_dynamic]
         arguments = [value and self.tensor(value) for value in (*(node.outputs[:1] or [None]), *node.inputs)]
         for rule in rules:
             first_new = len(self.graph.nodes)
@@ -134,6 +130,8 @@ def _redirect(node: Node, replaced: dict[Value, Value]) -> None:
 def _fold(node: Node, opset: int) -> list[np.ndarray] | None:
     """The node's results, if they are known already and cheaper to keep than to compute."""
     operands = node.operands
+    if any(value.opaque for value in operands) or any(value.opaque and value.dtype == OBJECT for value in node.outputs):
+        return None
     if node.op == "Shape":
         return [np.array(operands[0].shape[node.attrs.get("start") : node.attrs.get("end")], np.int64)]
     if node.op == "Size":

@@ -1,8 +1,11 @@
-"""Shapes to compile for when there is no data to take them from."""
+"""Shapes and feeds to try a model with when there is no data to take them from."""
 
 from collections.abc import Mapping, Sequence
 
-from stageline.compiler.source import Source
+import numpy as np
+
+from stageline.compiler.reading.source import Source
+from stageline.ir.dtypes import is_float
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.ir.graph import Shape
 
@@ -27,7 +30,16 @@ def sample_shapes(source: Source, given: Mapping[str, Sequence[int]] | None) -> 
 
     for name, feed in source.feeds.items():
         if name not in shapes:
-            if feed.opaque:
+            if feed.opaque and not feed.dtype.hasobject:
                 raise Error(f"The model does not say how many axes {name!r} has. Give its shape.")
             shapes[name] = tuple(guess(axis, size) for axis, size in enumerate(feed.shape))
     return shapes
+
+
+def sample_feeds(source: Source, shapes: Mapping[str, Shape]) -> dict[str, np.ndarray]:
+    """Noise for floats, and otherwise ones, which are valid as tokens, masks and lengths alike."""
+    random, types = np.random.default_rng(0), {name: source.feeds[name].dtype for name in shapes}
+    return {
+        name: (random.standard_normal(shape) if is_float(types[name]) else np.ones(shape)).astype(types[name])
+        for name, shape in shapes.items()
+    }

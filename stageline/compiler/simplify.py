@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.definitions import Rules, heeded, mean_from
+from stageline.builder.definitions import Rules, heeded
 from stageline.builder.tensor import Tensor
 from stageline.compiler.plan import Plan, Request
 from stageline.compiler.rewriting import rewrite
@@ -27,7 +27,7 @@ def simplify(plan: Plan, request: Request) -> None:
 
 def made_by(x: Tensor, op: str) -> Node | None:
     producer = x.value.producer
-    return producer if producer and producer.op == op else None
+    return producer if producer and producer.op == op and not producer.is_dynamic else None
 
 
 def numbers(x: Tensor) -> list[int]:
@@ -130,6 +130,11 @@ def small_power(y: Tensor, x: Tensor, exponent: Tensor) -> Tensor | None:
     return functools.reduce(operator.mul, [x] * int(power)) if power in (1, 2, 3) and x.shape == y.shape else None
 
 
+@rule("Swish")
+def swish(y: Tensor, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return x * x.op.Sigmoid(x * alpha)
+
+
 @rule("Gemm")
 def gemm(
     y: Tensor,
@@ -202,29 +207,26 @@ def keep_statistics(y: Tensor, *inputs: Tensor, **attrs: Any) -> Any:
     return None if len(y.value.producer.outputs) == 3 else y.op.LayerNormalization(*inputs, outputs=3, **attrs)
 
 
-@rule("RMSNormalization")
-def rms_norm(y: Tensor, x: Tensor, gain: Tensor, *, axis: int = -1, epsilon: float = 1e-5, **_: Any) -> Tensor:
-    return (x * (1 / x.op.Sqrt(mean_from(x * x, axis) + epsilon))).astype(gain.dtype) * gain
-
-
 def per_channel(factor: Tensor, x: Tensor) -> Tensor:
     """A vector, shaped to broadcast along axis 1 of x."""
     return factor.astype(x.dtype).reshape(-1, *[1] * (x.ndim - 2))
 
 
-@rule("BatchNormalization")
-def batch_statistics(
-    y: Tensor, x: Tensor, *factors: Tensor, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0
-) -> list[Tensor] | None:
-    """ONNX Runtime gets training mode wrong unless the running statistics are outputs of the graph."""
-    if not training_mode:
-        return None
-    gain, shift, *running = factors
+def batch_moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the variance of each channel."""
     axes = [axis for axis in range(x.ndim) if axis != 1]
     mean = x.mean(axes, keepdims=True)
-    variance = ((x - mean) ** 2).mean(axes, keepdims=True)
+    return mean, ((x - mean) ** 2).mean(axes, keepdims=True)
+
+
+@rule("BatchNormalization")
+def batch_norm(
+    y: Tensor, x: Tensor, *factors: Tensor, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0
+) -> list[Tensor]:
+    gain, shift, *running = factors
+    moments = mean, variance = batch_moments(x) if training_mode else [per_channel(each, x) for each in running]
     result = (x - mean) * (per_channel(gain, x) / x.op.Sqrt(variance + epsilon)) + per_channel(shift, x)
-    pairs = zip(running, (mean, variance), strict=True)
+    pairs = zip(running, moments, strict=True)
     return [result, *(old * momentum + new.reshape(old.shape).astype(old.dtype) * (1 - momentum) for old, new in pairs)]
 
 

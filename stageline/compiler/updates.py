@@ -4,16 +4,21 @@ import functools
 import math
 import operator
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
 
 from stageline.builder.tensor import Tensor
 from stageline.compiler.autodiff import SEED, UNSCALE, accumulator_name, setting
-from stageline.compiler.optimizers import Optimizer
+from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.plan import NORM, Plan, Request
 from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
 from stageline.compiler.simplify import SIMPLIFY, full
+from stageline.compiler.sparse import Rows, Whole, row_settings, rows_name
 from stageline.ir.dtypes import FLOAT32, FLOAT64
-from stageline.ir.graph import Phase, Place, Role
+from stageline.ir.graph import Phase, Place, Role, Value
 from stageline.ir.operators import ASSIGN
 
 _MAX_NORM = "stageline/max_grad_norm"
@@ -31,20 +36,26 @@ def settings(
     plan: Plan,
     optimizer: Optimizer,
     micro_batches: int,
-    counts: Mapping[str, float],
+    known: Mapping[str, np.ndarray],
     step: int,
     applied: int,
-) -> dict[str, float]:
-    """What the host feeds to an update, after `step` updates of which `applied` were not skipped."""
+) -> dict[str, Any]:
+    """What the host feeds to an update, after `step` updates of which `applied` were not skipped.
+
+    `known` is what the prelude gave for the update's micro-batches.
+    """
     common = optimizer.settings(step)
-    values = {
+    values: dict[str, Any] = {
         SEED: common.loss_scale / (1 if plan.reduction == "sum" else micro_batches),
         UNSCALE: 1 / common.loss_scale,
         _MAX_NORM: common.max_grad_norm or math.inf,
     }
     for count in plan.counts:
-        divisor = max(counts[count.name], count.floor) + count.offset
-        values[count.name] = micro_batches / divisor if divisor and counts[count.name] else 0.0
+        total = float(known[count.name].sum(dtype=np.float64))
+        divisor = max(total, count.floor) + count.offset
+        values[count.name] = micro_batches / divisor if divisor and total else 0.0
+    for name in plan.sparse:
+        values |= row_settings(plan.graph.inputs[name], known[rows_name(name)])
     for globs in plan.groups:
         coefficients = optimizer.coefficients(optimizer.settings(step, globs), applied + 1)
         values.update({_coefficient_name(globs, name): number for name, number in coefficients.items()})
@@ -53,60 +64,98 @@ def settings(
 
 def add_updates(plan: Plan, request: Request) -> None:
     """Each weight is updated once, on the first device that uses it, unless a gradient anywhere is not finite."""
-    optimizer, graph = request.optimizer, plan.graph
-    if not optimizer or not plan.trained:
-        return
-    b = Rewriter(graph, SIMPLIFY)
-    devices = list(dict.fromkeys(graph.devices))
+    moments = [plan.graph.outputs.pop(statistic.moment) for statistic in plan.statistics]
+    if request.optimizer and plan.trained:
+        update = _Update(plan, request, request.optimizer)
+        update.clear()
+        squares = [update.squared_norm(device) for device in update.owned]
+        finite = [update.step(device, squares) for device in update.owned]
+        update.follow(moments, next(iter(update.owned)), finite[0])
+    drop_dead_nodes(plan.graph)
 
-    def at(device: int, phase: Phase) -> Place:
-        return Place(graph.devices.index(device), phase=phase)
 
-    parts: dict[str, list[Tensor]] = {name: [] for name in plan.trained}
-    owned: dict[int, list[str]] = {}
-    for name in plan.trained:
-        for device in devices:
-            if accumulator := graph.inputs.get(accumulator_name(name, device)):
-                if not parts[name]:
-                    owned.setdefault(device, []).append(name)
-                parts[name].append(b.tensor(accumulator))
-                with b.at(at(device, Phase.BEGIN), name):
-                    b.emit(ASSIGN, [parts[name][-1], full(parts[name][-1], 0)], {})
+class _Update:
+    def __init__(self, plan: Plan, request: Request, optimizer: Optimizer) -> None:
+        self.plan, self.request, self.optimizer = plan, request, optimizer
+        self.graph, self.b = plan.graph, Rewriter(plan.graph, SIMPLIFY)
+        self.accumulators: dict[str, dict[int, Tensor]] = {}  # by weight and device
+        self.owned: dict[int, list[str]] = {}
+        self.access: dict[str, Whole] = {}
+        for name in plan.trained:
+            found = {device: self.graph.inputs.get(accumulator_name(name, device)) for device in self.graph.devices}
+            self.accumulators[name] = {device: self.b.tensor(value) for device, value in found.items() if value}
+            self.owned.setdefault(next(iter(self.accumulators[name])), []).append(name)
+            looked_up = plan.sparse.get(name, 0) * request.micro_batches
+            self.access[name] = Rows(self.b, self.graph.inputs[name], looked_up) if looked_up else Whole()
+        self.groups = optimizer.groups_of(
+            plan.trained, lambda glob: request.source.chosen(glob, "the optimizer's groups")
+        )
+        plan.groups = list(dict.fromkeys(self.groups.values()))
 
-    squares = []
-    for device, names in owned.items():
-        with b.at(at(device, Phase.REDUCE), "norm"):
-            squares.append(_total((_total(parts[name]) ** 2).sum().astype(FLOAT64) for name in names))
+    def at(self, device: int, phase: Phase, name: str) -> AbstractContextManager[None]:
+        return self.b.at(Place(self.graph.devices.index(device), phase=phase), name)
 
-    groups = optimizer.groups_of(plan.trained)
-    plan.groups = list(dict.fromkeys(groups.values()))
-    coefficient_names = list(optimizer.coefficients(optimizer.settings(0), 1))
-    for device, names in owned.items():
-        with b.at(at(device, Phase.UPDATE), "clip"):
+    def gradient(self, name: str) -> Tensor:
+        return _total(map(self.access[name].read, self.accumulators[name].values()))
+
+    def clear(self) -> None:
+        for name, access in self.access.items():
+            for device, accumulator in self.accumulators[name].items():
+                with self.at(device, Phase.BEGIN, name):
+                    access.write(accumulator, full(access.read(accumulator), 0))
+
+    def squared_norm(self, device: int) -> Tensor:
+        with self.at(device, Phase.REDUCE, "norm"):
+            gradients = (self.access[name].once(self.gradient(name)) for name in self.owned[device])
+            return _total((gradient**2).sum().astype(FLOAT64) for gradient in gradients)
+
+    def step(self, device: int, squares: list[Tensor]) -> Tensor:
+        """Updates the device's weights. Returns whether all gradients were finite."""
+        b, optimizer, names = self.b, self.optimizer, self.owned[device]
+        with self.at(device, Phase.UPDATE, "clip"):
             norm = b.op.Sqrt(_total(squares)) * setting(b, UNSCALE)
             finite = norm < math.inf
             factor = b.op.Min(setting(b, _MAX_NORM) / (norm + 1e-6), 1) * setting(b, UNSCALE)
-            graph.outputs.setdefault(NORM, norm.value)
+            self.graph.outputs.setdefault(NORM, norm.value)
             # Scalars come first, so that each weight's step is one loop over its elements.
+            coefficients = optimizer.coefficients(optimizer.settings(0), 1)
             scalars = {
                 (globs, dtype): SimpleNamespace(
-                    **{name: setting(b, _coefficient_name(globs, name)).astype(dtype) for name in coefficient_names}
+                    **{name: setting(b, _coefficient_name(globs, name)).astype(dtype) for name in coefficients}
                 )
-                for globs in dict.fromkeys(groups[name] for name in names)
+                for globs in dict.fromkeys(self.groups[name] for name in names)
                 for dtype in (FLOAT32, FLOAT64)
             }
             factors = {dtype: factor.astype(dtype) for dtype in (FLOAT32, FLOAT64)}
         for name in names:
-            with b.at(at(device, Phase.UPDATE), name):
-                w = b.tensor(graph.inputs[name])
-                state = [b.declare(state_name(name, slot), w.dtype, w.shape, Role.STATE) for slot in optimizer.slots]
-                results = optimizer.update(
-                    scalars[groups[name], w.dtype], w, _total(parts[name]) * factors[w.dtype], *state
-                )
-                gated = [(old, b.op.Where(finite, new, old)) for old, new in zip([w, *state], results, strict=True)]
-                for pair in gated:
-                    b.emit(ASSIGN, pair, {})
-    drop_dead_nodes(graph)
+            with self.at(device, Phase.UPDATE, name):
+                w, access = b.tensor(self.graph.inputs[name]), self.access[name]
+                slots = optimizer.slots(w.shape).items()
+                targets = [w, *(b.declare(state_name(name, slot), w.dtype, shape, Role.STATE) for slot, shape in slots)]
+                old, gradient = list(map(access.read, targets)), self.gradient(name) * factors[w.dtype]
+                new = optimizer.update(scalars[self.groups[name], w.dtype], old[0], gradient, *old[1:])
+                gated = [b.op.Where(finite, *pair) for pair in zip(new, old, strict=True)]
+                for target, content in zip(targets, gated, strict=True):
+                    access.write(target, content)
+        return finite
+
+    def follow(self, moments: list[Value], device: int, finite: Tensor) -> None:
+        """Running statistics end where a step for each micro-batch would take them. They change with the weights."""
+        b, latest = self.b, dict[str, Tensor]()
+        for statistic, moment in zip(self.plan.statistics, moments, strict=True):
+            name, kept = statistic.weight, statistic.momentum
+            stage, running = moment.producer.stage if moment.producer else 0, b.tensor(self.graph.inputs[name])
+            taken = b.declare(f"{statistic.moment}/taken", running.dtype, running.shape, Role.STATE)
+            with self.at(self.graph.devices[stage], Phase.BEGIN, name):
+                b.emit(ASSIGN, [taken, full(taken, 0)], {})
+            with b.at(Place(stage, phase=Phase.BACKWARD), name):
+                b.emit(ASSIGN, [taken, taken * kept + b.tensor(moment).astype(taken.dtype) * (1 - kept)], {})
+            with self.at(device, Phase.UPDATE, name):
+                latest[name] = latest.get(name, running) * kept**self.request.micro_batches + taken
+        for name, new in latest.items():
+            with self.at(device, Phase.UPDATE, name):
+                running = b.tensor(self.graph.inputs[name])
+                b.emit(ASSIGN, [running, b.op.Where(finite, new, running)], {})
 
 
 def _total(terms: Iterable[Tensor]) -> Tensor:

@@ -8,8 +8,18 @@ from stageline.ir.graph import Place
 CONFIGURATION = "stageline"
 FIRST_IR_VERSION = 11  # of the multi-device fields
 FORMAT = ("stageline.format", "1")
-WEIGHT = ("stageline.role", "weight")
+ROLE = "stageline.role"
+WEIGHT, FROZEN, CONSTANT = "weight", "frozen", "constant"  # a frozen weight trains only if it is asked for by name
 POPART_STAGE, POPART_DEVICE = "__pipeline_stage", "__ipu_number"
+
+
+def read_role(tensor: onnx.TensorProto) -> str | None:
+    return next((entry.value for entry in tensor.metadata_props if entry.key == ROLE), None)
+
+
+def write_role(tensor: onnx.TensorProto, role: str) -> None:
+    entry = next((entry for entry in tensor.metadata_props if entry.key == ROLE), None)
+    (entry or tensor.metadata_props.add(key=ROLE)).value = role
 
 
 def write_place(node: onnx.NodeProto, place: Place) -> None:

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 import onnx
 from google.protobuf.message import DecodeError
 
+from stageline.ir.copies import Copy
 from stageline.ir.errors import Error
 
 KEY = "stageline.attachments"
@@ -26,7 +27,10 @@ class Adapter:
 @dataclass
 class Attachments:
     original: onnx.ModelProto  # its initializers have no content
-    copies: dict[str, str] = field(default_factory=dict)  # those of them that are another one transposed
+    copies: dict[str, Copy]
+    aliases: dict[str, list[str]]
+    notes: list[str]  # of what was repaired in it
+    warnings: list[str]  # of what could not be
     adapters: list[Adapter] = field(default_factory=list)
 
 
@@ -39,8 +43,10 @@ def read(model: onnx.ModelProto) -> Attachments | None:
         if record["version"] != VERSION:
             raise Error(f"The model's {KEY} is in format {record['version']}, and this release reads {VERSION}.")
         original = onnx.ModelProto.FromString(base64.b64decode(record["original"]))
-        return Attachments(original, dict(record["copies"]), [Adapter(**each) for each in record["adapters"]])
-    except (ValueError, TypeError, KeyError, DecodeError):
+        copies = {name: Copy(**each) for name, each in record["copies"].items()}
+        adapters = [Adapter(**each) for each in record["adapters"]]
+        return Attachments(original, copies, record["aliases"], record["notes"], record["warnings"], adapters)
+    except (ValueError, TypeError, KeyError, AttributeError, DecodeError):
         raise Error(f"The model's metadata entry {KEY} is damaged. Attach the loss to the original again.") from None
 
 
@@ -48,7 +54,10 @@ def write(model: onnx.ModelProto, attached: Attachments) -> None:
     record = {
         "version": VERSION,
         "original": base64.b64encode(attached.original.SerializeToString()).decode(),
-        "copies": attached.copies,
+        "copies": {name: asdict(copy) for name, copy in attached.copies.items()},
+        "aliases": attached.aliases,
+        "notes": attached.notes,
+        "warnings": attached.warnings,
         "adapters": [asdict(adapter) for adapter in attached.adapters],
     }
     forget(model)
@@ -58,10 +67,3 @@ def write(model: onnx.ModelProto, attached: Attachments) -> None:
 def forget(model: onnx.ModelProto) -> None:
     for entry in [entry for entry in model.metadata_props if entry.key == KEY]:
         model.metadata_props.remove(entry)
-
-
-def trained_by_default(model: onnx.ModelProto, weights: list[str]) -> list[str]:
-    """Every weight, unless there are adapters: then only what was attached."""
-    attached = read(model)
-    frozen = {x.name for x in attached.original.graph.initializer} if attached and attached.adapters else set()
-    return [name for name in weights if name not in frozen]

@@ -15,6 +15,7 @@ INT64 = np.dtype(np.int64)
 UINT32 = np.dtype(np.uint32)
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
+OBJECT = np.dtype(object)  # of strings, and of boxes
 HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 
 
@@ -38,8 +39,8 @@ def is_float(dtype: np.dtype) -> bool:
 
 
 def is_addressable(dtype: np.dtype) -> bool:
-    """Whether NumPy and ONNX lay out the type alike. Strings are objects, and ONNX packs types below 8 bits."""
-    return not dtype.hasobject and not re.match(r"(u?int|float)[246](_|$)", dtype.name)
+    """Whether NumPy and ONNX lay out the type alike. ONNX packs types below 8 bits."""
+    return not re.match(r"(u?int|float)[246](_|$)", dtype.name)
 
 
 def widened(dtype: np.dtype) -> np.dtype:

@@ -37,3 +37,8 @@ def as_names(argument: str, given: object) -> list[str]:
     if not all(isinstance(name, str) for name in names):
         raise Error(f"{argument} must be a name or a list of names, not {given!r}.")
     return list(map(str, names))
+
+
+def printable(text: str) -> str:
+    """Names come from users' files, and must not reach the terminal as control codes."""
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)

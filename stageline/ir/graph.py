@@ -15,6 +15,7 @@ from stageline.ir.dtypes import short_name
 
 # In the builder a size may be a name or None. After import every size is an int.
 Shape = tuple[Any, ...]
+Domains = tuple[tuple[str, int], ...]  # the version of each operator set but the standard one
 
 
 class Role(enum.Enum):
@@ -50,7 +51,9 @@ class Value:
     role: Role = Role.RESULT
     producer: Node | None = None
     const: np.ndarray | None = None
-    opaque: bytes | None = None  # the TypeProto of a sequence, an optional or a tensor of unknown rank
+    # The TypeProto of a sequence, an optional or a tensor of unknown rank. After import such a value is a box: one
+    # Python object, which only ONNX Runtime opens. So is a tensor with a size that the data decides.
+    opaque: bytes | None = None
 
     @property
     def size(self) -> int:
@@ -71,6 +74,8 @@ class Value:
 
     @property
     def type(self) -> str:
+        if self.opaque and self.dtype.hasobject:
+            return "dynamic"
         sizes = "*" if self.opaque else ",".join("?" if size is None else str(size) for size in self.shape)
         return f"{short_name(self.dtype)}[{sizes}]"
 
@@ -94,6 +99,12 @@ class Node:
     name: str  # of the user's node that this one is, or came from
     place: Place
     captured: tuple[str, ...] = ()  # what subgraphs call the last len(captured) inputs
+    domains: Domains = ()
+
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether the node reads or makes a box. No rule applies to such a node."""
+        return any(value and value.opaque for value in (*self.inputs, *self.outputs))
 
     @property
     def operands(self) -> list[Value]:
@@ -125,6 +136,7 @@ class Graph:
     outputs: dict[str, Value] = field(default_factory=dict)
     devices: list[int] = field(default_factory=list)  # of each stage, once placed
     names: dict[str, int] = field(default_factory=dict)  # every name in use, and how often it was asked for
+    domains: Domains = ()
 
     def fresh_name(self, wish: str) -> str:
         name = wish

@@ -15,6 +15,7 @@ from stageline.ir.graph import Shape, Value
 DOMAIN = "stageline"
 VERSION = 1
 MICROSOFT = "com.microsoft"  # ONNX Runtime's own domain
+ML = "ai.onnx.ml"
 
 Types = list[tuple[np.dtype, Shape]]
 SIGNATURES: dict[str, Callable[..., Types]] = {}
@@ -124,16 +125,29 @@ def TAP(x: Value, *, of: str) -> Types:
     return [(x.dtype, x.shape)]
 
 
+@operator("WithGradient")
+def WITH_GRADIENT(*inputs: Any, of: str, results: int, attributes: Any) -> Types:
+    """An identity of its first inputs, the results of the operator `of`. A user's rule gives the others' gradients."""
+    return [(x.dtype, x.shape) for x in inputs[:results]]
+
+
 def _effect(target: Value, x: Value) -> Types:
     assert (target.dtype, target.shape) == (x.dtype, x.shape), (target, x)
     return []
 
 
-# The only nodes with effects. Assign overwrites a variable, after every earlier node has read it. Accumulate adds
-# to one, or to a view of one, which nothing reads in the same phase.
+@operator("Store")
+def STORE(target: Value, indices: Value, rows: Value) -> Types:
+    """Assigns target[indices[0, i]] = rows[i]."""
+    assert (target.dtype, (indices.size, *target.shape[1:])) == (rows.dtype, rows.shape), (target, rows)
+    return []
+
+
+# With Store, the only nodes with effects. Assign overwrites a variable, after every earlier node has read it.
+# Accumulate adds to one, or to a view of one, which nothing reads in the same phase.
 ASSIGN = operator("Assign")(_effect)
 ACCUMULATE = operator("Accumulate")(_effect)
-EFFECTS = (ASSIGN, ACCUMULATE)
+EFFECTS = (ASSIGN, ACCUMULATE, STORE)
 
 # Standard operators that give another result each time they run.
 RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")

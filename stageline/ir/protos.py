@@ -10,14 +10,22 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
-from stageline.ir.dtypes import as_dtype, onnx_type
+from stageline.ir.dtypes import OBJECT, as_dtype, onnx_type
 from stageline.ir.errors import Error
-from stageline.ir.graph import Node, Value
-from stageline.ir.operators import ATTENTION, MICROSOFT
+from stageline.ir.graph import Domains, Node, Value
+from stageline.ir.operators import MICROSOFT
+
+_UNTYPED = onnx.TypeProto(denotation="unknown").SerializeToString()
 
 
 def full_name(node: onnx.NodeProto) -> str:
     return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+
+
+def copied(message: Any) -> Any:
+    copy = type(message)()
+    copy.CopyFrom(message)
+    return copy
 
 
 def type_proto(value: Value) -> onnx.TypeProto:
@@ -32,9 +40,9 @@ def value_info(name: str, value: Value) -> onnx.ValueInfoProto:
 
 def typed_value(name: str, proto: onnx.TypeProto) -> Value:
     tensor = proto.tensor_type
-    dtype = as_dtype(tensor.elem_type) if tensor.elem_type else np.dtype(object)
+    dtype = as_dtype(tensor.elem_type) if tensor.elem_type else OBJECT
     if not tensor.HasField("shape"):
-        return Value(name, dtype, (), opaque=proto.SerializeToString())
+        return Value(name, dtype, (), opaque=proto.SerializeToString() or _UNTYPED)
     return Value(name, dtype, tuple(_size(dim) for dim in tensor.shape.dim))
 
 
@@ -62,7 +70,8 @@ def node_proto(node: Node, opset: int, name_of: Callable[[Value], str]) -> onnx.
         kind = AttributeProto.AttributeType.Value(declared[name]) if name in declared else None
         if isinstance(value, np.ndarray):
             value = numpy_helper.from_array(value)
-        proto.attribute.append(helper.make_attribute(name, value, attr_type=kind))
+        if kind or not isinstance(value, tuple) or value:  # an empty list of no known kind is as good as none
+            proto.attribute.append(helper.make_attribute(name, value, attr_type=kind))
     return proto
 
 
@@ -93,10 +102,22 @@ def names_read(node: onnx.NodeProto) -> list[str]:
     return [name for name in node.input if name] + [name for body in subgraphs(node) for name in free_names(body)]
 
 
+def readers(nodes: Iterable[onnx.NodeProto]) -> dict[str, list[onnx.NodeProto]]:
+    found = defaultdict(list)
+    for node in nodes:
+        for name in dict.fromkeys(node.input):
+            found[name].append(node)
+    return found
+
+
+def names_bound(graph: onnx.GraphProto) -> set[str]:
+    made = (name for node in graph.node for name in node.output if name)
+    return {*made, *(value.name for value in graph.input), *(tensor.name for tensor in graph.initializer)}
+
+
 def free_names(graph: onnx.GraphProto) -> list[str]:
     """The names that a subgraph takes from the graphs around it."""
-    bound = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
-    bound.update(name for node in graph.node for name in node.output)
+    bound = names_bound(graph)
     read = [name for node in graph.node for name in names_read(node)] + [value.name for value in graph.output]
     return [name for name in dict.fromkeys(read) if name not in bound]
 
@@ -157,23 +178,10 @@ def fed_names(nodes: Iterable[onnx.NodeProto], fed: Iterable[str]) -> set[str]:
     return found
 
 
-def switch_off_dropout(graph: onnx.GraphProto, fed: Iterable[str]) -> None:
-    """A mode that depends on what is `fed` stays the user's to set."""
-    varying = fed_names(graph.node, fed)
-    for node in graph.node:
-        if full_name(node) == "Dropout" and len(node.input) == 3 and node.input[2] not in varying:
-            del node.input[1:]
-        for attribute in node.attribute:
-            if full_name(node) == ATTENTION and attribute.name == "ratio":
-                attribute.f = 0.0
-        for body in subgraphs(node):
-            switch_off_dropout(body, varying.union(value.name for value in body.input))
-
-
-def make_model(graph: onnx.GraphProto, opset: int) -> onnx.ModelProto:
+def make_model(graph: onnx.GraphProto, opset: int, domains: Domains = ()) -> onnx.ModelProto:
     """A model of the oldest IR version that its opset allows, so that the most readers accept it."""
     imports = [helper.make_opsetid("", opset)]
     version = max(4, helper.find_min_ir_version_for(imports))
-    if any(node.domain == MICROSOFT for node in all_nodes(graph.node)):
-        imports.append(helper.make_opsetid(MICROSOFT, 1))
+    used = {node.domain for node in all_nodes(graph.node)}
+    imports += [helper.make_opsetid(*entry) for entry in ({MICROSOFT: 1} | dict(domains)).items() if entry[0] in used]
     return helper.make_model(graph, opset_imports=imports, ir_version=version, producer_name="stageline")

@@ -11,9 +11,10 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from stageline.compiler.source import Source
-from stageline.ir import attachments, protos
+from stageline.compiler.reading.source import Source
+from stageline.ir import attachments, modes, protos
 from stageline.ir.attachments import Attachments
+from stageline.ir.copies import Copy
 from stageline.ir.dtypes import widened
 from stageline.ir.errors import Error, as_names, unknown
 from stageline.ir.files import PathLike, as_path, atomic
@@ -33,9 +34,9 @@ def export_model(
     model, path = onnx.ModelProto(), as_path(path)
     names = None if outputs is None else as_names("outputs", outputs)
     arrays, headers = all_arrays(source, weights), source.headers
-    attached = attachments.read(source.skeleton)
+    attached = source.attached
     # An output that only the attached part computes, such as a new head's, needs the graph as it was trained.
-    if attached and _tensor_names(attached.original.graph).issuperset(names or ()):
+    if attached and protos.names_bound(attached.original.graph).issuperset(names or ()):
         model.CopyFrom(attached.original)
         model.graph.ClearField("initializer")
         arrays, headers = _merged(attached, arrays), list(attached.original.graph.initializer)
@@ -45,14 +46,16 @@ def export_model(
     arrays = {header.name: arrays[header.name] for header in headers}
     if names is not None:
         _choose_outputs(model, names, arrays)
-    protos.switch_off_dropout(model.graph, source.feeds)
+    modes.switch_off_dropout(model.graph, source.feeds)
+    modes.use_running_statistics(model.graph.node, arrays, (output.name for output in model.graph.output))
+    _declare_stored(model, arrays)
     read = _prune(model.graph, arrays, all_inputs=names is None)
     save_model(model, [header for header in headers if header.name in read], arrays, path, external_data)
 
 
 def all_arrays(source: Source, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The content of every initializer, given that of the weights."""
-    return {**source.constants, **weights, **{name: weights[table].T for name, table in source.copies.items()}}
+    return {**source.constants, **weights, **_copied(source.copies, weights)}
 
 
 def _merged(attached: Attachments, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -62,12 +65,11 @@ def _merged(attached: Attachments, arrays: Mapping[str, np.ndarray]) -> dict[str
         dtype = merged[adapter.weight].dtype
         weight, left, right = (merged[x].astype(widened(dtype)) for x in (adapter.weight, adapter.left, adapter.right))
         merged[adapter.weight] = (weight + adapter.scale * left @ right).astype(dtype)
-    return merged | {name: merged[table].T for name, table in attached.copies.items()}
+    return merged | _copied(attached.copies, merged)
 
 
-def _tensor_names(graph: onnx.GraphProto) -> set[str]:
-    made = (name for node in graph.node for name in node.output if name)
-    return {*made, *(x.name for x in graph.input), *(x.name for x in graph.initializer)}
+def _copied(copies: Mapping[str, Copy], weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name: copy.content(weights[copy.weight]) for name, copy in copies.items()}
 
 
 def save_model(
@@ -123,7 +125,7 @@ def _add_initializer(
 
 def _choose_outputs(model: onnx.ModelProto, names: list[str], arrays: Mapping[str, np.ndarray]) -> None:
     graph = model.graph
-    present = _tensor_names(graph).union(arrays)
+    present = protos.names_bound(graph).union(arrays)
     for name in names:
         if name not in present:
             raise unknown("tensor", name, present)
@@ -133,6 +135,12 @@ def _choose_outputs(model: onnx.ModelProto, names: list[str], arrays: Mapping[st
     chosen = [onnx.ValueInfoProto(name=name, type=known.get(name)) for name in dict.fromkeys(names)]
     del graph.output[:]
     graph.output.extend(chosen)
+
+
+def _declare_stored(model: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> None:
+    """Before IR 4 every initializer had to be an input too, and a repair may have added one."""
+    if not {value.name for value in model.graph.input}.issuperset(arrays):
+        model.ir_version = max(model.ir_version, 4)
 
 
 def _prune(graph: onnx.GraphProto, arrays: Mapping[str, np.ndarray], all_inputs: bool) -> set[str]:

@@ -1,12 +1,12 @@
 """Checking and converting what a caller feeds, before anything runs."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from stageline.compiler.plan import Bounds
-from stageline.ir.dtypes import convert, is_float
+from stageline.ir.dtypes import OBJECT, convert, is_float
 from stageline.ir.errors import Error, listed, unknown
 from stageline.ir.graph import Shape, Value
 from stageline.ir.operators import agree
@@ -41,7 +41,8 @@ def read_feeds(
 ) -> tuple[dict[str, np.ndarray], bool]:
     """The needed feeds, each shaped [count, *micro-batch], and whether the caller left that first axis off."""
     check_names(feeds, declared, needed)
-    arrays = {name: checked_array("feed", feeds[name], name, declared[name].dtype) for name in needed}
+    boxed = [name for name in needed if declared[name].opaque and declared[name].dtype == OBJECT]
+    arrays = {x: checked_array("feed", feeds[x], x, declared[x].dtype) for x in needed if x not in boxed}
     bare = count == 1 and all(
         declared[name].opaque or x.ndim <= len(declared[name].shape) for name, x in arrays.items()
     )
@@ -51,7 +52,15 @@ def read_feeds(
             reason = "" if bare else f" The first axis counts the run's micro-batches: {count}."
             reason += " It may be left off, but then off every feed." if count == 1 and not bare else ""
             raise Error(f"The feed {name!r} has shape {list(array.shape)}, and should have {list(wanted)}.{reason}")
-    return {name: array[None] if bare else array for name, array in arrays.items()}, bare
+    arrays = {name: array[None] if bare else array for name, array in arrays.items()}
+    return arrays | {name: _boxes(name, [feeds[name]] if bare else feeds[name], count) for name in boxed}, bare
+
+
+def _boxes(name: str, contents: Any, count: int) -> np.ndarray:
+    """Sequences, maps and optionals go to ONNX Runtime as they are."""
+    if not isinstance(contents, Sequence | np.ndarray) or len(contents) != count:
+        raise Error(f"The feed {name!r} must be a list with an item for each of the run's micro-batches: {count}.")
+    return np.fromiter(contents, object, count)
 
 
 def check_shapes(shapes: Mapping[str, Shape], declared: Mapping[str, Value]) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from stageline.compiler.plan import GRADIENT
-from stageline.compiler.source import Source
-from stageline.ir.dtypes import INT64
+from stageline.compiler.reading.source import Source
+from stageline.ir.dtypes import HALVES, INT64, widened
 from stageline.ir.errors import Error, as_names, unknown
 from stageline.ir.graph import Value
 
@@ -40,12 +40,23 @@ def tensor_of(output: str, source: Source) -> str:
     return output if output in source.names else output.removeprefix(GRADIENT)
 
 
+def presented(source: Source, name: str, array: np.ndarray) -> np.ndarray:
+    """An output in its declared type, and likewise each array in one of boxes."""
+    declared = source.declared_types.get(tensor_of(name, source), array.dtype)
+    if array.dtype.hasobject and declared in HALVES:
+        for index in np.ndindex(array.shape):
+            array[index] = array[index].astype(declared)
+    return array.astype(declared, copy=False) if widened(declared) == array.dtype else array
+
+
 class Outputs:
     def __init__(self, modes: Mapping[str, Mode], values: Mapping[str, Value], count: int) -> None:
         self._modes, self._count = modes, count
         self.arrays: dict[str, np.ndarray] = {}
         for name, mode in modes.items():
             value = values[name]
+            if mode == "sum" and value.dtype.hasobject:
+                raise Error(f"{name!r} cannot be summed: it holds strings, or the data decides its shape.")
             leading = () if isinstance(mode, str) else (count // mode,)
             dtype = INT64 if mode == "sum" and value.dtype.kind in "biu" and value.dtype.itemsize < 8 else value.dtype
             self.arrays[name] = np.zeros(leading + value.shape, dtype)
@@ -59,4 +70,4 @@ class Outputs:
             if micro == self._count - 1:
                 self.arrays[name][...] = array
         elif (micro + 1) % mode == 0:
-            self.arrays[name][micro // mode] = array
+            self.arrays[name][micro // mode, ...] = array

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from stageline.compiler.cost import cost
 from stageline.compiler.plan import Kind, Plan
+from stageline.compiler.reading.source import Source
 from stageline.ir.graph import Phase, Role
 from stageline.ir.printing import format_bytes
 
@@ -39,7 +40,9 @@ class Report:
     stages: tuple[StageReport, ...]
     devices: tuple[DeviceReport, ...]
     fallbacks: dict[str, int]  # operators that ONNX Runtime runs, and how many of each
-    ties: dict[str, str]  # initializers that were found to be an embedding transposed, and its name
+    aliases: dict[str, str]  # a readable name for each weight that has none
+    repairs: tuple[str, ...]  # what was undone of an exporter's work
+    warnings: tuple[str, ...]  # what could not be
     compiles: int  # of plans, in the session's life
 
     def __str__(self) -> str:
@@ -50,7 +53,13 @@ class Report:
             summary += f", {self.schedule} schedule, {self.reduction} reduction"
             summary += f", training {_count(len(self.trainable), 'weight')}"
         stages = [("stage", "device", "parameters", "work (estimate)", "weights")] + [
-            (str(number), str(stage.device), f"{stage.parameters:,}", f"{stage.work:.0%}", _span(stage.weights))
+            (
+                str(number),
+                str(stage.device),
+                f"{stage.parameters:,}",
+                f"{stage.work:.0%}",
+                _span([self.aliases.get(name, name) for name in stage.weights]),
+            )
             for number, stage in enumerate(self.stages)
         ]
         devices = [("device", "weights", "gradients, state", "stashes", "scratch", "total")] + [
@@ -63,11 +72,11 @@ class Report:
         parts = [summary, _table(stages), _table(devices)]
         if self.fallbacks and self.backend != "onnxruntime":
             parts.append("On ONNX Runtime: " + ", ".join(f"{count} {op}" for op, count in self.fallbacks.items()))
-        parts += [f"{name} is {table} transposed, so they are one weight." for name, table in self.ties.items()]
+        parts += [*self.repairs, *self.warnings]
         return "\n\n".join(parts)
 
 
-def make_report(plan: Plan, backend: str, schedule: str, ties: dict[str, str], compiles: int) -> Report:
+def make_report(plan: Plan, backend: str, schedule: str, source: Source, compiles: int) -> Report:
     passes = [program for program in plan.programs if program.phase.repeats]
     work = [
         sum(cost(node) for p in passes if p.stage == stage for node in p.nodes)
@@ -88,14 +97,16 @@ def make_report(plan: Plan, backend: str, schedule: str, ties: dict[str, str], c
         node.op for p in programs for kernel in p.kernels if kernel.kind is Kind.FOREIGN for node in kernel.nodes
     )
     layout = tuple(plan.trained), tuple(stages), tuple(devices)
-    return Report(backend, schedule, plan.reduction, *layout, dict(foreign), dict(ties), compiles)
+    aliases = {name: others[0] for name, others in source.aliases.items() if others[0] != name}
+    told = tuple(source.notes), tuple(source.warnings if plan.reduction else ())
+    return Report(backend, schedule, plan.reduction, *layout, dict(foreign), aliases, *told, compiles)
 
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def _span(names: tuple[str, ...]) -> str:
+def _span(names: Sequence[str]) -> str:
     """The first and last name, cut to their outer scopes."""
     scopes = list(dict.fromkeys("/".join(name.split("/")[:-1][:3]) or name for name in names))
     return ", ".join(scopes) if len(scopes) < 3 else f"{scopes[0]} ... {scopes[-1]}"

@@ -5,11 +5,13 @@ import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stageline.ir.errors import Error
 from stageline.ir.files import RUN_MARK, PathLike
-from stageline.runtime.session import Session
+
+if TYPE_CHECKING:
+    from stageline.runtime.session import Session
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -42,7 +44,7 @@ class RunFolder:
     def latest(self) -> Path | None:
         return next(reversed(checkpoints_in(self.path)), None)
 
-    def save(self, session: Session, extra: Mapping[str, Any], keep: int) -> Path:
+    def save(self, session: "Session", extra: Mapping[str, Any], keep: int) -> Path:
         """Old checkpoints go only after the new one is on disk."""
         path = self.path / "checkpoints" / f"step-{session.step:08}"
         if not path.exists():

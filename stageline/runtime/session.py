@@ -1,10 +1,12 @@
 """The session: a model, its weights, and the plans that run it."""
 
+import functools
 import os
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,27 +14,31 @@ import onnx
 
 from stageline.backends import BACKENDS, choose_backend
 from stageline.compiler import updates
-from stageline.compiler.importer import NeedsValues
-from stageline.compiler.optimizers import Optimizer, matching
+from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.passes import compile_plan
-from stageline.compiler.plan import KEY, NORM, Plan, Request
+from stageline.compiler.plan import Request
+from stageline.compiler.reading.importer import NeedsValues
+from stageline.compiler.reading.obstacles import check_not_quantised
+from stageline.compiler.reading.source import Source
 from stageline.compiler.schedules import SCHEDULES
-from stageline.compiler.source import Source
-from stageline.ir import attachments, protos
-from stageline.ir.dtypes import widened
-from stageline.ir.errors import Error, as_names, listed, unknown, whole_number
+from stageline.ir.dtypes import OBJECT, widened
+from stageline.ir.errors import Error, listed, unknown, whole_number
 from stageline.ir.files import PathLike
 from stageline.ir.graph import Shape
 from stageline.runtime import feeds as checks
+from stageline.runtime import scoring
+from stageline.runtime.batches import Data, fixed_size
+from stageline.runtime.callbacks import Callback
 from stageline.runtime.checkpoint import Progress, read_checkpoint, save_checkpoint
 from stageline.runtime.export import export_model
-from stageline.runtime.outputs import Mode, Outputs, read_modes, tensor_of
+from stageline.runtime.fitting import Fit
+from stageline.runtime.outputs import Mode, presented, read_modes, tensor_of
 from stageline.runtime.pipeline import Pipeline
-from stageline.runtime.plans import Plans
 from stageline.runtime.report import Report, make_report
+from stageline.runtime.runner import Runner, Shared
 from stageline.runtime.variables import Variables
-from stageline.runtime.worker import Streams
 
+_BATCH_SIZE = 32
 _REDUCTIONS = ("weighted", "mean", "sum")
 
 
@@ -48,6 +54,7 @@ class Session:
         reduction: str | None = None,
         outputs: str | Iterable[str] | Mapping[str, Mode] | None = None,
         trainable: str | Iterable[str] | None = None,
+        freeze: str | Iterable[str] = (),
         devices: int | None = None,
         accumulation: int = 1,
         batches_per_step: int = 1,
@@ -58,41 +65,46 @@ class Session:
     ) -> None:
         self._accumulation = whole_number("accumulation", accumulation)
         self._updates = whole_number("batches_per_step", batches_per_step)
-        self._progress = Progress(seed=whole_number("seed", seed, least=0))
+        progress = Progress(seed=whole_number("seed", seed, least=0))
         if schedule not in list(SCHEDULES):
             raise unknown("schedule", schedule, SCHEDULES)
         if reduction not in (None, *_REDUCTIONS):
             raise unknown("reduction", reduction, _REDUCTIONS)
         source = self._source = Source(model)
         _check_training(source, loss, optimizer)
-        self._optimizer = optimizer
-        self._modes = read_modes(outputs, source, self._count, training=optimizer is not None)
+        self._loss, self._modes = loss, read_modes(outputs, source, self._count, training=optimizer is not None)
         self._backend = choose_backend(backend)
         tensors = {name: tensor_of(name, source) for name in self._modes}
+        frozen = set(source.chosen(freeze or (), "freeze"))
+        trained = [name for name in source.chosen(trainable, "trainable") if name not in frozen]
         request = Request(
             source,
             shapes={},
             outputs=[name for name, tensor in tensors.items() if name == tensor],
             gradients=[tensor for name, tensor in tensors.items() if name != tensor],
             lowering=BACKENDS[self._backend].lowering,
-            micro_batches=self._accumulation if optimizer else self._count,
             devices=None if devices is None else whole_number("devices", devices),
             schedule=schedule,
             loss=loss if optimizer else None,
-            trainable=_trainable(source, trainable),
+            trainable=trained,
             reduction=reduction,
             recompute=bool(recompute),
         )
-        self._needed = _needed_feeds(source, [*tensors.values(), *filter(None, [request.loss])])
+        if request.loss:
+            selective = trainable or frozen or (source.attached and source.attached.adapters)
+            check_not_quantised(source, request.loss, trained if selective else None)
+            for warning in source.warnings:
+                warnings.warn(warning, stacklevel=2)
 
         self._variables = Variables()
         while source.initial:
             name, array = source.initial.popitem()
             self._variables.write(name, array.astype(widened(array.dtype), copy=False))
-        self._pipeline = Pipeline(BACKENDS[self._backend], self._variables)
-        self._plans, self._gradient_norm = Plans(request, self._pipeline.load), float("nan")
+        kind = BACKENDS[self._backend]
+        self._shared = Shared(kind, Pipeline(kind, self._variables), progress, optimizer)
+        self._main, self._others = Runner(self._shared, request, self._modes), dict[Any, Runner]()
         self._lock, self._process, self._closed = threading.RLock(), os.getpid(), False
-        if self._static_shapes().keys() == set(self._needed):
+        if self._static_shapes().keys() == self._main.feeds.keys():
             try:
                 with suppress(NeedsValues):
                     self.compile()
@@ -105,130 +117,170 @@ class Session:
         return self._updates * self._accumulation
 
     @property
+    def _micro_batches(self) -> int:
+        """Of one replay of the main plan."""
+        return self._accumulation if self._main.request.loss else self._count
+
+    @property
     def optimizer(self) -> Any:
         """Set its hyperparameters, or assign another of the same class. Its state is kept."""
-        return self._optimizer
+        return self._shared.optimizer
 
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer) -> None:
-        if self._optimizer is None or type(optimizer) is not type(self._optimizer):
-            kind = type(self._optimizer).__name__ if self._optimizer else "no optimizer"
+        if self._shared.optimizer is None or type(optimizer) is not type(self._shared.optimizer):
+            kind = type(self._shared.optimizer).__name__ if self._shared.optimizer else "no optimizer"
             raise Error(f"This session has the state for {kind}, so it cannot take {optimizer!r}. Open a new session.")
-        self._optimizer = optimizer
+        self._shared.optimizer = optimizer
 
     @property
     def step(self) -> int:
         """How many updates have been run."""
-        return self._progress.step
+        return self._shared.progress.step
 
     @property
     def skipped(self) -> int:
         """How many of them changed nothing, because a gradient was not finite."""
-        return self._progress.skipped
+        return self._shared.progress.skipped
 
     @property
     def gradient_norm(self) -> float:
         """The norm of all gradients in the latest update, before clipping."""
-        return self._gradient_norm
+        return self._shared.gradient_norm
 
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Runs `batches_per_step * accumulation` micro-batches, which the first axis of each array counts."""
         with self._in_use():
-            arrays, bare = checks.read_feeds(feeds, self._source.feeds, self._needed, self._count)
-            plan = self._plans.find({name: array.shape[1:] for name, array in arrays.items()}, self._optimizer, arrays)
-            arrays[KEY] = checks.random_keys(self._progress.seed, self.step, self._updates, self._accumulation)
-            outputs = Outputs(self._modes, plan.graph.outputs, self._count)
-            with BACKENDS[self._backend].running():
-                counts = self._screen(plan, arrays)
-                if self._optimizer:
-                    for update in range(self._updates):
-                        self._update(self._optimizer, plan, arrays, outputs, counts, update * self._accumulation)
-                else:
-                    self._pipeline.replay(plan, Streams(arrays, outputs.deliver))
-                    self._progress.step += self._updates
-        return {name: self._present(name, array, bare) for name, array in outputs.arrays.items()}
+            arrays, bare = checks.read_feeds(feeds, self._source.feeds, self._main.feeds, self._count)
+            checks.check_shapes({name: array.shape[1:] for name, array in arrays.items()}, self._source.feeds)
+            plan, outputs = self._main.run(arrays, self._updates, self._accumulation)
+            self._shared.progress.step += 0 if self._main.request.loss else self._updates
+        results = {}
+        for name, mode in self._modes.items():
+            array = outputs[name] if mode == "sum" else presented(self._source, name, outputs[name])  # it may overflow
+            array = array[0, ...] if bare and not isinstance(mode, str) else array
+            results[name] = array[()] if plan.graph.outputs[name].opaque else array
+        return results
 
-    def _screen(self, plan: Plan, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Runs the prelude on the whole run, so that a bad index is refused before any weight changes."""
-        if not plan.prelude:
-            return {}
-        values = plan.prelude.graph.outputs
-        found = Outputs(dict.fromkeys(values, 1), values, self._count)
-        for micro in range(self._count):
-            self._pipeline.run_prelude(plan, Streams(arrays, found.deliver, first=micro))
-        for bounds in plan.bounds:
-            checks.check_bounds(bounds, found.arrays[f"{bounds.name}/min"], found.arrays[f"{bounds.name}/max"])
-        return {count.name: found.arrays[count.name].astype(np.float64) for count in plan.counts}
-
-    def _update(
+    def fit(
         self,
-        optimizer: Optimizer,
-        plan: Plan,
-        arrays: Mapping[str, np.ndarray],
-        outputs: Outputs,
-        counts: Mapping[str, np.ndarray],
-        first: int,
-    ) -> None:
-        totals = {name: float(each[first : first + self._accumulation].sum()) for name, each in counts.items()}
-        applied = self.step - self.skipped
-        settings = updates.settings(plan, optimizer, self._accumulation, totals, self.step, applied)
-        norm = np.zeros(())
+        data: Any,
+        *,
+        epochs: int | None = None,
+        steps: int | None = None,
+        batch_size: int | None = None,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        validation: Any = None,
+        callbacks: Sequence[Callback | Callable[..., Any]] = (),
+        checkpoints: PathLike | None = None,
+        resume: bool = False,
+        progress: bool = True,
+    ) -> list[dict[str, Any]]:
+        """Trains on a whole data set, and returns each epoch's logs. docs/layers.md describes each argument."""
+        with self._in_use():
+            if not self._shared.optimizer:
+                raise Error("fit needs a session with a loss and an optimizer.")
+            if not isinstance(callbacks, Sequence) or not all(
+                callable(x) or isinstance(x, Callback) for x in callbacks
+            ):
+                raise Error(f"callbacks must be a list of functions or of sl.Callback, not {callbacks!r}.")
+            if resume and checkpoints is None:
+                raise Error("To resume, name the folder of the checkpoints.")
+            steps = None if steps is None else whole_number("steps", steps)
+            epochs = None if epochs is None and steps else whole_number("epochs", 1 if epochs is None else epochs)
+            runner, examples = self._runner(self._scalars(), training=True, totals=True), self._data(data)
+            size = self._batch_size(batch_size, runner, self._accumulation)
+            validate = None
+            if validation is not None:
+                validate = functools.partial(self.evaluate, validation, batch_size=-(-size // self._accumulation))
+                self._data(validation).length(runner.feeds, size)  # so that a mistake in it shows at once
+            given = [examples, *([] if validation is None else [self._data(validation)])]
+            if (epochs or 1) > 1 and not all(each.repeats for each in given):
+                raise Error(
+                    "An iterator can be read only once. For several epochs give a list, a DataLoader or arrays."
+                )
+            fit = Fit(self, runner, examples, size, self._accumulation, shuffle, drop_last, callbacks, validate)
+            return fit.run(epochs, steps, checkpoints, resume, progress)
 
-        def deliver(name: str, micro: int, array: np.ndarray) -> None:
-            if name == NORM:
-                norm[...] = array
-            else:
-                outputs.deliver(name, micro, array)
+    def evaluate(self, data: Any, *, batch_size: int | None = None) -> dict[str, float]:
+        """The loss and the scalar outputs in inference, as if the whole data set were one batch."""
+        with self._in_use():
+            runner = self._runner(self._scalars(), totals=True)
+            return scoring.evaluate(runner, self._data(data), self._batch_size(batch_size, runner))
 
-        def updated() -> None:
-            self._gradient_norm = float(norm)
-            self._progress.step += 1
-            self._progress.skipped += not np.isfinite(norm)
+    def predict(
+        self, data: Any, *, batch_size: int | None = None, outputs: str | Iterable[str] | None = None
+    ) -> dict[str, Any]:
+        """Tensors in inference, with a row for each example. By default, the outputs that are not declared scalars."""
+        with self._in_use():
+            names = list(read_modes(outputs, self._source, 1, False)) if outputs is not None else self._tensors()
+            runner = self._runner(names)
+            size = self._batch_size(batch_size, runner)
+            return scoring.predict(runner, self._data(data), size, chosen=outputs is not None)
 
-        self._pipeline.replay(plan, Streams(arrays, deliver, settings, first), updated)
-        if not np.isfinite(norm):
-            warnings.warn("A gradient was not finite, so an update was skipped. See `Session.skipped`.", stacklevel=3)
+    def _scalars(self) -> list[str]:
+        """The loss, and the outputs that may be scalars."""
+        shapes = self._source.declared_shapes
+        names = [*filter(None, [self._loss]), *(name for name in self._main.request.outputs if not shapes.get(name))]
+        if not names:
+            raise Error("The model has no scalar output to evaluate. Attach a loss and metrics with sl.with_loss.")
+        return list(dict.fromkeys(names))
 
-    def _present(self, name: str, array: np.ndarray, bare: bool) -> np.ndarray:
-        """An output in its declared type, and with the first axis only if the feeds had it."""
-        declared = self._source.declared_types.get(tensor_of(name, self._source), array.dtype)
-        if widened(declared) == array.dtype and self._modes[name] != "sum":  # a sum could overflow a half float
-            array = array.astype(declared, copy=False)
-        return array[0, ...] if bare and not isinstance(self._modes[name], str) else array
+    def _tensors(self) -> list[str]:
+        candidates = (self._main.request.outputs, self._source.outputs)
+        found = (
+            [x for x in each if x != self._loss and self._source.declared_shapes.get(x) != ()] for each in candidates
+        )
+        if not (names := next(filter(None, found), None)):
+            raise Error("The model's outputs are all scalars. Name the tensors to predict in `outputs`.")
+        return names
+
+    def _runner(self, outputs: list[str], training: bool = False, totals: bool = False) -> Runner:
+        key, loss = (tuple(outputs), training, totals), self._loss if training else None
+        if key not in self._others:
+            request = replace(self._main.request, outputs=outputs, gradients=[], loss=loss, totals=totals)
+            self._others[key] = Runner(self._shared, request)
+        return self._others[key]
+
+    def _data(self, given: Any) -> Data:
+        return Data(given, self._source.feeds)
+
+    def _batch_size(self, given: int | None, runner: Runner, micro_batches: int = 1) -> int:
+        usual = (fixed_size(runner.feeds) or -(-_BATCH_SIZE // micro_batches)) * micro_batches
+        return usual if given is None else whole_number("batch_size", given)
 
     def compile(self, shapes: Mapping[str, Sequence[int]] | None = None) -> None:
         """Gets ready for micro-batches of these shapes, so that the first such `run` need not."""
         with self._in_use():
-            self._plans.find(self._shapes(shapes), self._optimizer)
+            self._main.plan(self._shapes(shapes), self._micro_batches)
 
     def passes(self, shapes: Mapping[str, Sequence[int]] | None = None) -> dict[str, str]:
         """The model as text after each of the compiler's passes, by the name of the pass."""
         dumps: dict[str, str] = {}
         with self._in_use():
-            compile_plan(self._plans.ask(self._shapes(shapes), self._optimizer), dumps.__setitem__)
+            compile_plan(self._main.ask(self._shapes(shapes), self._micro_batches), dumps.__setitem__)
         return dumps
 
     def report(self) -> Report:
         """The stages, devices and memory of the plan that was last used. Print it."""
         with self._lock:
-            if not (plan := self._plans.latest):
+            if not (plan := self._shared.latest):
                 raise Error("There is no plan yet, since the feeds decide the shapes. Call compile(shapes) or run.")
-            return make_report(
-                plan, self._backend, self._plans.request.schedule, self._source.copies, self._plans.compiles
-            )
+            return make_report(plan, self._backend, self._main.request.schedule, self._source, self._shared.compiles)
 
     def _static_shapes(self) -> dict[str, Shape]:
-        feeds = [self._source.feeds[name] for name in self._needed]
-        return {x.name: x.shape for x in feeds if not x.opaque and all(isinstance(size, int) for size in x.shape)}
+        feeds = [x for x in self._main.feeds.values() if not x.opaque or x.dtype == OBJECT]
+        return {x.name: x.shape for x in feeds if all(isinstance(size, int) for size in x.shape)}
 
     def _shapes(self, given: Mapping[str, Sequence[int]] | None) -> dict[str, Shape]:
         if not isinstance(given, Mapping | None) or any(np.ndim(shape) != 1 for shape in (given or {}).values()):
             raise Error(f"shapes must be a dict of input name to a list of sizes, not {given!r}.")
-        shapes = self._static_shapes() | dict(given or {})
-        checks.check_names(shapes, self._source.feeds, self._needed)
-        return {
-            name: tuple(whole_number(f"Each size of {name!r}", n, 0) for n in shapes[name]) for name in self._needed
-        }
+        wanted = self._static_shapes() | dict(given or {})
+        checks.check_names(wanted, self._source.feeds, self._main.feeds)
+        shapes = {x: tuple(whole_number(f"Each size of {x!r}", n, 0) for n in wanted[x]) for x in self._main.feeds}
+        checks.check_shapes(shapes, self._source.feeds)
+        return shapes
 
     def weights(self) -> dict[str, np.ndarray]:
         """A copy of every parameter, trained or not."""
@@ -267,12 +319,12 @@ class Session:
     def save(self, folder: PathLike, extra: Mapping[str, Any] | None = None) -> None:
         """Writes the weights, the optimizer's state, the step and seed, and any JSON data in `extra`."""
         with self._lock:
-            names = [*self._source.weights, *(name for name in self._state_names() if name in self._variables)]
-            self._progress.optimizer = type(self._optimizer).__name__ if self._optimizer else None
+            names = [*self._source.weights, *(name for name in self._state() if name in self._variables)]
+            self._shared.progress.optimizer = type(self._shared.optimizer).__name__ if self._shared.optimizer else None
             if not isinstance(extra, Mapping | None):
                 raise Error(f"extra must be a dict, not {extra!r}.")
-            self._progress.extra = dict(extra or {})
-            save_checkpoint(folder, {name: self._variables.read(name) for name in names}, self._progress)
+            self._shared.progress.extra = dict(extra or {})
+            save_checkpoint(folder, {name: self._variables.read(name) for name in names}, self._shared.progress)
 
     def restore(self, folder: PathLike) -> dict[str, Any]:
         """Continues from a checkpoint, whatever layout wrote it. Returns its `extra`."""
@@ -280,32 +332,35 @@ class Session:
             tensors, progress = read_checkpoint(folder)
             if missing := [name for name in self._source.weights if name not in tensors]:
                 raise Error(f"The checkpoint {folder} is of another model: it lacks {listed(missing)}.")
-            if self._optimizer and progress.optimizer not in (None, type(self._optimizer).__name__):
+            if self._shared.optimizer and progress.optimizer not in (None, type(self._shared.optimizer).__name__):
                 advice = "To take only the weights, restore it in an inference session and copy them."
                 raise Error(f"The checkpoint {folder} holds the state of {progress.optimizer}. {advice}")
             arrays = self._checked_weights({name: tensors[name] for name in self._source.weights})
-            for name, weight in self._state_names().items():
+            for name, blank in self._state().items():
                 if name in tensors or name in self._variables:
-                    arrays[name] = tensors.get(name, np.zeros_like(arrays[weight])).astype(
-                        arrays[weight].dtype, copy=False
-                    )
-                    if arrays[name].shape != arrays[weight].shape:
+                    arrays[name] = tensors.get(name, blank).astype(blank.dtype, copy=False)
+                    if arrays[name].shape != blank.shape:
                         raise Error(f"In the checkpoint {folder}, {name!r} does not have the shape of its weight.")
             for name, array in arrays.items():
                 self._variables.write(name, array)
-            self._progress = progress if progress.optimizer else Progress(seed=self._progress.seed)
+            self._shared.progress = progress if progress.optimizer else Progress(seed=self._shared.progress.seed)
             return progress.extra
 
-    def _state_names(self) -> dict[str, str]:
-        slots = self._optimizer.slots if self._optimizer else ()
-        return {updates.state_name(weight, slot): weight for weight in self._source.weights for slot in slots}
+    def _state(self) -> dict[str, np.ndarray]:
+        """The optimizer's state as it starts, by name."""
+        optimizer = self._shared.optimizer
+        return {
+            updates.state_name(name, slot): np.broadcast_to(np.zeros((), widened(weight.dtype)), shape)
+            for name, weight in self._source.weights.items()
+            for slot, shape in (optimizer.slots(weight.shape) if optimizer else {}).items()
+        }
 
     def close(self) -> None:
         """Ends the devices' threads and frees their arenas. The weights can still be read, saved and exported."""
         if os.getpid() == self._process:
             with self._lock:
                 self._closed = True
-                self._pipeline.close()
+                self._shared.pipeline.close()
 
     def __enter__(self) -> Self:
         return self
@@ -330,20 +385,3 @@ def _check_training(source: Source, loss: str | None, optimizer: Any) -> None:
         raise Error(f"Training needs loss=, the name of a scalar tensor. The outputs are {listed(source.outputs)}.")
     if loss is not None and loss not in source.names:
         raise unknown("tensor", loss, source.names)
-
-
-def _trainable(source: Source, patterns: str | Iterable[str] | None) -> list[str]:
-    names = list(source.weights)
-    if patterns is None:
-        return attachments.trained_by_default(source.skeleton, names)
-    chosen: set[str] = set()
-    for pattern in as_names("trainable", patterns):
-        if not (found := matching(names, pattern)):
-            raise Error(f"In trainable, {pattern!r} matches none of the weights: {listed(names)}.")
-        chosen.update(found)
-    return [name for name in names if name in chosen]
-
-
-def _needed_feeds(source: Source, names: Sequence[str]) -> list[str]:
-    read = set(names).union(*(protos.names_read(node) for _, node in protos.nodes_needed(source.nodes, names)))
-    return [name for name in source.feeds if name in read]

@@ -11,12 +11,12 @@ import onnx
 from onnx import helper
 
 from stageline.backends import BACKENDS
-from stageline.compiler.importer import import_model
 from stageline.compiler.passes import GRAPH_PASSES
 from stageline.compiler.placement import place
 from stageline.compiler.plan import Plan, Request
+from stageline.compiler.reading.importer import import_model
+from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_shapes
-from stageline.compiler.source import Source
 from stageline.ir import attachments, protos
 from stageline.ir.dtypes import onnx_type
 from stageline.ir.errors import Error, whole_number

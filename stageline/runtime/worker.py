@@ -3,12 +3,13 @@
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from stageline.backends.base import Backend, aligned
 from stageline.compiler.plan import Fetch, Instruction, Load, Plan, Program, Recv, Run, Send
-from stageline.ir.graph import Role, Value
+from stageline.ir.graph import Role, Shape, Value
 from stageline.runtime.transport import Stopped, Transport
 from stageline.runtime.variables import Variables
 
@@ -19,7 +20,7 @@ class Streams:
 
     feeds: Mapping[str, np.ndarray]  # each with a first axis over micro-batches
     deliver: Callable[[str, int, np.ndarray], None]  # takes an output's name, its micro-batch, and a borrowed array
-    settings: Mapping[str, float] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
     first: int = 0  # the micro-batch that the replay calls number 0
 
 
@@ -35,6 +36,7 @@ class Worker:
     def __init__(self, number: int, backend: Backend, variables: Variables) -> None:
         self.number, self.backend, self.variables = number, backend, variables
         self._arena = np.empty(0, np.uint8)  # shared by every plan, as only one runs at a time
+        self._objects: dict[tuple[int, Shape], np.ndarray] = {}  # strings and boxes, by their place in the arena
         self._bindings: weakref.WeakKeyDictionary[Program, dict[int, _Binding]] = weakref.WeakKeyDictionary()
 
     def load(self, plan: Plan) -> None:
@@ -49,7 +51,7 @@ class Worker:
             bound = self._bind(instruction.program, instruction.micro)
             match instruction:
                 case Load(_, micro, value) if value.role is Role.FEED:
-                    bound.arrays[value][...] = streams.feeds[value.name][streams.first + micro]
+                    bound.arrays[value][...] = streams.feeds[value.name][streams.first + micro, ...]
                 case Load(_, _, value):
                     bound.arrays[value][...] = streams.settings[value.name]
                 case Recv(_, micro, value, source):
@@ -73,6 +75,8 @@ class Worker:
                 if value.is_variable:
                     return self.variables.on(self.number, value.name)
                 start = program.extents[value].start(slot)
+                if value.dtype.hasobject:
+                    return self._objects.setdefault((start, value.shape), np.empty(value.shape, object))
                 return self._arena[start : start + value.nbytes].view(value.dtype).reshape(value.shape)
 
             edges = {value: storage(value) for value in (*program.inputs, *program.outputs)}
@@ -81,5 +85,6 @@ class Worker:
 
     def close(self) -> None:
         self._bindings.clear()
+        self._objects.clear()
         self._arena = np.empty(0, np.uint8)
         self.backend.close()

@@ -4,7 +4,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from stageline.compiler.source import Source
+from stageline.compiler.reading import old_forms
+from stageline.compiler.reading.source import Source
 from stageline.ir import annotations, attachments, protos
 from stageline.ir.attachments import Attachments
 from stageline.ir.files import PathLike
@@ -19,9 +20,12 @@ class Draft:
 
     def __init__(self, model: onnx.ModelProto | PathLike) -> None:
         source = self.source = Source(model)
-        self.attached = attachments.read(source.skeleton) or _nothing_attached(source)
+        self.attached = source.attached or _nothing_attached(source)
         self.arrays: dict[str, np.ndarray] = {**source.constants, **source.initial}
-        self.headers = {header.name: header for header in source.headers}
+        self.headers = {header.name: protos.copied(header) for header in source.headers}
+        self.roles = {
+            name: annotations.FROZEN if name in source.frozen else annotations.WEIGHT for name in source.weights
+        }
         self.names = {*source.names, *(node.name for node in source.nodes)}
         self.names.update(name for node in protos.all_nodes(source.nodes) for name in node.output)
 
@@ -33,6 +37,8 @@ class Draft:
         oldest = helper.find_min_ir_version_for([helper.make_opsetid("", source.opset)])
         self.model.ir_version = max(self.model.ir_version, oldest)
         called = {node.domain for node in protos.all_nodes(source.nodes)}
+        if old_forms.DOMAIN in called - {entry.domain for entry in self.model.opset_import}:
+            self.model.opset_import.add(domain=old_forms.DOMAIN, version=1)
         self.model.ClearField("functions")
         self.model.functions.extend(function for function in source.skeleton.functions if function.domain in called)
 
@@ -41,21 +47,25 @@ class Draft:
         graph.input.extend(value for value in source.skeleton.graph.input if value.name in source.feeds)
         graph.ClearField("node")
         graph.node.extend(source.nodes)
+        notes = {node.output[0]: node.metadata_props for node in source.skeleton.graph.node}
         for node in graph.node:
+            node.metadata_props.extend([] if node.metadata_props else notes.get(node.output[0], []))
             node.ClearField("device_configurations")
             annotations.write_place(node, source.places.get(node.output[0], Place()))
 
     def add_weight(self, name: str, array: np.ndarray) -> None:
-        self.arrays[name], self.headers[name] = array, onnx.TensorProto(name=name)
-        self.headers[name].metadata_props.add(key=annotations.WEIGHT[0], value=annotations.WEIGHT[1])
+        self.arrays[name], self.roles[name] = array, annotations.WEIGHT
 
     def finish(self) -> onnx.ModelProto:
         read = {name for node in self.graph.node for name in protos.names_read(node)}
         for name, array in self.arrays.items():
-            if name in read or name in self.headers:  # export needs each of the user's, read or not
+            if (
+                name in read or name in self.headers or name in self.roles
+            ):  # export needs each of the user's, read or not
                 tensor = self.graph.initializer.add()
                 tensor.CopyFrom(numpy_helper.from_array(array, name))
                 tensor.MergeFrom(self.headers.get(name, onnx.TensorProto()))
+                annotations.write_role(tensor, self.roles.get(name, annotations.CONSTANT))
         self.model.ClearField("configuration")
         annotations.declare_devices(self.model)
         attachments.write(self.model, self.attached)
@@ -66,4 +76,4 @@ def _nothing_attached(source: Source) -> Attachments:
     original = onnx.ModelProto()
     original.CopyFrom(source.skeleton)
     original.graph.initializer.extend(source.headers)
-    return Attachments(original, dict(source.copies))
+    return Attachments(original, source.copies, source.aliases, source.notes, source.warnings)

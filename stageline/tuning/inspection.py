@@ -1,25 +1,29 @@
 """What an ONNX file takes, gives and holds, and whether it can be trained."""
 
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnx
 
 from stageline.builder.builder import Builder
 from stageline.builder.tensor import Tensor
 from stageline.compiler.optimizers import SGD
-from stageline.compiler.samples import sample_shapes
-from stageline.compiler.source import Source
+from stageline.compiler.reading.importer import NeedsValues
+from stageline.compiler.reading.source import Source
+from stageline.compiler.samples import sample_feeds, sample_shapes
 from stageline.ir import protos
 from stageline.ir.dtypes import is_float
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
 from stageline.ir.graph import Shape, Value
+from stageline.runtime.batches import fixed_size
 from stageline.runtime.feeds import check_shapes
 from stageline.runtime.session import Session
-from stageline.tuning.globs import aliases
 from stageline.tuning.losses import LOSS, with_loss
+from stageline.tuning.predicting import paired
 
 
 @dataclass(frozen=True)
@@ -30,39 +34,67 @@ class Inspection:
     operators: dict[str, int]
     weights: list[Value]
     aliases: dict[str, list[str]]
+    remarks: list[str]  # what was repaired, and what could not be
     shapes: dict[str, Shape]  # that training was tried with
     obstacle: str | None  # why it cannot be trained
 
 
-def inspect(path: PathLike, shapes: Mapping[str, Sequence[int]] | None = None) -> Inspection:
+def inspect(path: PathLike, shapes: Mapping[str, Sequence[int]], arrays: Mapping[str, np.ndarray]) -> Inspection:
+    """Training is tried with the `shapes`, and with those of a batch from the `arrays`."""
     source = Source(path)
-    graph, sample = source.skeleton.graph, sample_shapes(source, shapes)
+    taken = {name: array.shape for name, array in one_batch(source, arrays).items()}
+    graph, sample = source.skeleton.graph, sample_shapes(source, {**shapes, **taken})
     check_shapes(sample, source.feeds)
     return Inspection(
         opsets={entry.domain or "ai.onnx": entry.version for entry in source.skeleton.opset_import},
         inputs=list(source.feeds.values()),
         outputs=[protos.typed_value(value.name, value.type) for value in graph.output],
         operators=dict(Counter(map(protos.full_name, protos.all_nodes(graph.node))).most_common()),
-        weights=list(source.weights.values()),
-        aliases=aliases(source),
+        weights=[weight for name, weight in source.weights.items() if name not in source.statistics],
+        aliases=source.aliases,
+        remarks=[*source.notes, *source.warnings],
         shapes=sample,
         obstacle=_obstacle(path, source, sample),
     )
 
 
-def _obstacle(path: PathLike, source: Source, shapes: Mapping[str, Shape]) -> str | None:
-    """Compiles a training step, for the model's own loss or else for one that reads every float output."""
+def one_batch(source: Source, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    size = fixed_size(source.feeds) or 2
+    return {
+        x: array[:size] if array.ndim else array
+        for x, array in paired(arrays, source.feeds).items()
+        if x in source.feeds
+    }
+
+
+def with_some_loss(path: PathLike, source: Source) -> onnx.ModelProto | PathLike:
+    """The model with its own loss, or else with one that reads every float output."""
     floats = [name for name in source.outputs if is_float(source.declared_types[name])]
     if not floats and LOSS not in source.names:
-        return "No output is a float, so none has a gradient. Attach the loss to an earlier tensor."
+        raise Error("No output is a float, so none has a gradient. Attach the loss to an earlier tensor.")
 
     def total(b: Builder, tensors: Mapping[str, Tensor]) -> Tensor:
-        return b.op.Sum(*(tensors[name].astype("float32").sum() for name in floats))
+        """Uneven, since the plain sum of a softmax or of a norm's output is constant."""
+        flat = [tensors[name].astype("float64").reshape(-1) for name in floats]
+        return b.op.Sum(
+            *((x * b.op.Sin(b.op.Range(0, b.op.Size(x), 1).astype("float64") ** 2.0 + 1)).sum() for x in flat)
+        )
 
+    return path if LOSS in source.names else with_loss(path, total)
+
+
+def _obstacle(path: PathLike, source: Source, shapes: Mapping[str, Shape]) -> str | None:
+    """Compiles a training step. A feed that decides a shape gets a sample value."""
     try:
-        model: onnx.ModelProto | PathLike = path if LOSS in source.names else with_loss(path, total)
-        with Session(model, loss=LOSS, optimizer=SGD(), outputs=[LOSS], backend="onnxruntime") as session:
-            session.passes(shapes)
+        with warnings.catch_warnings(action="ignore"):
+            session = Session(
+                with_some_loss(path, source), loss=LOSS, optimizer=SGD(), outputs=[LOSS], backend="onnxruntime"
+            )
+        with session:
+            try:
+                session.passes(shapes)
+            except NeedsValues:
+                session.run(sample_feeds(source, shapes))
     except Error as error:
         return str(error)
     return None

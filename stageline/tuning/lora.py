@@ -10,11 +10,10 @@ from onnx import helper
 
 from stageline.ir import annotations, protos
 from stageline.ir.attachments import Adapter
-from stageline.ir.errors import Error, listed, whole_number
+from stageline.ir.errors import Error, as_names, listed, whole_number
 from stageline.ir.files import PathLike
 from stageline.ir.graph import Graph
 from stageline.tuning.draft import Draft
-from stageline.tuning.globs import chosen_weights
 
 
 def with_lora(
@@ -34,12 +33,18 @@ def with_lora(
         raise Error(f"alpha must be a positive number, not {alpha!r}.")
     draft = Draft(model)
     own = {tensor.name for tensor in draft.attached.original.graph.initializer}
-    matrices = [name for name, weight in draft.source.weights.items() if len(weight.shape) == 2 and name in own]
-    chosen = chosen_weights(draft.source, weights, matrices, "matrices")
+    matrices = {name for name, weight in draft.source.weights.items() if len(weight.shape) == 2 and name in own}
+    chosen: dict[str, None] = {}
+    for glob in as_names("LoRA's weights", weights):
+        if not (found := [name for name in draft.source.chosen(glob, "LoRA's weights") if name in matrices]):
+            raise Error(f"In LoRA's weights, {glob!r} matches no matrix.")
+        chosen |= dict.fromkeys(found)
     if not chosen:
         raise Error("LoRA needs at least one matrix to adapt.")
     if again := [name for name in chosen if f"{name}/lora_left" in draft.names]:
         raise Error(f"These matrices already have adapters: {listed(again)}.")
+    original = own.union(copy.weight for copy in draft.attached.copies.values())
+    draft.roles.update(dict.fromkeys(original.intersection(draft.roles), annotations.FROZEN))
     for name in chosen:
         adapter = Adapter(name, f"{name}/lora_left", f"{name}/lora_right", float(alpha or rank) / rank)
         _add_factors(draft, adapter, rank, random)

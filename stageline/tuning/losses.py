@@ -1,17 +1,19 @@
 """Attaching a loss to a model that has none."""
 
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 import onnx
 from onnx import numpy_helper
 
+from stageline.builder import losses
 from stageline.builder.builder import Builder
 from stageline.builder.tensor import Tensor
 from stageline.ir import protos
 from stageline.ir.dtypes import is_float, widened
-from stageline.ir.errors import Error, listed, unknown
+from stageline.ir.errors import Error, as_names, listed, unknown
 from stageline.ir.files import PathLike
 from stageline.ir.graph import Shape
 from stageline.ir.shapes import inferred_types
@@ -21,19 +23,16 @@ LOSS, LABELS = "loss", "labels"
 
 Head = Callable[[Builder, Mapping[str, Tensor]], Tensor | Mapping[str, Tensor]]
 
-_ELEMENTWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "binary_cross_entropy": lambda x, y: x.op.Softplus(x) - x * y,
-    "mse": lambda x, y: (x - y) ** 2.0,
-    "l1": lambda x, y: abs(x - y),
-}
-KINDS = ("cross_entropy", *_ELEMENTWISE)
-_SQUASHES = {"cross_entropy": "Softmax", "binary_cross_entropy": "Sigmoid"}
+KINDS = ("cross_entropy", "dense_cross_entropy", "binary_cross_entropy", "mse", "rmse", "l1", "mae")
+_SQUASHES = {"cross_entropy": "Softmax", "dense_cross_entropy": "Softmax", "binary_cross_entropy": "Sigmoid"}
+_BY_CLASS = (losses.cross_entropy, losses.accuracy)
 
 
 def with_loss(
     model: onnx.ModelProto | PathLike,
     loss: str | Head,
     *,
+    metrics: str | Iterable[str] = (),
     output: str | None = None,
     labels: str = LABELS,
     axis: int = -1,
@@ -41,16 +40,19 @@ def with_loss(
 ) -> onnx.ModelProto:
     """The model with an input for labels and the output "loss". `Session.export` takes them off again.
 
-    `loss` is "cross_entropy", "binary_cross_entropy", "mse" or "l1", of the tensor `output`. Or it is a function of a
-    builder and the model's tensors by name, which returns the loss, or a dict of new outputs with "loss" among them.
+    `loss` and each of the `metrics` names one of `sl.losses`, of the tensor `output`. Or `loss` is a function of a
+    builder and the model's tensors by name, which returns the loss, or a dict of new outputs that has "loss".
     """
     if not callable(loss) and loss not in KINDS:
         raise unknown("loss", loss, KINDS)
+    metrics = as_names("metrics", metrics)
+    for name in set(metrics) - losses.BY_NAME.keys():
+        raise unknown("metric", name, losses.BY_NAME)
     for name, number in (("axis", axis), ("ignore_index", ignore_index)):
         if not isinstance(number, numbers.Integral):
             raise Error(f"{name} must be an integer, not {number!r}.")
-    if callable(loss) and (output, labels, axis, ignore_index) != (None, LABELS, -1, -100):
-        raise Error("output, labels, axis and ignore_index are for the built-in losses. A function chooses its own.")
+    if callable(loss) and (metrics, output, labels, axis, ignore_index) != ([], None, LABELS, -1, -100):
+        raise Error("metrics, output, labels, axis and ignore_index are for built-in losses. A function has its own.")
     draft = Draft(model)
     if LOSS in draft.source.names:
         raise Error(f"The model already has a tensor named {LOSS!r}. To train on it, give the session loss={LOSS!r}.")
@@ -58,7 +60,7 @@ def with_loss(
         if labels in draft.source.names:
             raise Error(f"The model already has a tensor named {labels!r}. Give the labels another name.")
         scored = _only_output(draft) if output is None else output
-        loss = partial(_built_in, loss, draft.attached.original, scored, labels, int(axis), int(ignore_index))
+        loss = partial(_built_in, loss, metrics, draft.attached.original, scored, labels, int(axis), int(ignore_index))
 
     b = Builder(draft.source.opset)
     b.graph.names.update(dict.fromkeys(draft.names, 0))
@@ -102,6 +104,7 @@ def _only_output(draft: Draft) -> str:
 
 def _built_in(
     kind: str,
+    metrics: list[str],
     original: onnx.ModelProto,
     output: str,
     labels: str,
@@ -109,29 +112,31 @@ def _built_in(
     ignore_index: int,
     b: Builder,
     tensors: Mapping[str, Tensor],
-) -> Tensor:
-    x = tensors[output]
+) -> dict[str, Tensor]:
+    x = logits = tensors[output]
     if not is_float(x.dtype):
         raise Error(f"{x.value} cannot have a loss, since only floats have gradients. Choose an earlier tensor.")
-    if kind == "cross_entropy" and not -x.ndim <= axis < x.ndim:
+    if losses.BY_NAME[kind] in _BY_CLASS and not -x.ndim <= axis < x.ndim:
         raise Error(f"{x.value} has no axis {axis} for the classes.")
-    shape = x.shape
-    # Both cross-entropies take logits, and a model that gives probabilities would be squashed twice.
+    # The cross-entropies take logits, and a model that gives probabilities would be squashed twice.
     if (squash := _maker(original.graph, output)) and squash.op_type == _SQUASHES.get(kind):
-        if kind == "cross_entropy" and (own := _softmax_axis(original, squash) % x.ndim) != axis % x.ndim:
+        if squash.op_type == "Softmax" and (own := _softmax_axis(original, squash) % x.ndim) != axis % x.ndim:
             raise Error(f"{output!r} is a softmax over axis {own}, so say that the classes are on that axis.")
-        x = tensors[squash.input[0]]
-    x = x.astype(widened(x.dtype))
-    if kind in _ELEMENTWISE:
-        y = b.input(labels, x.dtype, _label_shape(shape))
-        return _ELEMENTWISE[kind](x, b.op.Reshape(y, b.op.Shape(x))).mean()  # so that labels never broadcast
-    axis %= len(shape)
-    if shape[axis] == 1:
-        raise Error(f"{output!r} has one class on axis {axis}. Choose another axis, or binary_cross_entropy.")
-    others = [each for each in range(len(shape)) if each != axis]
-    y = b.input(labels, "int64", _label_shape(tuple(shape[each] for each in others)))
-    rows = b.op.Flatten(b.op.Transpose(x, perm=[*others, axis]), axis=len(others))
-    return b.op.SoftmaxCrossEntropyLoss(rows, y.reshape(-1), ignore_index=ignore_index, name=LOSS)
+        logits = tensors[squash.input[0]]
+        logits = b.tensor(replace(logits.value, shape=x.shape, opaque=None))
+    if kind == "cross_entropy":
+        y = b.input(labels, "int64", _label_shape(tuple(x.shape[i] for i in range(x.ndim) if i != axis % x.ndim)))
+    else:
+        y = b.input(labels, widened(x.dtype), _label_shape(x.shape))
+
+    def score(name: str) -> Tensor:
+        function = losses.BY_NAME["binary_accuracy" if (name, kind) == ("accuracy", "binary_cross_entropy") else name]
+        scores = x if function in (losses.mse, losses.rmse, losses.mae) else logits
+        options = {"axis": axis, "ignore_index": ignore_index} if function in _BY_CLASS else {}
+        return function(scores.astype(widened(x.dtype)), y, **options)
+
+    with b.scope(LOSS):
+        return {LOSS: score(kind), **{name: score(name) for name in metrics}}
 
 
 def _label_shape(shape: Shape) -> Shape:

@@ -1,16 +1,14 @@
 """Running an ONNX file over a whole data set."""
 
-import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from stageline.compiler.source import Source
-from stageline.ir import protos
-from stageline.ir.errors import Error, unknown, whole_number
+from stageline.compiler.reading.source import Source
 from stageline.ir.files import PathLike
+from stageline.ir.graph import Value
 from stageline.runtime.session import Session
-from stageline.tuning.examples import Examples
 
 
 def predict(
@@ -19,32 +17,24 @@ def predict(
     outputs: Sequence[str] = (),
     batch_size: int | None = None,
     devices: int | None = None,
-) -> dict[str, np.ndarray]:
+) -> dict[str, Any]:
     """The outputs for all the arrays at once, unless a batch size is given or the model's own is another."""
     source = Source(path)
     outputs = outputs or source.outputs
-    for name in outputs:
-        if name not in source.names:
-            raise unknown("tensor", name, source.names)
-    read = set(outputs).union(*(protos.names_read(node) for _, node in protos.nodes_needed(source.nodes, outputs)))
-    inputs = {name: feed for name, feed in source.feeds.items() if name in read}
+    inputs = source.feeds_for(outputs)
     del source  # the session reads its own copy of the weights
-    if batch_size is None and all(name in arrays and _fits(arrays[name], x.shape) for name, x in inputs.items()):
-        with Session(path, outputs=outputs, devices=devices) as session:
+    arrays = paired(arrays, inputs)
+    with Session(path, outputs=outputs, devices=devices) as session:
+        if batch_size is None and all(name in arrays and _fits(arrays[name], x.shape) for name, x in inputs.items()):
             return session.run({name: arrays[name] for name in inputs})
+        return session.predict(arrays, batch_size=batch_size, outputs=outputs)
 
-    examples = Examples(arrays, inputs)
-    wish = examples.count if batch_size is None else whole_number("The batch size", batch_size)
-    size = examples.fixed_batch or min(wish, examples.count)
-    count = math.ceil(examples.count / size)
-    with Session(path, outputs=outputs, devices=devices, batches_per_step=count) as session:
-        results = session.run(examples.take(np.resize(np.arange(examples.count), (count, size))))
-    if count == 1 and size == examples.count:
-        return {name: array[0] for name, array in results.items()}
-    for name, array in results.items():
-        if array.shape[1:2] != (size,):
-            raise Error(f"{name!r} has no row for each example, so its batches cannot be joined. Fetch other outputs.")
-    return {name: np.concatenate(array)[: examples.count] for name, array in results.items()}
+
+def paired(arrays: Mapping[str, np.ndarray], inputs: Mapping[str, Value]) -> Mapping[str, np.ndarray]:
+    """A model's only input takes the only array that has no other use, whatever its name."""
+    spare = [name for name in arrays if name not in inputs]
+    alone = len(inputs) == len(spare) == 1 and arrays.keys().isdisjoint(inputs)
+    return dict.fromkeys(inputs, arrays[spare[0]]) if alone else arrays
 
 
 def _fits(array: np.ndarray, shape: Sequence[object]) -> bool:

@@ -39,8 +39,10 @@ def chained(folder, feeds):
 
 
 def test_train_learns(capsys):
-    assert main(["train", "model.onnx", "data.npz", "--lr", "0.1", "--epochs", "40", "--devices", "2"]) == 0
-    assert "examples/s" in capsys.readouterr().out
+    watch = ["--metric", "accuracy", "--validation", "data.npz"]
+    assert main(["train", "model.onnx", "data.npz", "--lr", "0.1", "--epochs", "40", "--devices", "2", *watch]) == 0
+    text = capsys.readouterr().out
+    assert "samples/s" in text and "validation_accuracy" in text
     assert (stock_onnxruntime("model.tuned.onnx", {"x": X})["y"].argmax(1) == LABELS).mean() > 0.9
 
 
@@ -66,11 +68,21 @@ def test_run_gives_a_row_for_each_example(command):
 def test_inspect(capsys):
     assert main(["inspect", "model.onnx"]) == 0
     text = capsys.readouterr().out
-    assert all(part in text for part in ("x: f32[batch,4]", "Parameters: 38", "/body/MatMul", "Nothing blocks"))
+    assert all(part in text for part in ("x: f32[batch,4]", "Parameters: 38", "body.weight", "Nothing blocks"))
     b = sl.Builder()
     onnx.save(b.model({"y": b.op.Relu(b.input("x", "float32", [2]))}), "bare.onnx")
     assert main(["inspect", "bare.onnx"]) == 0
     assert "Training is blocked" in capsys.readouterr().out
+
+
+def test_inspect_checks_gradients_and_finds_a_wrong_one(capsys):
+    assert main(["inspect", "model.onnx", "--check-gradients", "data.npz"]) == 0
+    assert capsys.readouterr().out.count("  ok ") == 3
+    b = sl.Builder()
+    h = b.input("x", "float32", [2, 4]) @ b.weight("hidden", normal(4, 4))
+    onnx.save(b.model({"y": (h + b.detach(h)) @ b.weight("last", normal(4, 4))}), "detached.onnx")
+    assert main(["inspect", "detached.onnx", "--check-gradients"]) == 1
+    assert "The gradients of 'hidden' differ" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

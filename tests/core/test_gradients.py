@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 from gradient_cases import CASES
+from gradient_cases.case import builder
 from oracles import BACKENDS, assert_close, normal
 
 import stageline as sl
 from stageline.compiler import autodiff
 from stageline.compiler.gradients import DECOMPOSITIONS, GRADIENTS
-from stageline.ir.operators import DROP, TAP
+from stageline.ir.operators import DROP, TAP, WITH_GRADIENT
 
 
 def arrays_for(case):
@@ -21,7 +22,7 @@ def arrays_for(case):
 
 def session_for(case, backend):
     """The inputs are weights, so the gradients are checked both as they are fetched and as they are applied."""
-    b = sl.Builder(opset=case.opset)
+    b = builder(case.opset)
     inputs = [b.weight(f"x{number}", array) for number, array in enumerate(arrays_for(case))]
     y = case.apply(*inputs)
     # A plain sum would hide a wrong rule: that of a softmax is constant.
@@ -50,8 +51,8 @@ def test_every_rule_has_a_case(monkeypatch):
     monkeypatch.setattr(autodiff._Walk, "apply_rule", lambda walk, node: seen.add(node.op) or apply_rule(walk, node))
     for case in CASES:
         session_for(case, "onnxruntime").close()
-    # PyTorch cannot replay our masks, and a tap is no operator of the user's. Each has its own test.
-    assert {*GRADIENTS, *DECOMPOSITIONS} - seen == {DROP, TAP}
+    # PyTorch cannot replay our masks, and the other two are no operators of the user's. Each has its own test.
+    assert {*GRADIENTS, *DECOMPOSITIONS} - seen == {DROP, TAP, WITH_GRADIENT}
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -6,19 +6,11 @@ import pytest
 import torch
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
-from oracles import BACKENDS, assert_all_close, assert_close, normal, stock_onnxruntime
+from oracles import BACKENDS, assert_all_close, assert_close, normal, parsed, stock_onnxruntime, training
 from scipy.stats import zscore
 
 import stageline as sl
 from stageline.compat import onnx_backend
-
-
-def parsed(opset, text):
-    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> {text}')
-
-
-def training(model, **options):
-    return sl.Session(model, loss="loss", optimizer=sl.optim.SGD(1.0), **options)
 
 
 def test_masks_exponents_and_settings_are_not_parameters():
@@ -150,14 +142,8 @@ def test_a_feed_that_decides_a_shape_is_specialised_by_value():
             x = normal(2, 6, seed=seed)
             assert_close(session.run({"x": x, "shape": [shape] * 2})["y"], x.clip(0).reshape(2, *shape))
         assert session.report().compiles == 2
-        with pytest.raises(sl.Error, match="'shape' decides a shape, so it must be the same"):
-            session.run({"x": x, "shape": [[2, 3], [3, 2]]})
-
-
-def test_a_shape_that_weights_decide_is_refused():
-    model = parsed(18, "g (float[2] x) => (int64[1, n] y) <float[2] w = {1, 0}> { h = Mul(x, w) y = NonZero(h) }")
-    with pytest.raises(sl.Error, match=r"y \(NonZero\): the shape"):
-        sl.Session(model)
+        first, second = session.run({"x": x, "shape": [[2, 3], [3, 2]]})["y"]
+        assert (first.shape, second.shape) == ((2, 3), (3, 2))
 
 
 def test_onnxs_node_tests_for_some_operators_pass_through_the_adapter():
@@ -210,3 +196,19 @@ def test_fixed_tables_are_not_parameters_and_their_lookalikes_are():
     model = parsed(18, "g (float x) => (float y) { y = Relu(x) }")
     model.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in (fixed | learnt).items())
     assert sl.Session(model).weights().keys() == learnt.keys()
+
+
+def test_random_operators_follow_the_seed_on_any_backend():
+    b = sl.Builder()
+    x = b.input("x", "float32", [200, 200])
+    draws = {
+        "uniform": b.op.RandomUniformLike(x, low=1.0, high=3.0),
+        "normal": b.op.RandomNormal(shape=[200, 200], mean=1.0, scale=2.0),
+        "coin": b.op.Bernoulli(x),
+    }
+    model, feeds = b.model(draws), {"x": np.full((200, 200), 0.2)}
+    first, second = (sl.Session(model, backend=backend).run(feeds) for backend in BACKENDS)
+    assert_all_close(first, second)
+    for name, (mean, deviation) in {"uniform": (2, 3**-0.5), "normal": (1, 2), "coin": (0.2, 0.4)}.items():
+        assert (first[name].mean(), first[name].std()) == pytest.approx((mean, deviation), abs=0.02 * deviation)
+    assert not np.array_equal(first["normal"], sl.Session(model, seed=1).run(feeds)["normal"])

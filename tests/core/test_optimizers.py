@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from oracles import BACKENDS, assert_all_close, mlp, mlp_feeds, torch_mlp, torch_weights
+from oracles import BACKENDS, assert_all_close, mlp, mlp_feeds, normal, torch_mlp, torch_weights
 
 import stageline as sl
 
@@ -46,6 +46,10 @@ ROWS = [
     ("AdamW", {"lr": 0.02, "weight_decay": 0.3, "maximize": True}),
     ("Lamb", {"lr": 0.02}),
     ("Lamb", {"lr": 0.02, "bias_correction": False, "max_weight_norm": 2.0}),
+    ("RMSprop", {}),
+    ("RMSprop", {"alpha": 0.8, "eps": 1e-3, "weight_decay": 0.1, "momentum": 0.7, "centered": True, "maximize": True}),
+    ("Adagrad", {}),
+    ("Adagrad", {"lr": 0.1, "lr_decay": 0.3, "weight_decay": 0.1, "initial_accumulator_value": 0.2}),
 ]
 
 
@@ -63,6 +67,84 @@ def test_matches_pytorch_with_clipping_and_groups_over_three_devices(name, argum
             session.run(feeds)
             assert session.gradient_norm == pytest.approx(torch_step(weights, theirs, feeds, clip=0.5), 1e-5)
         assert_all_close(session.weights(), weights)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"min_dim_size_to_factor": 3},
+        {"min_dim_size_to_factor": 3, "momentum": 0.8, "weight_decay": 0.01, "clipping_threshold": 0.5},
+        {"factored": False, "multiply_by_parameter_scale": False, "clipping_threshold": None, "decay_rate": 0.5},
+    ],
+    ids=str,
+)
+def test_adafactor_matches_optax_and_resumes(arguments, tmp_path):
+    import optax
+
+    b, shapes = sl.Builder(), {"wide": (4, 9), "tall": (9, 4), "square": (5, 5), "deep": (6, 2, 4), "flat": (7,)}
+    weights = {name: normal(*shape) * (name != "flat") for name, shape in shapes.items()}
+    terms = [(b.weight(x, w) * b.input(f"d_{x}", "float32", w.shape)).sum() for x, w in weights.items()]
+    model = b.model({"loss": b.op.Sum(*terms)})
+    theirs = optax.adafactor(0.1, **{name.replace("_decay", "_decay_rate"): x for name, x in arguments.items()})
+    state = theirs.init(weights)
+    for step in range(5):
+        gradients = {name: normal(*shape, seed=step + 1) * 2.0**step for name, shape in shapes.items()}
+        with sl.Session(model, loss="loss", optimizer=sl.optim.Adafactor(0.1, **arguments)) as session:
+            if step:
+                session.restore(tmp_path)
+            session.run({f"d_{name}": g for name, g in gradients.items()})
+            session.save(tmp_path)
+        changes, state = theirs.update(gradients, state, weights)
+        weights = optax.apply_updates(weights, changes)
+    assert_all_close(session.weights(), weights)
+
+
+def lookups(rows=50):
+    b = sl.Builder()
+    table, ids = b.weight("table", normal(rows, 4)), b.input("ids", "int64", [3, 2])
+    with b.place(0):
+        h = b.op.Tanh(table[ids].sum(1) @ b.weight("dense", normal(4, 4)))
+    with b.place(1):
+        return b.model({"loss": ((h - table[ids[:, 0] // 2]) ** 2.0).mean()})
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("name", "rows", "devices"), [("SGD", 50, 1), ("Adagrad", 5, 2), ("Adam", 50, 2)])
+def test_sparse_updates_match_pytorchs(name, rows, devices, backend):
+    ours = getattr(sl.optim, name)(0.1, sparse="tab*", **({} if name == "SGD" else {"eps": 1e-12}))
+    options = {"loss": "loss", "accumulation": 2, "devices": devices, "backend": backend}
+    with sl.Session(lookups(rows), optimizer=ours, **options) as session:
+        table, dense = torch_weights(session).values()
+        kinds = {table: "SparseAdam" if name == "Adam" else name, dense: name}
+        theirs = [getattr(torch.optim, x)([w], 0.1, **({} if x == "SGD" else {"eps": 1e-12})) for w, x in kinds.items()]
+        for step in range(6):
+            ids = torch.tensor(np.random.default_rng(step).integers(min(rows, 20), size=(6, 2)))
+            session.run({"ids": ids.reshape(2, 3, 2)})
+            first, second = (torch.nn.functional.embedding(x, table, sparse=True) for x in (ids, ids[:, 0] // 2))
+            ((first.sum(1) @ dense).tanh() - second).square().mean().backward()
+            norm = torch.hypot(table.grad.to_dense().norm(), dense.grad.norm())
+            assert session.gradient_norm == pytest.approx(float(norm), 1e-5)
+            for optimizer in theirs:
+                optimizer.step()
+                optimizer.zero_grad()
+        assert_all_close(session.weights(), {"table": table, "dense": dense})
+
+
+def test_no_kernel_of_a_sparse_step_is_as_large_as_the_table():
+    optimizer = sl.optim.AdamW(sparse="table")
+    with sl.Session(lookups(10_000), loss="loss", optimizer=optimizer, devices=1) as session:
+        kernels = [kernel for program in session._shared.latest.programs for kernel in program.kernels]
+    loops = [node for kernel in kernels if kernel.kind.value != "template" for node in kernel.nodes]
+    assert max(value.size for node in loops for value in (*node.operands, *node.outputs)) < 100
+    assert max(value.size for kernel in kernels for value in kernel.outputs) < 100
+
+
+def test_only_a_table_that_is_looked_up_can_be_sparse():
+    with pytest.raises(sl.Error, match="dense cannot be sparse"):
+        sl.Session(lookups(), loss="loss", optimizer=sl.optim.SGD(sparse="*"))
+    with pytest.raises(sl.Error, match="Lamb scales its step"):
+        sl.optim.Lamb(sparse="table")
 
 
 def test_changing_hyperparameters_takes_effect_without_a_recompile():

@@ -35,7 +35,7 @@ def trained(model, accumulation=3, **options):
 
 
 def plan_of(session):
-    return session._plans.latest
+    return session._shared.latest
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -1,4 +1,4 @@
-"""Spelt-out attention gives the same results whether or not it is recognised."""
+"""Spelt-out attention, norms and GELU give the same results whether or not they are recognised."""
 
 import numpy as np
 import pytest
@@ -36,4 +36,48 @@ def test_recognised_or_not(form, monkeypatch):
         assert ("Attention" in session.passes()["recognise"]) == expected
         found = session.run({})
     monkeypatch.delitem(recognition._PATTERNS, "MatMul")
+    assert_all_close(found, sl.Session(model, optimizer=sl.optim.SGD(), backend="onnxruntime", **options).run({}))
+
+
+def centred(x, axis=-1):
+    return x - x.mean(axis, keepdims=True)
+
+
+def deviation(x, axis=-1):
+    return x.op.Sqrt((x**2.0).mean(axis, keepdims=True) + 1e-3)
+
+
+def cubic(x, factor=0.044715):
+    return x.op.Tanh(0.7978845608 * (x + factor * x**3.0))
+
+
+SPELLINGS = {
+    "layer norm": ("LayerNormalization", lambda x, g: g + (c := centred(x)) / deviation(c) * g),
+    "no shift": ("LayerNormalization", lambda x, g: g * (centred(x) * x.op.Reciprocal(deviation(centred(x))))),
+    "rms": ("RMSNormalization", lambda x, g: g * (x * (1 / deviation(x)))),
+    "centred otherwise": ("RMSNormalization", lambda x, g: (c := centred(x, 0)) / deviation(c) * g),
+    "another axis": (None, lambda x, g: x / deviation(x, 0) * g),
+    "another's deviation": (None, lambda x, g: x / deviation(x + 1) * g),
+    "half last": ("Gelu", lambda x, g: x * (x.op.Erf(x / 1.4142135) + 1) * 0.5 + g),
+    "half first": ("Gelu", lambda x, g: (0.5 * x) * (1 + x.op.Erf(x * 0.70710678)) + g),
+    "half inside": ("Gelu", lambda x, g: x * (0.5 * (1 + cubic(x))) + g),
+    "factored": ("Gelu", lambda x, g: 0.5 * x * (1 + x.op.Tanh(x * 0.7978845608 * (1 + 0.044715 * x * x))) + g),
+    "another cubic": (None, lambda x, g: 0.5 * x * (1 + cubic(x, 0.05)) + g),
+    "not halved": (None, lambda x, g: x * (1 + cubic(x)) + g),
+    "gated": (None, lambda x, g: 0.5 * x * (1 + cubic(x + g))),
+}
+
+
+@pytest.mark.parametrize("form", SPELLINGS)
+def test_norms_and_gelu(form, monkeypatch):
+    (expected, spell), b = SPELLINGS[form], sl.Builder()
+    y = spell(b.weight("x", normal(5, 5)), b.weight("g", normal(5)))
+    model = b.model({"y": y, "loss": (y * normal(5, 5, seed=1)).sum()})
+    options = {"loss": "loss", "outputs": ["y", sl.grad("x"), sl.grad("g")]}
+    with sl.Session(model, optimizer=sl.optim.SGD(), **options) as session:
+        text, found = session.passes()["recognise"], session.run({})
+    assert [op for op in ("LayerNormalization", "RMSNormalization", "Gelu") if f"= {op}(" in text] == [expected] * bool(
+        expected
+    )
+    monkeypatch.delitem(recognition._PATTERNS, "Mul")
     assert_all_close(found, sl.Session(model, optimizer=sl.optim.SGD(), backend="onnxruntime", **options).run({}))

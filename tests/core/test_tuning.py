@@ -135,7 +135,7 @@ def test_lora_keeps_a_tied_embedding_tied(tmp_path):
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     ids = np.array([1, 2, 3])
-    with trainer(sl.with_loss(sl.with_lora(model, "lm"), "cross_entropy")) as session:
+    with trainer(sl.with_loss(sl.with_lora(model, "copy"), "cross_entropy")) as session:
         session.run({"ids": ids, "labels": ids + 1})
         session.export(tmp_path / "tuned.onnx")
         expected = session.run({"ids": ids, "labels": ids + 1})["y"]
@@ -153,7 +153,7 @@ def test_lora_keeps_a_tied_embedding_tied(tmp_path):
         (lambda m: sl.with_loss(m, "cross_entropy", axis=2), "no axis 2"),
         (lambda m: sl.with_loss(m, lambda b, tensors: tensors["y"]), "one float"),
         (lambda m: sl.with_loss(sl.with_loss(m, "mse"), "l1"), "already has a tensor named 'loss'"),
-        (lambda m: sl.with_lora(m, "*bias"), "matches none of the matrices"),
+        (lambda m: sl.with_lora(m, "*bias"), "matches no matrix"),
         (lambda m: sl.with_lora(m, "*", rank=0), "rank"),
         (lambda m: sl.with_lora(sl.with_lora(m, "*"), "*"), "already have adapters"),
     ],

@@ -11,6 +11,13 @@ import stageline as sl
 STEP = 1e-6
 
 
+def builder(opset):
+    """Also for an opset that ONNX Runtime has yet to learn, which only a foreign file can have."""
+    b = sl.Builder()
+    b.graph.opset = opset
+    return b
+
+
 @dataclass
 class Case:
     name: str
@@ -27,7 +34,7 @@ class Case:
     def expected(self, *inputs):
         if self.oracle:
             return self.oracle(*inputs)
-        b, names = sl.Builder(opset=self.opset), [f"x{number}" for number in range(len(inputs))]
+        b, names = builder(self.opset), [f"x{number}" for number in range(len(inputs))]
         y = self.apply(*(b.input(name, "float64", list(x.shape)) for name, x in zip(names, inputs, strict=True)))
         reference = ReferenceEvaluator(b.model({"y": y}))
         return Differenced.apply(lambda arrays: reference.run(None, dict(zip(names, arrays, strict=True)))[0], *inputs)

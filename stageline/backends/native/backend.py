@@ -20,7 +20,7 @@ from stageline.backends.onnxruntime import OnnxRuntimeBackend
 from stageline.compiler.plan import Kernel, Kind, Program
 from stageline.compiler.views import View
 from stageline.ir.errors import Error
-from stageline.ir.operators import TAKE
+from stageline.ir.operators import PUT, TAKE
 
 _POINTER, _INT = ctypes.c_void_p, ctypes.c_int64
 
@@ -104,7 +104,7 @@ class NativeBackend(Backend):
             failed = self._run(*start, spaces.ctypes.data, spaces.shape[1], ctypes.byref(bad_index))
             if failed >= 0:
                 node = calls[failed][0].nodes[0]
-                size = (node.operands[0] if node.op == TAKE else node.output).shape[1]
+                size = node.operands[0].shape[node.op == TAKE] if node.op != PUT else node.output.shape[1]
                 raise Error(
                     f"{node.name} (stage {node.stage}): the index {bad_index.value} is out of range for {size} entries."
                 )

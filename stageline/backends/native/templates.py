@@ -16,7 +16,7 @@ from stageline.compiler.plan import Kernel, Program
 from stageline.compiler.views import View, coalesce
 from stageline.ir.dtypes import FLOAT32, FLOAT64, INT64
 from stageline.ir.graph import Node
-from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, PUT, TAKE
+from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, PUT, STORE, TAKE
 
 _BLAS_LIMIT = 2**31
 _QUERY_BLOCK = 64
@@ -122,6 +122,29 @@ def _indexing(kernel: Kernel, program: Program, threads: int) -> Call:
     return Call(_source(node.output.dtype, "indexing.c"), function, arguments, threads_for(work, threads))
 
 
+def _store(kernel: Kernel, program: Program, threads: int) -> Call:
+    table, indices, rows = map(program.view, kernel.nodes[0].operands)
+    width = math.prod(table.shape[1:])
+    arguments: list[Any] = [
+        1,
+        table.shape[0],
+        rows.shape[0],
+        width,
+        0,
+        0,
+        indices,
+        0,
+        1,
+        table,
+        0,
+        width,
+        rows,
+        0,
+        width,
+    ]
+    return Call(_source(table.base.dtype, "indexing.c"), "store", arguments, 1)
+
+
 _ATTENTION = Template(_takes_attention, _attention_reads, _attention)
 _INDEXING = Template(
     takes=lambda node: node.output.dtype in C_TYPES,
@@ -142,4 +165,5 @@ TEMPLATES = {
     ATTENTION_GRAD: _ATTENTION,
     TAKE: _INDEXING,
     PUT: _INDEXING,
+    STORE: Template(lambda node: True, lambda node, position, view: False, _store),
 }

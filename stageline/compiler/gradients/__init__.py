@@ -3,13 +3,16 @@
 from stageline.compiler.gradients import (  # noqa: F401
     algebra,
     attention,
+    custom,
     elementwise,
     indexing,
     normalization,
     recurrent,
     reductions,
+    regions,
     resampling,
     shapes,
+    signals,
     windows,
 )
 from stageline.compiler.gradients.tables import DECOMPOSITIONS, GRADIENTS, Unsupported

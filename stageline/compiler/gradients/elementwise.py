@@ -20,6 +20,8 @@ GRADIENTS.update(
         "Sqrt": lambda dy, y, x: dy * 0.5 / y,
         "Exp": lambda dy, y, x: dy * y,
         "Log": lambda dy, y, x: dy / x,
+        "Log1p": lambda dy, y, x: dy / (1 + x),
+        "Expm1": lambda dy, y, x: dy * (y + 1),
         "Sin": lambda dy, y, x: dy * x.op.Cos(x),
         "Cos": lambda dy, y, x: -dy * x.op.Sin(x),
         "Tanh": lambda dy, y, x: dy * (1 - y * y),
@@ -58,12 +60,7 @@ def mish(y: Tensor, x: Tensor) -> Tensor:
     return x * x.op.Tanh(x.op.Softplus(x))
 
 
-@decomposition("Swish")
-def swish(y: Tensor, x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return x * x.op.Sigmoid(x * alpha)
-
-
-@gradient("Floor", "Ceil", "Round", "Sign", "EyeLike", "RandomNormalLike", "RandomUniformLike", DETACH)
+@gradient("Floor", "Ceil", "Round", "Sign", "Bernoulli", "EyeLike", "RandomNormalLike", "RandomUniformLike", DETACH)
 def flat(*_: Any, **__: Any) -> None:
     return None
 

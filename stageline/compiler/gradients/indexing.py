@@ -4,10 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from stageline.builder.tensor import Tensor
 from stageline.compiler.gradients.reductions import nonzero, without_factor
-from stageline.compiler.gradients.tables import GRADIENTS, Unsupported, decomposition, gradient
-from stageline.compiler.simplify import full
+from stageline.compiler.gradients.tables import GRADIENTS, Unsupported, decomposition, gradient, known
+from stageline.compiler.simplify import expand, full
 from stageline.ir.dtypes import INT64
 from stageline.ir.operators import PUT, TAKE
 
@@ -45,6 +47,22 @@ def gather_nd(y: Tensor, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> 
     rows = (x.op.Where(indices < 0, indices + sizes, indices) * strides).sum(-1, keepdims=True)
     table = x.reshape(*x.shape[:batch_dims], math.prod(sizes), *x.shape[end:])
     return x.op.GatherND(table, rows, batch_dims=batch_dims)
+
+
+@decomposition("OneHot")
+def one_hot(y: Tensor, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
+    hot = y.op.OneHot(indices.astype(INT64), known(depth)[0], np.array([0, 1]), axis=axis)
+    return y.op.Where(hot == 1, values[1], values[0])
+
+
+@decomposition("TensorScatter")
+def tensor_scatter(
+    y: Tensor, cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
+) -> Tensor:
+    places = y.builder.constant(np.arange(update.shape[axis]).reshape(-1, *[1] * (y.ndim - 1 - axis % y.ndim)))
+    places = places if starts is None else places + starts.reshape(-1, *[1] * (y.ndim - 1))
+    places = places % cache.shape[axis] if mode == "circular" else places
+    return y.op.ScatterElements(cache, expand(places, update.shape), update, axis=axis)
 
 
 @gradient("TopK")

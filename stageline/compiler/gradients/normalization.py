@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.definitions import mean_from
+from stageline.builder.definitions import inverse_rms, mean_from
 from stageline.builder.tensor import Tensor
 from stageline.compiler.gradients.reductions import nonzero, p_norm
 from stageline.compiler.gradients.tables import decomposition, gradient
@@ -55,13 +55,13 @@ def layer_norm(
     return dx, dy * unit, dy
 
 
-@decomposition("BatchNormalization")
-def batch_norm(
-    y: Tensor, x: Tensor, *factors: Tensor, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0
-) -> Tensor:
-    """By the running statistics. `simplify` has taken training mode apart already."""
-    gain, shift, mean, variance = (per_channel(factor, x) for factor in factors)
-    return (x - mean) * (gain / x.op.Sqrt(variance + epsilon)) + shift
+@gradient("RMSNormalization")
+def rms_norm(
+    dy: Tensor, y: Tensor, x: Tensor, gain: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> tuple[Tensor, Tensor]:
+    scale = inverse_rms(x, axis, epsilon)
+    unit, d_unit = x * scale, (dy * gain).astype(x.dtype)
+    return (d_unit - unit * mean_from(d_unit * unit, axis)) * scale, dy * unit.astype(gain.dtype)
 
 
 @decomposition("GroupNormalization")

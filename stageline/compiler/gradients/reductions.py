@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stageline.builder.tensor import Tensor
-from stageline.compiler.gradients.tables import Unsupported, gradient
+from stageline.compiler.gradients.tables import Unsupported, decomposition, gradient, known
 from stageline.compiler.simplify import numbers, reduced_axes
 
 
@@ -68,3 +68,17 @@ def p_norm(x: Tensor, p: int, axes: Sequence[int]) -> Tensor:
 @gradient("CumSum")
 def running_sum(dy: Tensor, y: Tensor, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
     return y.op.CumSum(dy, axis, exclusive=exclusive, reverse=1 - reverse)
+
+
+@decomposition("CumProd")
+def running_product(y: Tensor, x: Tensor, along: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    """By doubling strides, which needs no division and so is right at zeros too."""
+    axis = known(along)[0]
+
+    def shifted(z: Tensor, by: int) -> Tensor:
+        return z.op.Pad(z, [-by, by] if reverse else [by, -by], 1, [axis])
+
+    x = shifted(x, 1) if exclusive else x
+    for power in range((x.shape[axis] - 1).bit_length()):
+        x = x * shifted(x, 2**power)
+    return x

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx
 
-from stageline.compiler.source import Source
+from stageline.compiler.reading.source import Source
 from stageline.ir.errors import Error, unknown
 from stageline.ir.files import PathLike, as_path
 from stageline.models.bert.config import Config

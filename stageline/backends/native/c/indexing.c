@@ -1,4 +1,4 @@
-/* Take and Put, between a table [batch, size, width] and rows [batch, count, width]. Every index is checked. */
+/* Take, Put and Store, between a table [batch, size, width] and rows [batch, count, width]. Every index is checked. */
 
 typedef struct { real *data; i64 batch, row; } Rows;
 
@@ -51,6 +51,16 @@ KERNEL(put) {
             real *restrict target = row_of(p->table, batch, row);
             for (i64 j = 0; j < p->width; j++) target[j] += source[j];
         }
+    }
+    return 0;
+}
+
+KERNEL(store) {
+    const Arguments *p = (const Arguments *)a;
+    for (i64 i = 0; i < p->count; i++) {
+        i64 row = look_up(p, 0, i, share);
+        if (row < 0) return 1;
+        __builtin_memcpy(row_of(p->table, 0, row), row_of(p->rows, 0, i), p->width * sizeof(real));
     }
     return 0;
 }

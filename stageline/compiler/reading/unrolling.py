@@ -7,6 +7,7 @@ import onnx
 
 from stageline.builder.emitter import Emitter
 from stageline.builder.tensor import Tensor
+from stageline.ir.errors import Error
 
 # Takes a body, its arguments and the trip's number, and gives the body's results.
 Inline = Callable[[onnx.GraphProto, Sequence[Tensor], int], list[Tensor]]
@@ -57,6 +58,24 @@ class Unroller:
             made.append(results[len(carried) :])
         columns = zip(zip(*made, strict=True), axes_and_steps("output", len(made[0])), strict=True)
         return carried + [_stacked(column[::step], axis) for column, (axis, step) in columns]
+
+    def batch_scan(self, inline: Inline, lengths: Any, *inputs: Tensor, directions: Any = None, **attrs: Any) -> Any:
+        """Before opset 9, every tensor of a scan had a batch axis first."""
+        rows = [[_item(x, 0, row) for x in inputs] for row in range(inputs[0].shape[0])]
+        scans = [self.scan(inline, *row, scan_input_directions=directions, **attrs) for row in rows]
+        if lengths is not None or not scans or not all(scans):
+            raise Error(
+                "A Scan from before opset 9 must be short and have no sequence_lens. Export with a newer opset."
+            )
+        return [_stacked(column, 0) for column in zip(*scans, strict=True)]
+
+    def map(self, inline: Inline, body: onnx.GraphProto, *inputs: Any) -> list[list[Tensor]] | None:
+        """SequenceMap over lists."""
+        if len({len(x) for x in inputs if isinstance(x, list)}) > 1:
+            raise Error("SequenceMap needs sequences of one length.")
+        trips = range(len(inputs[0]))
+        made = [inline(body, [x[trip] if isinstance(x, list) else x for x in inputs], trip) for trip in trips]
+        return [list(column) for column in zip(*made, strict=True)] or None
 
 
 def _item(x: Tensor, axis: int, index: int) -> Tensor:

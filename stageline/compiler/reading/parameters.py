@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-from stageline.ir import annotations, protos
+from stageline.compiler.reading.provenance import Provenance
+from stageline.ir import protos
 from stageline.ir.dtypes import is_float
 
 # Inputs that configure an operator, and so are never parameters.
@@ -15,6 +16,11 @@ _SETTINGS = {
     "BatchNormalization": (3, 4),
     "OneHot": (1, 2),
     "Dropout": (1,),
+    "Clip": (1, 2),
+    "Pad": (2,),
+    "QuantizeLinear": (1,),
+    "DequantizeLinear": (1,),
+    "STFT": (2,),
     "Pow": (1,),
     "Range": (0, 1, 2),
     "Reshape": (1,),
@@ -27,10 +33,10 @@ _SETTINGS = {
 
 
 def parameter_names(
-    graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto], arrays: dict[str, np.ndarray]
+    nodes: Sequence[onnx.NodeProto], feeds: Sequence[str], arrays: dict[str, np.ndarray], provenance: Provenance
 ) -> list[str]:
-    """Those made by `Builder.weight`, and other float initializers that are not scalars, settings or fixed tables."""
-    fed = protos.fed_names(nodes, (value.name for value in graph.input if value.name not in arrays))
+    """The float initializers that are not settings or fixed tables, nor scalars unless their exporter says so."""
+    fed = protos.fed_names(nodes, feeds)
     settings: set[str] = set()
     for node in reversed(nodes):  # what a setting is computed from is a setting too
         if node.op_type not in ("Shape", "Size") and not settings.isdisjoint(node.output):
@@ -40,22 +46,24 @@ def parameter_names(
     # Exporters store the zero state that a recurrence starts from.
     states = (name for node in nodes if node.op_type in ("RNN", "GRU", "LSTM") for name in node.input[5:7])
     settings.update(name for name in states if name in arrays and not arrays[name].any())
-    return [
-        tensor.name
-        for tensor in graph.initializer
-        if is_float(arrays[tensor.name].dtype)
-        and (_is_marked(tensor) or (tensor.dims and tensor.name not in settings and not _is_table(arrays[tensor.name])))
-    ]
+
+    def is_parameter(name: str, array: np.ndarray) -> bool:
+        if name in provenance.parameters:
+            return not _is_sinusoid(array)  # a module may hold such a table as a parameter that it never trains
+        known = provenance.parameters_behind(name)
+        return known != [] and array.ndim > 0 and name not in settings and not is_table(array)
+
+    return [name for name, array in arrays.items() if is_float(array.dtype) and is_parameter(name, array)]
 
 
-def _is_table(array: np.ndarray) -> bool:
+def is_table(array: np.ndarray) -> bool:
     return _is_mask(array) or _is_sinusoid(array) or _is_geometric(array)
 
 
 def _is_geometric(array: np.ndarray) -> bool:
     """Whether a vector starts by falling from at most 1 at a fixed ratio, as rotary frequencies do."""
     start = array.reshape(-1)[:4].astype(np.float64)
-    if array.size != max(array.shape) or len(start) < 4 or not 0 < start.min() <= start.max() <= 1:
+    if len(start) < 4 or array.size != max(array.shape) or not 0 < start.min() <= start.max() <= 1:
         return False
     ratios = start[1:] / start[:-1]
     return bool(ratios[0] < 0.99 and np.allclose(ratios, ratios[0], rtol=1e-5, atol=0))
@@ -67,7 +75,7 @@ def _is_sinusoid(array: np.ndarray) -> bool:
     In a wave, the two neighbours of any value add up to the same multiple of it.
     """
     sizes = [size for size in array.shape if size != 1]
-    if len(sizes) < 2 or sizes[-2] < 5:
+    if len(sizes) < 2 or sizes[-2] < 4:
         return False
     rows = array.reshape(-1, *sizes[-2:])[0, :32].astype(np.float64)
     inner, neighbours = rows[1:-1], rows[:-2] + rows[2:]
@@ -80,32 +88,3 @@ def _is_mask(array: np.ndarray) -> bool:
     """Whether the array holds only zeros and a number low enough to hide a score from a softmax."""
     lowest = array.min(initial=0)
     return bool(lowest <= -1e4 and ((array == lowest) | (array == 0)).all())
-
-
-def _is_marked(tensor: onnx.TensorProto) -> bool:
-    return any((entry.key, entry.value) == annotations.WEIGHT for entry in tensor.metadata_props)
-
-
-def transposed_copies(graph: onnx.GraphProto, arrays: dict[str, np.ndarray]) -> dict[str, str]:
-    """For each matrix that is only a tied embedding stored again, transposed: the embedding's name.
-
-    Exporters fold the transpose, and trained apart the two would drift. Equal content alone does not make a tie,
-    because layers may start as copies or as zeros. So one must be looked up, and the other multiplied by.
-    """
-    foreign = {
-        x.name for x in graph.initializer if len(x.dims) == 2 and is_float(arrays[x.name].dtype) and not _is_marked(x)
-    }
-
-    def read_by(ops: tuple[str, ...], position: int) -> list[str]:
-        read = (name for node in graph.node if node.op_type in ops for name in node.input[position : position + 1])
-        return [name for name in dict.fromkeys(read) if name in foreign]
-
-    tables = read_by(("Gather",), 0)
-    return {
-        name: table
-        for name in read_by(("MatMul", "Gemm"), 1)
-        for table in reversed(tables)
-        if name not in tables
-        and np.array_equal(arrays[name], arrays[table].T)
-        and len(np.unique(arrays[table][-8:])) > 2
-    }

@@ -1,0 +1,103 @@
+"""The forms of operators that ONNX's version converter cannot bring up to date.
+
+They are hidden from it in a domain of their own, and read at import by the rules here.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+
+from stageline.builder.definitions import Rules
+from stageline.builder.tensor import Tensor
+from stageline.compiler.reading.microsoft import FUSED
+from stageline.ir import protos
+from stageline.ir.errors import Error
+
+DOMAIN = "stageline.old"
+OLD_SCAN = f"{DOMAIN}.Scan"  # which the importer unrolls
+_BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Greater", "Less")
+
+OLD_FORMS = Rules()
+_REPLACED_IN = {"Scan": 9}
+_NEVER = 2**31
+
+
+def before(opset: int, op: str) -> Callable[[Any], Any]:
+    _REPLACED_IN[op] = opset
+    return OLD_FORMS(f"{DOMAIN}.{op}")
+
+
+def hide_old_forms(model: onnx.ModelProto, opset: int) -> None:
+    model.opset_import.add(domain=DOMAIN, version=1)
+    for node in protos.all_nodes(model.graph.node):
+        if opset < _REPLACED_IN.get(protos.full_name(node), 0):
+            node.domain = DOMAIN
+
+
+def set_aside_outputs(nodes: Iterable[onnx.NodeProto], opset: int) -> dict[str, list[str]]:
+    """The converter refuses a mask of Dropout and the statistics of batch norm. Returns them, by first output."""
+    limits = {"Dropout": 10, "BatchNormalization": 14}
+    taken = {}
+    for node in protos.all_nodes(nodes):
+        if opset < limits.get(protos.full_name(node), 0) and any(node.output[1:]):
+            taken[node.output[0]] = node.output[1:]
+            del node.output[1:]
+    return taken
+
+
+def restore_outputs(graph: onnx.GraphProto, taken: Mapping[str, list[str]]) -> None:
+    """Such a mask had the data's type, and such a batch norm was in training mode."""
+    read = {value.name for value in graph.output}.union(*map(protos.names_read, graph.node))
+    for position, node in reversed(list(enumerate(graph.node))):
+        for body in protos.subgraphs(node):
+            restore_outputs(body, taken)
+        first, *others = taken.get(node.output[0]) or [""]
+        if node.op_type == "Dropout" and first in read:
+            node.output.append(f"{first}/bool")
+            graph.node.insert(position + 1, onnx.helper.make_node("CastLike", node.output[::-1], [first]))
+        elif node.op_type == "BatchNormalization" and node.output[0] in taken:
+            if saved := read.intersection(others[1:]):
+                raise Error(f"The model reads {saved.pop()!r}, a saved statistic whose meaning ONNX never fixed.")
+            node.output.extend([first, *others, ""][:2])
+            node.attribute.append(onnx.helper.make_attribute("training_mode", 1))
+
+
+def _broadcast_from_axis(op: str, a: Tensor, b: Tensor, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
+    trailing = a.ndim - axis % a.ndim - b.ndim if broadcast and axis is not None else 0
+    return a.builder.call(op, a, b.reshape(*b.shape, *[1] * trailing) if trailing > 0 else b)
+
+
+for _op in _BROADCASTING:
+    before(7, _op)(partial(_broadcast_from_axis, _op))
+
+
+@before(11, "Clip")
+def clip(x: Tensor, **limits: float) -> Tensor:
+    return x.op.Clip(x, limits.get("min"), limits.get("max"))
+
+
+@before(11, "Pad")
+def pad(x: Tensor, *, pads: tuple[int, ...], mode: str = "constant", value: float = 0.0) -> Tensor:
+    return x.op.Pad(x, pads, value, mode=mode)
+
+
+@before(21, "GroupNormalization")
+def group_norm(x: Tensor, gain: Tensor, shift: Tensor, *, num_groups: int, **attrs: Any) -> Tensor:
+    """It had a gain and a shift for each group, where now there is one for each channel."""
+    groups = np.arange(x.shape[1]) * num_groups // x.shape[1]
+    return x.op.GroupNormalization(x, gain[groups], shift[groups], num_groups=num_groups, **attrs)
+
+
+# These were not standard, or not yet, when ONNX Runtime came to run them.
+before(_NEVER, "SimplifiedLayerNormalization")(FUSED["SimplifiedLayerNormalization"])
+before(17, "LayerNormalization")(lambda x, *rest, **attrs: x.op.LayerNormalization(x, *rest, outputs=3, **attrs))
+before(10, "ThresholdedRelu")(lambda x, **attrs: x.op.ThresholdedRelu(x, **attrs))
+before(_NEVER, "Affine")(lambda x, alpha=1.0, beta=0.0: x * alpha + beta)
+before(_NEVER, "Scale")(lambda x, scale=1.0: x * scale)
+before(_NEVER, "ScaledTanh")(lambda x, alpha, beta: alpha * x.op.Tanh(beta * x))
+before(_NEVER, "ParametricSoftplus")(lambda x, alpha, beta: alpha * x.op.Softplus(beta * x))
+before(_NEVER, "ImageScaler")(lambda x, scale=1.0, bias=(0.0,): x * scale + np.reshape(bias, (-1, 1, 1)))
+before(_NEVER, "DynamicSlice")(lambda x, *bounds: x.op.Slice(x, *bounds))

@@ -1,0 +1,206 @@
+"""Undoing what an export for inference does to a model that is to be trained, and naming what cannot be undone."""
+
+from collections import Counter
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from stageline.compiler.reading.parameters import is_table
+from stageline.compiler.reading.provenance import Provenance
+from stageline.ir import protos
+from stageline.ir.copies import Copy
+from stageline.ir.dtypes import is_float
+from stageline.ir.errors import listed
+
+_RECURRENT = ("RNN", "GRU", "LSTM")  # whose weights exporters only join and reorder
+_PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", *_RECURRENT)
+
+
+class Repairs:
+    """Edits `graph`, whose initializers are set apart in `arrays`. It still computes what it did, in inference.
+
+    `marked` initializers have a role that their author gave them, and are left alone.
+    """
+
+    def __init__(
+        self, graph: onnx.GraphProto, arrays: dict[str, np.ndarray], marked: set[str], provenance: Provenance
+    ) -> None:
+        self.graph, self.arrays, self.marked, self.provenance = graph, arrays, marked, provenance
+        self.copies: dict[str, Copy] = {}
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
+        self.hoist_weights()
+        if provenance.from_pytorch:
+            self.separate_equal_weights()
+            self.restore_attention_dropout()
+            self.restore_batch_statistics()
+        self.readers = protos.readers(graph.node)
+        self.tie_transposed_embeddings()
+        self.tie_repeated_rows()
+        if not marked:
+            self.warn()
+
+    def foreign(self) -> list[str]:
+        return [name for name, array in self.arrays.items() if is_float(array.dtype) and name not in self.marked]
+
+    def hoist_weights(self) -> None:
+        """Only the main graph's initializers can be weights."""
+        bodies = [body for node in protos.all_nodes(self.graph.node) for body in protos.subgraphs(node)]
+        names = Counter(name for graph in (self.graph, *bodies) for name in protos.names_bound(graph))
+        for body in bodies:
+            for tensor in list(body.initializer):
+                array, alone = numpy_helper.to_array(tensor), names[tensor.name] == 1 and tensor.name not in self.arrays
+                if (
+                    alone
+                    and array.size > 1
+                    and is_float(array.dtype)
+                    and all(x.name != tensor.name for x in body.output)
+                ):
+                    self.arrays[tensor.name] = array
+                    body.initializer.remove(tensor)
+
+    def separate_equal_weights(self) -> None:
+        """Exporters store equal tensors once, and a fresh model's biases and gains are all equal."""
+        uniform = {name for name in self.foreign() if _is_uniform(self.arrays[name])}
+        outputs, made, merged = {value.name for value in self.graph.output}, {}, []
+        present = {origin for name in self.arrays for origin in self.provenance.origins.get(name, ())}
+        for node in list(self.graph.node):
+            positions = [position for position, name in enumerate(node.input) if name in uniform]
+            if node.op_type == "Identity" and positions and node.output[0] not in outputs:
+                made[node.output[0]] = self.arrays[node.input[0]]
+                self.graph.node.remove(node)
+            elif arguments := self.provenance.arguments(node):
+                own = {x: self.provenance.origins.get(node.input[x]) for x in positions}
+                borrowed = [x for x, origins in own.items() if origins and set(origins).isdisjoint(arguments)]
+                missing = [name for name in arguments if name not in present]
+                if len(borrowed) != len(missing):
+                    merged += [node.input[position] for position in borrowed]
+                    continue
+                for position, name in zip(borrowed, missing, strict=True):
+                    made[name], node.input[position] = self.arrays[node.input[position]], name
+        self.arrays.update(made)
+        if merged:
+            self.warnings.append(
+                f"The exporter merged equal tensors into {listed(dict.fromkeys(merged), 3)}, which train as one. "
+                "To keep them apart, export again with optimize=False."
+            )
+        if made:
+            self.notes.append(
+                f"The exporter had merged these with equal tensors; they are separate: {listed(made, 3)}."
+            )
+
+    def restore_attention_dropout(self) -> None:
+        """PyTorch writes a Dropout only in training, but leaves the mode off attention's, and may then remove it."""
+        graph, made = self.graph, {name: node for node in self.graph.node for name in node.output}
+        for position, node in reversed(list(enumerate(graph.node))):
+            before = made.get(node.input[0]) if node.op_type == "MatMul" else None
+            if before and before.op_type in ("Softmax", "Where") and (ratio := self.provenance.attention_dropout(node)):
+                dropped = f"{node.output[0]}/dropped"
+                graph.node.insert(position, helper.make_node("Dropout", [node.input[0], f"{dropped}/ratio"], [dropped]))
+                graph.node.insert(position, _constant(f"{dropped}/ratio", np.array(ratio, np.float32)))
+                node.input[0] = dropped
+        idle = [node for node in graph.node if protos.full_name(node) == "Dropout" and len(node.input) == 2]
+        mode = f"{idle[0].output[0]}/training" if idle else ""
+        for node in idle:
+            node.input.append(mode)
+        if idle:
+            graph.node.insert(0, _constant(mode, np.array(True)))
+            self.notes.append(
+                f"The exporter had disabled dropout in {len(idle)} attention layers. It is on in training."
+            )
+
+    def restore_batch_statistics(self) -> None:
+        """The dynamo exporter writes a batch norm that was training as one that is not."""
+        norms = [node for node in self.graph.node if node.op_type == "BatchNormalization" and len(node.output) == 1]
+        trained = [node for node in norms if "batch_norm_legit_functional.default]" in self.provenance.call(node)]
+        for node in trained:
+            node.output.extend(f"{node.output[0]}/{name}" for name in ("mean", "variance"))
+            mode = next((x for x in node.attribute if x.name == "training_mode"), None) or node.attribute.add()
+            mode.CopyFrom(helper.make_attribute("training_mode", 1))
+        if trained:
+            self.notes.append(
+                f"The exporter had frozen {len(trained)} batch norms. They use batch statistics in training."
+            )
+
+    def read_by(self, name: str, ops: tuple[str, ...], position: int) -> bool:
+        return any(node.op_type in ops and name in node.input[position : position + 1] for node in self.readers[name])
+
+    def tie_transposed_embeddings(self) -> None:
+        """Trained apart, the two would drift.
+
+        Equal content alone does not make a tie, because layers may start as copies or as zeros. So one must be looked
+        up, and the other multiplied by.
+        """
+        matrices = {name: self.arrays[name] for name in self.foreign() if self.arrays[name].ndim == 2}
+        tables = [name for name in matrices if self.read_by(name, ("Gather",), 0)]
+        for name in (name for name in matrices if name not in tables and self.read_by(name, ("MatMul", "Gemm"), 1)):
+            for table in tables:
+                if np.array_equal(matrices[name], matrices[table].T) and len(np.unique(matrices[table][-8:])) > 2:
+                    self.copies[name] = Copy(table, (1, 0))
+                    self.notes.append(f"{name} is {table} transposed, so they are one weight.")
+                    break
+
+    def tie_repeated_rows(self) -> None:
+        """At fixed sizes, a lookup or an expansion of a parameter is stored as a table. Equal rows are one row."""
+        for name in self.foreign():
+            table = self.arrays[name]
+            if not self.provenance.is_folded(name) or _is_uniform(table) or self.multiplied(name) or is_table(table):
+                continue
+            choices = [(*_distinct_rows(table, axis), axis) for axis in range(table.ndim) if table.shape[axis] > 1]
+            rows, indices, axis = min(choices, key=lambda choice: choice[0].size, default=(table, table, 0))
+            if rows.size < table.size and len(np.unique(rows)) > rows.size // 2 > 1:  # a mask is no parameter
+                order = [*range(axis), table.ndim - 1, *range(axis, table.ndim - 1)]
+                self.arrays[f"{name}/rows"], self.copies[name] = rows, Copy(f"{name}/rows", order, indices.tolist())
+                self.notes.append(f"{name} repeats {len(rows)} rows of a parameter, which are the weight {name}/rows.")
+
+    def multiplied(self, name: str, ops: tuple[str, ...] = _PRODUCTS) -> bool:
+        return any(node.op_type in ops for node in self.readers[name])
+
+    def warn(self) -> None:
+        nodes = list(protos.all_nodes(self.graph.node))
+        if fused := [node.name or node.output[0] for node in nodes if self.holds_batch_norm(node)]:
+            self.warnings.append(
+                f"The exporter folded batch norm into {listed(fused, 3)}. They train as plain layers, with no batch "
+                "statistics, so use a low rate or export again without folding."
+            )
+        folded = {name: self.provenance.parameters_behind(name) or [] for name in self.foreign()}
+        if mixed := [
+            x for x, parts in folded.items() if len(set(parts) - {x}) > 1 and not self.multiplied(x, _RECURRENT)
+        ]:
+            self.warnings.append(
+                f"The exporter computed {listed(mixed, 3)} from several parameters each. They train as tables of "
+                "their own; to train the parameters, export again with optimize=False."
+            )
+        ops = {node.op_type for node in nodes}
+        attends = any(
+            node.op_type.endswith("Attention") or (node.op_type == "Softmax" and self.readers[node.output[0]])
+            for node in nodes
+        )
+        if self.provenance.from_pytorch and attends and "Dropout" not in ops:
+            self.warnings.append(
+                "The file has no dropout. If the model had some, the exporter removed it: export in training mode to "
+                "keep it."
+            )
+
+    def holds_batch_norm(self, node: onnx.NodeProto) -> bool:
+        if node.op_type not in ("Conv", "ConvTranspose", "Gemm"):
+            return False
+        nameless = [name.startswith("onnx::Conv_") for name in node.input[1:]] == [True, True]
+        return nameless or "batch_norm" in self.provenance.call(node).partition("(args")[0]
+
+
+def _constant(name: str, array: np.ndarray) -> onnx.NodeProto:
+    return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(array))
+
+
+def _is_uniform(array: np.ndarray) -> bool:
+    return bool(array.ndim and array.size and array.flat[0] == array.flat[-1] and (array == array.flat[0]).all())
+
+
+def _distinct_rows(table: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
+    """The different vectors along `axis`, and which of them stands at each place."""
+    moved = np.moveaxis(table, axis, -1)
+    flat = moved.reshape(-1, table.shape[axis])
+    _, first, indices = np.unique(flat.astype(np.float64), axis=0, return_index=True, return_inverse=True)
+    return flat[first], indices.reshape(moved.shape[:-1])

@@ -1,0 +1,228 @@
+"""A model as the user gave it, read once: its weights set apart, its nodes sorted and in one opset."""
+
+import os
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper, helper, inliner, numpy_helper, version_converter
+
+from stageline.builder.custom import CUSTOM_OPERATORS
+from stageline.compiler.reading.naming import aliases
+from stageline.compiler.reading.old_forms import hide_old_forms, restore_outputs, set_aside_outputs
+from stageline.compiler.reading.parameters import parameter_names
+from stageline.compiler.reading.provenance import Provenance
+from stageline.compiler.reading.repairs import Repairs
+from stageline.ir import annotations, attachments, modes, protos
+from stageline.ir.dtypes import is_float, onnx_type
+from stageline.ir.errors import Error, as_names, listed
+from stageline.ir.files import PathLike
+from stageline.ir.graph import Value
+from stageline.ir.operators import DOMAIN
+
+OLDEST_WORKING_OPSET = 23
+_CONVERSION_ERRORS = (RuntimeError, ValueError, version_converter.ConvertError, onnx.shape_inference.InferenceError)
+_TRAINING = "stageline/training"
+
+
+class Source:
+    def __init__(self, model: onnx.ModelProto | PathLike) -> None:
+        folder = ""
+        if isinstance(model, str | os.PathLike):
+            folder, model = str(Path(model).parent), _read(model)
+        if not isinstance(model, onnx.ModelProto) or not model.graph.output:
+            raise Error("The model must be an onnx.ModelProto that has outputs, or the path of one.")
+        _check_format(model)
+
+        # The user's own graph, less the initializers, which export writes back.
+        self.skeleton = _without(model, "graph")
+        self.skeleton.graph.CopyFrom(_without(model.graph, "initializer", "sparse_initializer"))
+        try:
+            external_data_helper.load_external_data_for_model(self.skeleton, folder)
+            arrays = {tensor.name: numpy_helper.to_array(tensor, folder) for tensor in model.graph.initializer}
+            arrays |= {tensor.values.name: _dense(tensor, folder) for tensor in model.graph.sparse_initializer}
+        except (OSError, ValueError, TypeError, IndexError, onnx.checker.ValidationError) as error:
+            raise Error(f"Cannot read the model's initializers: {error}") from None
+        nodes = self._sort_out(model, arrays)
+
+        graph = self.skeleton.graph
+        self.feeds = {x.name: protos.typed_value(x.name, x.type) for x in graph.input if x.name not in arrays}
+        self.outputs = [output.name for output in graph.output]
+        declared = (protos.typed_value(x.name, x.type) for x in graph.output)
+        self.declared_shapes = {x.name: x.shape for x in declared if not x.opaque}  # of the outputs
+        self.declared_types = {
+            **{
+                x.name: protos.typed_value(x.name, x.type).dtype
+                for x in (*graph.value_info, *graph.input, *graph.output)
+            },
+            **{name: array.dtype for name, array in arrays.items()},
+        }
+
+        # Read first, and kept by output name, because the version converter drops annotations.
+        self.places = {name: annotations.read_place(node) for node in graph.node for name in node.output if name}
+        self.opset, nodes = self._normalise(nodes, arrays)
+        self.nodes = [node for name, copy in self.copies.items() for node in copy.nodes(name)] + nodes
+        self.domains = tuple((x.domain, x.version) for x in model.opset_import if x.domain not in ("", "ai.onnx"))
+        self.names = {
+            *self.feeds,
+            *self.weights,
+            *self.constants,
+            *(x for node in self.nodes for x in node.output if x),
+        }
+
+    def _sort_out(self, model: onnx.ModelProto, arrays: dict[str, np.ndarray]) -> list[onnx.NodeProto]:
+        """Repairs the skeleton, and tells its weights from its constants. Returns its nodes in running order."""
+        graph, provenance = self.skeleton.graph, Provenance(model)
+        headers = {tensor.name: _header(tensor) for tensor in model.graph.initializer}
+        roles = {name: role for name, header in headers.items() if (role := annotations.read_role(header))}
+        repairs = Repairs(graph, arrays, set(roles), provenance)
+        nodes = protos.in_running_order(graph.node, {*arrays, *(value.name for value in graph.input)})
+        self.from_pytorch, self.copies = provenance.from_pytorch, repairs.copies
+        self.padding = {x.output[0]: row for x in nodes if (row := provenance.padding_index(x)) is not None}
+        derived = {copy.weight for copy in self.copies.values() if copy.rows is not None}
+        self.headers = [headers.get(name, onnx.TensorProto(name=name)) for name in arrays if name not in derived]
+
+        self.statistics = {name for node in nodes if modes.keeps_statistics(node, arrays) for name in node.input[3:]}
+        feeds = [value.name for value in graph.input if value.name not in arrays]
+        unmarked = {name: array for name, array in arrays.items() if name not in roles and name not in self.copies}
+        chosen = {*parameter_names(nodes, feeds, unmarked, provenance), *self.statistics, *derived}
+        chosen.update(name for name, role in roles.items() if role != annotations.CONSTANT)
+        self.frozen = {name for name, role in roles.items() if role == annotations.FROZEN}
+        if provenance.from_pytorch and not provenance.origins:  # TorchScript stores parameters and buffers alike
+            self.frozen.update(name for name, x in unmarked.items() if not x.ndim and not provenance.is_folded(name))
+        chosen |= self.frozen
+        self.initial = {name: x for name, x in arrays.items() if name in chosen and is_float(x.dtype)}  # until taken
+        self.weights = {name: Value(name, array.dtype, array.shape) for name, array in self.initial.items()}
+        self.constants = {name: arrays[name] for name in arrays if name not in self.weights and name not in self.copies}
+        for header in self.headers:
+            if header.name in self.statistics and header.name in roles:  # it is no weight once exported for inference
+                annotations.write_role(header, annotations.CONSTANT)
+
+        self.attached = attachments.read(model)
+        told = self.attached or repairs
+        self.notes, self.warnings = told.notes, told.warnings
+        self.aliases = self.attached.aliases if self.attached else aliases(graph, self.weights, self.copies, provenance)
+        return nodes
+
+    def matching(self, pattern: str) -> list[str]:
+        """The parameter of that name, or else those that the glob matches by their own names or by an alias."""
+        names = [name for name in self.weights if name not in self.statistics]
+        if pattern in names:
+            return [pattern]
+        return [name for name in names if any(fnmatchcase(x, pattern) for x in (name, *self.aliases.get(name, ())))]
+
+    def chosen(self, patterns: str | Iterable[str] | None, argument: str) -> list[str]:
+        """The parameters that the names or globs match, each at least one. For None, all but the frozen."""
+        found = set(self.matching("*")) - self.frozen if patterns is None else set()
+        for pattern in () if patterns is None else as_names(argument, patterns):
+            if not (matches := self.matching(pattern)):
+                shown = listed(next(iter(self.aliases.get(name, ())), name) for name in self.weights)
+                raise Error(f"In {argument}, {pattern!r} matches none of the weights: {shown or 'there are none'}.")
+            found.update(matches)
+        return [name for name in self.weights if name in found]
+
+    def feeds_for(self, names: Collection[str]) -> dict[str, Value]:
+        """The feeds that the named tensors are computed from."""
+        read = set(names).union(*(protos.names_read(node) for _, node in protos.nodes_needed(self.nodes, names)))
+        return {name: feed for name, feed in self.feeds.items() if name in read}
+
+    def _normalise(
+        self, nodes: list[onnx.NodeProto], arrays: dict[str, np.ndarray]
+    ) -> tuple[int, list[onnx.NodeProto]]:
+        model = _without(self.skeleton)
+        versions = [entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
+        if not versions and all("." in protos.full_name(node) for node in nodes):
+            return OLDEST_WORKING_OPSET, [_without(node) for node in nodes]
+        if not versions:
+            raise Error("The model does not say which ONNX opset it uses.")
+        if versions[0] > onnx.defs.onnx_opset_version():
+            raise Error(f"The model uses opset {versions[0]}, which is newer than the installed onnx package.")
+        functions = dict.fromkeys((x.domain, x.name) for x in model.functions if x.domain != DOMAIN)
+        foreign = [(domain, name) for domain, name in functions if f"{domain}.{name}" not in CUSTOM_OPERATORS]
+        if not foreign and versions[0] >= OLDEST_WORKING_OPSET:
+            return versions[0], [_without(node) for node in nodes]
+
+        model.graph.CopyFrom(onnx.GraphProto(node=nodes, **_fields(model.graph, "node")))
+        declared = {x.name for x in model.graph.input}
+        for name, array in arrays.items():  # ONNX's tools copy the whole model, so show them only small arrays
+            if name in self.constants and array.size <= 1024:
+                model.graph.initializer.append(numpy_helper.from_array(array, name))
+            elif name not in declared:
+                model.graph.input.append(helper.make_tensor_value_info(name, onnx_type(array.dtype), array.shape))
+        for node in model.graph.node:
+            node.CopyFrom(onnx.NodeProto(attribute=protos.real_attributes(node), **_fields(node, "attribute")))
+        model.ir_version = max(model.ir_version, 4)
+        try:
+            if foreign:
+                model = inliner.inline_selected_functions(model, foreign)
+            if versions[0] < OLDEST_WORKING_OPSET:
+                model = _converted(model, versions[0])
+        except _CONVERSION_ERRORS as error:
+            raise Error(f"Cannot bring the model from opset {versions[0]} to {OLDEST_WORKING_OPSET}: {error}") from None
+        if versions[0] < 12:  # before Dropout had a mode, it followed the runtime's
+            self.constants[_TRAINING] = np.array(True)
+            for node in model.graph.node:
+                if protos.full_name(node) == "Dropout":
+                    node.input[:] = [*[*node.input, ""][:2], _TRAINING]
+        self.constants.update((x.name, numpy_helper.to_array(x)) for x in model.graph.initializer)
+        return max(versions[0], OLDEST_WORKING_OPSET), list(model.graph.node)
+
+
+def _converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+    """Hiding a node also hides the types after it, which some conversions need, so that is only the second try."""
+    taken, converted = set_aside_outputs(model.graph.node, opset), None
+    # An old scan's batch axis would be dropped without an error.
+    if opset > 8 or all(node.op_type != "Scan" for node in protos.all_nodes(model.graph.node)):
+        with suppress(*_CONVERSION_ERRORS):
+            converted = version_converter.convert_version(model, OLDEST_WORKING_OPSET)
+    if converted is None:
+        hide_old_forms(model, opset)
+        converted = version_converter.convert_version(model, OLDEST_WORKING_OPSET)
+    restore_outputs(converted.graph, taken)
+    return converted
+
+
+def _dense(tensor: onnx.SparseTensorProto, folder: str) -> np.ndarray:
+    values, indices = (numpy_helper.to_array(part, folder) for part in (tensor.values, tensor.indices))
+    dense = np.zeros(tensor.dims, values.dtype)
+    dense[np.unravel_index(indices, dense.shape) if indices.ndim == 1 else tuple(indices.T)] = values
+    return dense
+
+
+def _read(path: PathLike) -> onnx.ModelProto:
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise Error(f"Cannot read {path}: {error.strerror}.") from None
+    except DecodeError:
+        raise Error(f"{path} is not an ONNX model, or is cut short.") from None
+    if not model.graph.output:
+        raise Error(f"{path} is not an ONNX model with outputs.")
+    return model
+
+
+def _check_format(model: onnx.ModelProto) -> None:
+    key, version = annotations.FORMAT
+    for entry in model.metadata_props:
+        if entry.key == key and entry.value != version:
+            raise Error(f"The model is in Stageline's format {entry.value}, and this release reads {version}. Upgrade.")
+
+
+def _fields(message: Any, *left_out: str) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields() if field.name not in left_out}
+
+
+def _without(message: Any, *left_out: str) -> Any:
+    return type(message)(**_fields(message, *left_out))
+
+
+def _header(tensor: onnx.TensorProto) -> onnx.TensorProto:
+    """What an initializer says about itself, apart from its content."""
+    return onnx.TensorProto(
+        name=tensor.name, doc_string=tensor.doc_string or None, metadata_props=tensor.metadata_props
+    )

@@ -1,0 +1,111 @@
+"""A data set as batches: whole arrays that we cut up, or any iterable of batches."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any
+
+import numpy as np
+
+from stageline.ir.errors import Error, listed
+from stageline.ir.graph import Value
+from stageline.ir.operators import agree
+from stageline.runtime.feeds import check_shapes, checked_array
+from stageline.runtime.loop import Arrays
+
+
+class Data:
+    """Arrays whose first axis counts examples, by name or in the order of the model's `inputs`; or batches of such.
+
+    An input with no axes has one number, which is the same for all examples.
+    """
+
+    def __init__(self, given: Any, inputs: Mapping[str, Value]) -> None:
+        self.inputs, self.given = inputs, given
+        columns = isinstance(given, list) and 1 < len(given) == len(inputs) and all(map(_is_array, given))
+        self.whole = columns or isinstance(given, Mapping | tuple) or _is_array(given)
+        if not self.whole and (isinstance(given, str | bytes) or not isinstance(given, Iterable)):
+            raise Error(f"The data must be a dict or tuple of arrays, or an iterable of such batches, not {given!r}.")
+
+    @property
+    def repeats(self) -> bool:
+        """Whether it can be read a second time."""
+        return self.whole or not isinstance(self.given, Iterator)
+
+    def named(self, batch: Any) -> Mapping[str, Any]:
+        if isinstance(batch, Mapping):
+            return batch
+        columns = [batch] if _is_array(batch) else batch
+        if not isinstance(columns, Sequence) or isinstance(columns, str) or len(columns) > len(self.inputs):
+            raise Error(f"A batch must be a dict of arrays, or a tuple of them in the order {listed(self.inputs)}.")
+        return dict(zip(self.inputs, columns, strict=False))
+
+    def columns(self, batch: Any, feeds: Mapping[str, Value]) -> tuple[dict[str, np.ndarray], int]:
+        """The arrays for these feeds, and the number of examples. A memory map stays one."""
+        given = self.named(batch)
+        if missing := [repr(feed) for name, feed in feeds.items() if name not in given]:
+            raise Error(f"The data lacks {', '.join(missing)}. It has {listed(given) or 'nothing'}.")
+        arrays = {name: _fitted(given[name], feed) for name, feed in feeds.items()}
+        counts = {name: len(array) for name, array in arrays.items() if array.ndim}
+        if len(set(counts.values())) != 1 or 0 in counts.values():
+            raise Error(f"The arrays need the same number of examples, and at least one, but have {counts}.")
+        return arrays, max(counts.values())
+
+    def length(self, feeds: Mapping[str, Value], size: int, drop_last: bool = False) -> int | None:
+        """In batches, if it is known."""
+        if self.whole:
+            return (math.floor if drop_last else math.ceil)(self.columns(self.given, feeds)[1] / size)
+        try:
+            return len(self.given) if isinstance(self.given, Sized) else None
+        except TypeError:  # a DataLoader over a stream
+            return None
+
+    def batches(
+        self, feeds: Mapping[str, Value], size: int, random: np.random.Generator | None = None, drop_last: bool = False
+    ) -> Iterator[Arrays]:
+        """An iterable's own batches come as they are. `random` shuffles whole arrays."""
+        if not self.whole:
+            return (_converted(self.columns(batch, feeds)[0], feeds) for batch in self.given)
+        arrays, count = self.columns(self.given, feeds)
+        order = np.arange(count) if random is None else random.permutation(count)
+        starts = range(0, count - (size - 1) * drop_last, size)
+        return (_converted(rows_of(arrays, order[start : start + size]), feeds) for start in starts)
+
+
+def fixed_size(feeds: Mapping[str, Value]) -> int | None:
+    """The examples in a micro-batch, if the model fixes that."""
+    return next((x.shape[0] for x in feeds.values() if x.shape and isinstance(x.shape[0], int)), None)
+
+
+def size_of(batch: Arrays) -> int:
+    return next(len(array) for array in batch.values() if array.ndim)
+
+
+def rows_of(batch: Arrays, rows: np.ndarray) -> dict[str, np.ndarray]:
+    return {name: array[rows] if array.ndim else array for name, array in batch.items()}
+
+
+def in_parts(batch: Arrays, count: int) -> dict[str, np.ndarray]:
+    """The batch as `count` equal micro-batches."""
+    return {
+        name: array.reshape(count, len(array) // count, *array.shape[1:]) if array.ndim else np.full(count, array)
+        for name, array in batch.items()
+    }
+
+
+def _is_array(item: Any) -> bool:
+    return hasattr(item, "shape") and hasattr(item, "__array__")
+
+
+def _fitted(content: Any, feed: Value) -> np.ndarray:
+    array = content if isinstance(content, np.ndarray) else checked_array("data for", content, feed.name, feed.dtype)
+    if array.ndim == 1 and feed.shape[1:] == (1,):  # one number for each example
+        return array[:, None]
+    if not (feed.opaque or agree(array.shape, (None, *feed.shape[1:])[: len(feed.shape)])):
+        raise Error(f"The data for {feed} has shape {list(array.shape)}. Only its first axis may differ.")
+    return array
+
+
+def _converted(batch: Arrays, feeds: Mapping[str, Value]) -> Arrays:
+    fixed = fixed_size(feeds)
+    check_shapes({name: (fixed or len(x), *x.shape[1:]) for name, x in batch.items() if x.ndim}, feeds)
+    return {name: checked_array("data for", array, name, feeds[name].dtype) for name, array in batch.items()}

@@ -1,0 +1,114 @@
+"""Running a model for one purpose: to train it, or to fetch some of its tensors."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from stageline.backends.base import Backend
+from stageline.compiler import updates
+from stageline.compiler.hyperparameters import Optimizer
+from stageline.compiler.plan import KEY, NORM, Plan, Request
+from stageline.compiler.sparse import rows_name
+from stageline.ir.graph import Shape
+from stageline.runtime import feeds as checks
+from stageline.runtime.checkpoint import Progress
+from stageline.runtime.outputs import Mode, Outputs
+from stageline.runtime.pipeline import Pipeline
+from stageline.runtime.plans import Plans
+from stageline.runtime.worker import Streams
+
+
+@dataclass
+class Shared:
+    """What all of a session's runners have in common."""
+
+    backend: type[Backend]
+    pipeline: Pipeline
+    progress: Progress
+    optimizer: Optimizer | None
+    gradient_norm: float = float("nan")
+    compiles: int = 0
+    cuts: Mapping[str, int] = field(default_factory=dict)  # of the first plan, so that weights stay where they are
+    latest: Plan | None = None  # the one that was last used to train, or in an inference session to infer
+
+
+class Runner:
+    """`request` lacks the shapes, the micro-batches and the optimizer. With a loss, it trains."""
+
+    def __init__(self, shared: Shared, request: Request, modes: Mapping[str, Mode] | None = None) -> None:
+        self.shared, self.request, self.modes, self.plans = shared, request, modes, Plans(self._load)
+        self.feeds = request.source.feeds_for([*request.outputs, *request.gradients, *filter(None, [request.loss])])
+
+    def _load(self, plan: Plan) -> None:
+        self.shared.pipeline.load(plan)
+        self.shared.compiles += 1
+        self.shared.cuts = self.shared.cuts or plan.cuts
+
+    def ask(self, shapes: Mapping[str, Shape], micro_batches: int) -> Request:
+        optimizer = self.shared.optimizer if self.request.loss else None
+        return replace(
+            self.request, shapes=shapes, micro_batches=micro_batches, optimizer=optimizer, cuts=self.shared.cuts
+        )
+
+    def plan(
+        self, shapes: Mapping[str, Shape], micro_batches: int, arrays: Mapping[str, np.ndarray] | None = None
+    ) -> Plan:
+        plan = self.plans.find(self.ask(shapes, micro_batches), arrays)
+        if self.request.loss or not self.shared.optimizer:
+            self.shared.latest = plan
+        return plan
+
+    def run(self, feeds: Mapping[str, np.ndarray], steps: int, accumulation: int) -> tuple[Plan, dict[str, np.ndarray]]:
+        """Takes checked feeds, each shaped [steps * accumulation, *micro-batch]."""
+        count, progress = steps * accumulation, self.shared.progress
+        shapes = {name: array.shape[1:] for name, array in feeds.items()}
+        plan = self.plan(shapes, accumulation if self.request.loss else count, feeds)
+        arrays = {**feeds, KEY: checks.random_keys(progress.seed, progress.step, steps, accumulation)}
+        every: dict[str, Mode] = {name: 1 for name in plan.graph.outputs if name != NORM}
+        outputs = Outputs(every if self.modes is None else self.modes, plan.graph.outputs, count)
+        with self.shared.backend.running():
+            found = self._screen(plan, arrays, count)
+            if self.request.loss:
+                for first in range(0, count, accumulation):
+                    known = {name: array[first : first + accumulation] for name, array in found.items()}
+                    self._update(plan, Streams(arrays, outputs.deliver, first=first), known, accumulation)
+            else:
+                self.shared.pipeline.replay(plan, Streams(arrays, outputs.deliver))
+        return plan, outputs.arrays
+
+    def _screen(self, plan: Plan, arrays: Mapping[str, np.ndarray], count: int) -> dict[str, np.ndarray]:
+        """Runs the prelude on the whole run, so that a bad index is refused before any weight changes."""
+        if not plan.prelude:
+            return {}
+        values = plan.prelude.graph.outputs
+        found = Outputs(dict.fromkeys(values, 1), values, count)
+        for micro in range(count):
+            self.shared.pipeline.run_prelude(plan, Streams(arrays, found.deliver, first=micro))
+        for bounds in plan.bounds:
+            checks.check_bounds(bounds, found.arrays[f"{bounds.name}/min"], found.arrays[f"{bounds.name}/max"])
+        return {
+            name: found.arrays[name] for name in (*(each.name for each in plan.counts), *map(rows_name, plan.sparse))
+        }
+
+    def _update(self, plan: Plan, streams: Streams, known: Mapping[str, np.ndarray], accumulation: int) -> None:
+        shared, progress, norm = self.shared, self.shared.progress, np.zeros(())
+        assert shared.optimizer
+        applied = progress.step - progress.skipped
+        settings = updates.settings(plan, shared.optimizer, accumulation, known, progress.step, applied)
+
+        def deliver(name: str, micro: int, array: np.ndarray) -> None:
+            if name == NORM:
+                norm[...] = array
+            else:
+                streams.deliver(name, micro, array)
+
+        def updated() -> None:
+            shared.gradient_norm = float(norm)
+            progress.step += 1
+            progress.skipped += not np.isfinite(norm)
+
+        shared.pipeline.replay(plan, replace(streams, deliver=deliver, settings=settings), updated)
+        if not np.isfinite(norm):
+            warnings.warn("A gradient was not finite, so an update was skipped. See `Session.skipped`.", stacklevel=4)

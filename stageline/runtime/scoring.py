@@ -1,0 +1,113 @@
+"""Evaluating and predicting over a whole data set."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stageline.compiler.plan import Formula, Plan
+from stageline.compiler.totals import worked_out
+from stageline.ir.errors import Error, listed
+from stageline.runtime.batches import Data, fixed_size, rows_of, size_of
+from stageline.runtime.loop import Arrays, updates
+from stageline.runtime.outputs import presented
+from stageline.runtime.runner import Runner
+
+
+class Totals:
+    """The model's scalars, as if all the examples so far had been one batch."""
+
+    def __init__(self) -> None:
+        # By the plan's formulas, which a shape can change: the terms added up, weighted by examples, and the examples.
+        self._kept: dict[tuple[tuple[str, Formula], ...], np.ndarray] = {}
+
+    def add(self, plan: Plan, outputs: Arrays, examples: int, shares: np.ndarray) -> "Totals":
+        """Each micro-batch has so many `examples`, and counts as often as its share says."""
+        terms = [outputs[x].reshape(-1) @ shares if isinstance(x, str) else x * shares.sum() for x in plan.terms]
+        row, key = np.array([*terms, shares.sum()]), tuple(plan.formulas.items())
+        self._kept[key] = self._kept.get(key, 0) + np.stack([row, row * examples])
+        return self
+
+    def results(self) -> dict[str, float]:
+        results: dict[str, float] = {}
+        everything = sum(weighted[-1] for _, weighted in self._kept.values())
+        for formulas, (sums, weighted) in self._kept.items():
+            for name, formula in formulas:
+                own = worked_out(formula, sums, weighted / weighted[-1])
+                results[name] = results.get(name, 0) + own * float(weighted[-1] / everything)
+        return results
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A micro-batch. Only its first `real` rows are the data's, and it counts `share` times."""
+
+    feeds: Arrays
+    real: int
+    share: float = 1.0
+
+
+def _parts(runner: Runner, data: Data, size: int, cancel: bool) -> Iterator[_Part]:
+    """A model of fixed size gets its last batch filled up with one example. With `cancel`, that is taken off again."""
+    fixed = fixed_size(runner.feeds)
+    for batch in data.batches(runner.feeds, fixed or size):
+        count = size_of(batch)
+        for start in range(0, count, step := fixed or count):
+            real = min(step, count - start)
+            yield _Part(rows_of(batch, np.minimum(np.arange(start, start + step), count - 1)), real)
+            if cancel and real < step:
+                yield _Part(rows_of(batch, np.full(step, count - 1)), 0, (real - step) / step)
+
+
+def _runs(runner: Runner, parts: Iterator[_Part]) -> Iterator[tuple[list[_Part], Plan, Arrays]]:
+    """Micro-batches of one shape go together, enough of them to keep a pipeline busy."""
+    stages = runner.request.devices or len(set(runner.request.source.places.values()))
+    most = 1 if stages <= 1 else 4 * stages
+
+    def groups() -> Iterator[Any]:
+        for _, alike in itertools.groupby(parts, lambda part: [array.shape for array in part.feeds.values()]):
+            while group := list(itertools.islice(alike, most)):
+                yield group
+
+    def run(group: Any) -> Any:
+        feeds = {name: np.stack([part.feeds[name] for part in group]) for name in runner.feeds}
+        return group, *runner.run(feeds, 1, len(group))
+
+    empty = True
+    for update in updates(run, groups()):
+        empty = False
+        yield update.outputs
+    if empty:
+        raise Error("The data has no batches. An iterator can be read only once.")
+
+
+def evaluate(runner: Runner, data: Data, size: int) -> dict[str, float]:
+    totals = Totals()
+    for group, plan, outputs in _runs(runner, _parts(runner, data, size, cancel=True)):
+        totals.add(plan, outputs, size_of(group[0].feeds), np.array([part.share for part in group]))
+    return totals.results()
+
+
+def predict(runner: Runner, data: Data, size: int, chosen: bool) -> dict[str, Any]:
+    """Outputs with no row for each example are left out, unless they were `chosen`."""
+    pieces: dict[str, list[np.ndarray]] = {name: [] for name in runner.request.outputs}
+    for group, _, outputs in _runs(runner, _parts(runner, data, size, cancel=False)):
+        for name in list(pieces):
+            for part, result in zip(group, presented(runner.request.source, name, outputs[name]), strict=True):
+                if (len(result) if isinstance(result, list) or np.ndim(result) else None) == size_of(part.feeds):
+                    pieces[name].append(result[: part.real])
+                elif chosen or len(pieces) == 1:
+                    others = f"Choose other outputs than {listed(runner.request.outputs)}."
+                    raise Error(f"{name!r} has no row for each example, so its batches cannot be joined. {others}")
+                else:
+                    del pieces[name]
+                    break
+    return {name: _joined(each) for name, each in pieces.items()}
+
+
+def _joined(pieces: list[np.ndarray]) -> Any:
+    """One array, or a list of rows if their shapes differ."""
+    alike = all(isinstance(piece, np.ndarray) and piece.shape[1:] == pieces[0].shape[1:] for piece in pieces)
+    return np.concatenate(pieces) if alike else [row for piece in pieces for row in piece]

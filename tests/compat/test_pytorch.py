@@ -1,0 +1,114 @@
+"""Modules train here as they do in PyTorch."""
+
+import copy
+
+import pytest
+import torch
+import transformers as tf
+from oracles import assert_all_close, assert_close, stock_onnxruntime
+from torch import nn
+
+import stageline as sl
+from stageline.compat.pytorch import copy_weights, from_module
+
+pytestmark = pytest.mark.timeout(240)
+
+
+def follow(module, model, batches, loss_of, steps=3, **options):
+    """Trains both, and checks each loss and then all that copying the weights back gives."""
+    ours, optimizer = copy.deepcopy(module), torch.optim.SGD(module.parameters(), 0.02)
+    with sl.Session(model, loss="loss", optimizer=sl.optim.SGD(0.02), **options) as session:
+        for batch in (batches * steps)[:steps]:
+            optimizer.zero_grad()
+            (loss := loss_of(batch)).backward()
+            optimizer.step()
+            assert_close(session.run(batch)["loss"], loss, 1e-4)
+        copy_weights(session, ours)
+    states = ({name: x for name, x in each.state_dict().items() if "tracked" not in name} for each in (ours, module))
+    assert_all_close(*states, 1e-4)
+    return session
+
+
+class Awkward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.head = nn.Embedding(7, 4, padding_idx=0), nn.Linear(4, 7, bias=False)
+        self.head.weight = self.words.weight
+        self.blocks = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+        self.blocks[0].weight.requires_grad = False
+        self.norm, self.still = nn.BatchNorm1d(4, momentum=0.3), nn.BatchNorm1d(4).eval()
+        self.temperature, self.unused = nn.Parameter(torch.tensor(2.0)), nn.Parameter(torch.ones(3))
+        self.register_buffer("shift", torch.randn(4))
+
+    def forward(self, ids, power=1):
+        x = self.still(self.norm(self.words(ids).sum(1)) + self.shift)
+        for block in self.blocks:
+            x = block(x).tanh()
+        with torch.no_grad():
+            size = x.abs().mean()
+        return {"loss": (self.head(x * x.detach()) / self.temperature - size).pow(power).mean(), "x": x}
+
+
+def test_names_ties_frozen_weights_buffers_statistics_and_stages():
+    torch.manual_seed(0)
+    module = Awkward()
+    before = copy.deepcopy(module.state_dict())
+    model = from_module(module, (torch.tensor([[1, 2], [0, 3]]), 2), stages=["blocks.1", "head"])
+    assert_all_close(module.state_dict(), before, 0)
+    batches = [{"ids": torch.randint(7, shape)} for shape in [(5, 3), (4, 1)]]
+    session = follow(module, model, batches, lambda batch: module(**batch, power=2)["loss"])
+    assert stock_onnxruntime(model, {"ids": batches[0]["ids"].numpy()})["x"].shape == (5, 4)
+    trained = {name for name, w in module.named_parameters() if w.grad is not None}
+    assert set(session.report().trainable) == trained
+    assert [stage.weights for stage in session.report().stages][1] == ("blocks.1.weight", "blocks.1.bias")
+
+
+def test_dropout_follows_the_modules_mode_and_the_file_runs_anywhere(tmp_path):
+    module, x = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True), torch.randn(3, 5, 4)
+    module.self_attn.dropout = 0.5
+    model = sl.with_loss(from_module(module, x[:1]), "mse")
+    with sl.Session(model, loss="loss", optimizer=sl.optim.SGD(0)) as session:
+        assert len({float(session.run({"src": x, "labels": x})["loss"]) for _ in range(3)}) == 3
+        assert_close(session.predict(x)["output"], module.eval()(x))
+        session.export(tmp_path / "layer.onnx")
+    assert_close(stock_onnxruntime(tmp_path / "layer.onnx", {"src": x.numpy()})["output"], module(x))
+
+
+def test_a_random_mt5_matches_transformers_on_two_devices():
+    torch.manual_seed(0)
+    config = tf.MT5Config(vocab_size=50, d_model=16, d_kv=8, d_ff=24, num_layers=2, num_heads=2, dropout_rate=0.0)
+    module = tf.MT5ForConditionalGeneration(config).train()
+
+    def batch(rows, length):
+        ids, labels = torch.randint(2, 50, (rows, length)), torch.randint(2, 50, (rows, length - 2))
+        labels[0, -1] = -100
+        return {"input_ids": ids, "attention_mask": (ids > 8).long(), "labels": labels}
+
+    model, batches = from_module(module, batch(2, 6), stages="decoder"), [batch(2, 6), batch(3, 9)]
+    assert_close(sl.Session(model).run(batches[1])["logits"], module(**batches[1]).logits, 1e-4)
+    assert len(follow(module, model, batches, lambda batch: module(**batch).loss, steps=10).report().devices) == 2
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return x if x.sum() > 0 else -x
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (
+            lambda: from_module(Branching(), torch.ones(2)),
+            "Branching cannot be exported.*must not depend on the content",
+        ),
+        (lambda: from_module(nn.Linear(3, 2), torch.ones(2, 4)), "Linear fails on the example inputs"),
+        (lambda: from_module(torch.relu, torch.ones(2)), "takes a torch.nn.Module"),
+        (lambda: from_module(nn.ReLU(), 3), "must hold a tensor"),
+        (lambda: from_module(Awkward(), torch.ones(2), stages="block.1"), "Did you mean 'blocks.1'"),
+        (lambda: copy_weights({"weight": torch.ones(3)}, nn.Linear(3, 2)), r"has shape \[2, 3\]"),
+        (lambda: copy_weights({"other": torch.ones(3)}, nn.Linear(3, 2)), "no tensors named 'other'"),
+    ],
+)
+def test_mistakes_are_named(attempt, message):
+    with pytest.raises(sl.Error, match=message):
+        attempt()
