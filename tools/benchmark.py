@@ -1,18 +1,21 @@
 """Times one BERT optimizer step in Stageline and in PyTorch eager, interleaved in one run.
 
-    python tools/benchmark.py [tiny mini base] [--rounds 7] [--lengths HISTOGRAM]
+    python tools/benchmark.py [tiny mini base] [--rounds 7] [--lengths HISTOGRAM | --exported]
 
 The step is masked-word prediction in float32: length 128, vocabulary 30,522, tied embedding, 20 predictions for each
 sequence, dropout 0.1, AdamW. Each side has every core, and first picks its own best micro-batch size and layout.
 
 With --lengths, it instead compares packed with padded pretraining at length 512, on sequences with those lengths.
+With --exported, it compares our own BERT with the PyTorch one exported to ONNX, both in Stageline.
 """
 
 import argparse
 import functools
 import os
 import statistics
+import tempfile
 import time
+import warnings
 
 import numpy as np
 import torch
@@ -80,7 +83,7 @@ class TorchBert(nn.Module):
     def forward(self, input_ids, token_type_ids, mlm_positions, mlm_labels, **_):
         x = self.words(input_ids) + self.types(token_type_ids) + self.positions.weight[:LENGTH]
         x = self.layers(functional.dropout(self.norm(x), DROPOUT))
-        predicted = self.transform(x.take_along_dim(mlm_positions[..., None], 1).flatten(0, 1))
+        predicted = self.transform(x.gather(1, mlm_positions[..., None].expand(-1, -1, x.shape[2])).flatten(0, 1))
         return functional.cross_entropy(
             functional.linear(predicted, self.words.weight, self.bias), mlm_labels.flatten()
         )
@@ -145,6 +148,25 @@ def compare(size, rounds):
     print(f"{size:5} Stageline is {medians['PyTorch eager'] / medians['Stageline']:.2f}x as fast")
 
 
+def compare_exports(size, rounds, micro_batch=8):
+    """At opset 14, TorchScript spells out attention, the norms and GELU."""
+    config, data = bert.PRESETS[size], batch(SEQUENCES[size])
+    steps = {"our own": stageline_step(config, data, micro_batch, 1)}
+    feeds = {name: x.reshape(-1, micro_batch, x.shape[1]) for name, x in data.items() if name != "attention_mask"}
+    example = tuple(torch.from_numpy(x[0]) for x in feeds.values())
+    old = {"dynamo": False, "opset_version": 14, "training": torch.onnx.TrainingMode.TRAINING}
+    for name, options in (("dynamo", {}), ("TorchScript", old)):
+        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+            path, names = f"{folder}/bert.onnx", {"input_names": list(feeds), "output_names": ["loss"]}
+            torch.onnx.export(TorchBert(config), example, path, verbose=False, **names, **options)
+            count = len(feeds["input_ids"])
+            session = sl.Session(path, loss="loss", optimizer=sl.optim.AdamW(1e-4), accumulation=count)
+        steps[name] = functools.partial(session.run, feeds)
+    times = np.median([[seconds(step) for step in steps.values()] for _ in range(rounds + 1)][1:], axis=0)
+    for name, taken in zip(steps, times, strict=True):
+        print(f"{size:5} {name:12} {taken * 1e3:8.0f} ms {taken / times[0]:5.2f}x our own's time")
+
+
 def compare_packing(size, histogram, rounds, rows=16, micro_batch=2):
     """Real tokens a second, over the same number of fresh rows of each kind."""
     contenders = {}
@@ -170,6 +192,7 @@ def main():
     parser.add_argument("sizes", nargs="*", default=["tiny", "mini"], help=f"of {', '.join(SEQUENCES)}")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--lengths", metavar="HISTOGRAM", help="line n counts the sequences of length n")
+    parser.add_argument("--exported", action="store_true")
     arguments = parser.parse_args()
     torch.set_num_threads(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count())
     print(
@@ -178,6 +201,8 @@ def main():
     for size in arguments.sizes:
         if arguments.lengths:
             compare_packing(size, arguments.lengths, arguments.rounds)
+        elif arguments.exported:
+            compare_exports(size, arguments.rounds)
         else:
             compare(size, arguments.rounds)
 

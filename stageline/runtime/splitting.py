@@ -18,7 +18,6 @@ from stageline.compiler.reading.importer import import_model
 from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_shapes
 from stageline.ir import attachments, protos
-from stageline.ir.dtypes import onnx_type
 from stageline.ir.errors import Error, whole_number
 from stageline.ir.files import PathLike, as_path, atomic
 from stageline.ir.graph import Graph
@@ -50,6 +49,7 @@ def split(
         sample = sample_shapes(source, shapes)
         check_shapes(sample, source.feeds)
         request = Request(source, sample, source.outputs, [], BACKENDS["onnxruntime"].lowering, devices=count)
+        request = replace(request, varying=list(sample))  # there are no values to compile for
         placed, arrays = _placed(request), all_arrays(source, source.initial)
         graphs = _stage_graphs(source, placed, arrays)
         _declare_edges(graphs, request, arrays)
@@ -122,8 +122,12 @@ def _declare_edges(graphs: Sequence[onnx.GraphProto], request: Request, arrays: 
         import_model(plan, replace(request, outputs=vague))
         for name in vague:
             value = plan.graph.outputs[name]
-            element = types.get(name, onnx.TypeProto()).tensor_type.elem_type or onnx_type(value.dtype)
-            types[name] = helper.make_tensor_type_proto(element, [None] * len(value.shape))
+            found, known = protos.type_proto(value), types.get(name, onnx.TypeProto()).tensor_type.elem_type
+            for size in found.tensor_type.shape.dim:
+                size.Clear()  # it is the sample's
+            if known:  # a half float is not widened here
+                found.tensor_type.elem_type = known
+            types[name] = found
     for edge in edges:
         edge.type.CopyFrom(types[edge.name])
 

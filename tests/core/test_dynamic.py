@@ -124,3 +124,9 @@ def test_half_floats_inside_a_branch():
         else_branch = b () => (float16[2] e) { e = Neg(x) }> }"""
     y = sl.Session(parsed(18, text)).run({"x": [1, 2], "c": True})["y"]
     assert y.dtype == np.float16 and y.tolist() == [2, 4]
+
+
+def test_a_signal_without_its_last_axis_as_onnx_runtime_allows():
+    model = parsed(18, 'g (float[1, 8] x) => (float[] y) { n = Constant<value_int = 4>() y = STFT(x, n, "", n) }')
+    expected = np.fft.rfft(normal(1, 8).reshape(1, 2, 4))
+    assert_close(sl.Session(model).run({"x": normal(1, 8)})["y"], np.stack([expected.real, expected.imag], -1))

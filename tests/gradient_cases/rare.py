@@ -90,7 +90,10 @@ CASES = [
     newer("TensorScatter", [(2, 2, 4, 3), (2, 2, 2, 3)], [1, 2], opset=24),
     newer("TensorScatter", [(2, 4, 1), (2, 3, 1)], [3, 0], opset=24, mode="circular"),
     Case("OneHot", [(2,)], lambda x: x[F.one_hot(torch.tensor([0, 2, 2]))], lambda x: x.op.OneHot([0, -1, 2], 3, x)),
-    Case("Bernoulli", [(3,)], lambda x: x, lambda x: x + 0 * x.op.Bernoulli(x * 0 + 0.5, seed=1.0)),
+    *(
+        Case(op, [(3,)], lambda x: x, lambda x, op=op: x + 0 * getattr(x.op, op)(x * 0 + 0.5, seed=1.0))
+        for op in ("Bernoulli", "RandomNormalLike", "RandomUniformLike")
+    ),
     Case("CenterCropPad", [(3, 4)], lambda x: F.pad(x[:, 1:3], [0, 0, 1, 1]), lambda x: x.op.CenterCropPad(x, [5, 2])),
     Case("Log1p", [(3, 5)], torch.log1p, positive=True, opset=29),
     Case("Expm1", [(3, 5)], lambda x: (x * 1e-5).expm1(), lambda x: x.op.Expm1(x * 1e-5), opset=29),

@@ -185,7 +185,7 @@ class _Importer:
         inputs = [as_list(x) for x in inputs] if op in SEQUENCES else inputs
         if op in CUSTOM_OPERATORS:
             result = CUSTOM_OPERATORS[op](*inputs, **attrs)
-        elif op not in OLD_FORMS and not all(map(_is_known, inputs)):
+        elif op not in OLD_FORMS and op not in USUAL_FORMS and not all(map(_is_known, inputs)):
             return None
         elif op in DRAWN and "seed" not in attrs and (inputs or "shape" in attrs):
             result = draw(self.key, stream, op, *inputs, **attrs)
