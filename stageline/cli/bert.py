@@ -1,23 +1,23 @@
 """`stageline bert ...`"""
 
 import argparse
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
-from stageline.cli import options
-from stageline.cli.display import Display, say
-from stageline.ir.errors import listed
+from stageline.cli import family, options
+from stageline.cli.display import say
 from stageline.models import bert
-from stageline.models.bert import recipe
-from stageline.models.bert.conversion import FORMATS
+from stageline.models.bert.answering import Answering
 from stageline.models.bert.data import prepare as prepare_text
 from stageline.models.bert.data import read_texts
 from stageline.models.bert.filling import DEFAULT_WEIGHTS
-from stageline.models.bert.resolving import resolve
+from stageline.models.bert.graphcore import HARDWARE_KEYS, HARDWARE_SWITCHES
+from stageline.models.bert.job import BertJob
+from stageline.models.bert.pretraining import Pretraining
 from stageline.models.bert.vocabularies import LEARNT_TOKENS, learnt_vocabulary, stored_vocabulary
+from stageline.models.common.readers import flag
 
 Parser = argparse.ArgumentParser
 
@@ -29,9 +29,7 @@ def prepare(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_argument(
         "--vocab-length", "--vocab-size", type=int, default=LEARNT_TOKENS, metavar="N", help="tokens to learn"
     )
-    parser.add_argument(
-        "--do-lower-case", nargs="?", const=True, type=options.flag, metavar="BOOL", help="lower-case the text"
-    )
+    parser.add_argument("--do-lower-case", nargs="?", const=True, type=flag, metavar="BOOL", help="lower-case the text")
     parser.add_argument("--text-field", default="text", metavar="NAME", help="field of JSON Lines that holds the text")
     given = options.parse(parser, arguments)
     vocabulary = stored_vocabulary(given.vocab_file, given.do_lower_case, None, needed=False)
@@ -42,40 +40,22 @@ def prepare(parser: Parser, arguments: Sequence[str]) -> None:
     say(f"Wrote {counts} to {given.output}. {summary.unknown:,} are not among the vocabulary's {len(vocabulary):,}.")
 
 
-def train(task: str, parser: Parser, arguments: Sequence[str]) -> None:
-    options.add_settings(parser, task)
+def train(job: type[BertJob], parser: Parser, arguments: Sequence[str]) -> None:
+    for key in HARDWARE_KEYS:
+        arity = options.arity(key in HARDWARE_SWITCHES, key in ("available_memory_proportion", "custom_ops"))
+        parser.add_argument(options.spelt(key), help=argparse.SUPPRESS, **arity)
+    options.add_settings(parser, job.kind, job.task)
     given = options.parse(parser, arguments)
-    settings, ignored = options.settings_of(given)
-    if ignored:
+    if ignored := [options.spelt(key) for key in HARDWARE_KEYS if getattr(given, key) is not None]:
         say(f"These flags are for the IPU, and have no effect here: {', '.join(ignored)}.")
-    if given.dry_run:
-        resolved = resolve(task, settings, given.config, say)
-        shown = vars(resolved) | {"micro-batches in an update": recipe.accumulation(resolved)}
-        if not resolved.weights:  # which a dry run does not read
-            shown["layout"] = recipe.layout(resolved, recipe.model_config(resolved, None, LEARNT_TOKENS).layers)
-        say("\n".join(f"{name}: {json.dumps(value)}" for name, value in shown.items() if value is not None))
-        return
-    with Display() as display:
-        getattr(bert, task)(config=given.config, listener=display, **settings)
+    family.run(job, given)
 
 
 def export(parser: Parser, arguments: Sequence[str]) -> None:
-    parser.add_argument(
-        "weights", metavar="WEIGHTS", help="TensorFlow, safetensors or Stageline weights, or a hub name"
-    )
-    parser.add_argument("-o", "--output", required=True, metavar="PATH", help="the .onnx file, or a new folder for hf")
-    parser.add_argument("--devices", type=int, default=1, metavar="N", help="annotate a pipeline over this many")
-    parser.add_argument("--format", choices=FORMATS, default="onnx")
     parser.add_argument("--config", metavar="FILE", help="bert_config.json or config.json, if not beside the weights")
-    parser.add_argument(
-        "--external-data", action="store_true", help="store the weights beside the file, as from 2 GB on"
-    )
-    given = options.parse(parser, arguments)
-    how = {name: getattr(given, name) for name in ("devices", "format", "config", "external_data")}
-    result = bert.export(given.weights, given.output, **how)
-    for label, names in (("Not used", result.unused), ("Freshly initialised", result.fresh)):
-        if names:
-            say(f"{label}: {listed(names, most=len(names))}.")
+    result = bert.export(**family.export_options(parser, arguments, "TensorFlow, safetensors or Stageline weights"))
+    family.say_names("Not used", result.unused)
+    family.say_names("Freshly initialised", result.fresh)
     config, heads = result.config, ", ".join(sorted(result.heads)) or "none"
     say(
         f"Wrote {result.path}: {config.layers} layers, width {config.hidden_size}, {config.activation}; heads: {heads}."
@@ -109,13 +89,13 @@ def warmup(parser: Parser, arguments: Sequence[str]) -> None:
     say(f"\noverhead {result.overhead:+.2%} ({method})")
 
 
-_COMMANDS: dict[str, tuple[Callable[[Parser, Sequence[str]], None], str]] = {
+_COMMANDS: family.Commands = {
     "prepare": (prepare, "tokenise text into shards that any later run can map"),
     "pretrain": (
-        partial(train, "pretrain"),
+        partial(train, Pretraining),
         "pretrain on text, prepared shards, TFRecords or Graphcore's binary files",
     ),
-    "squad": (partial(train, "squad"), "fine-tune on SQuAD, predict, and score exact match and F1"),
+    "squad": (partial(train, Answering), "fine-tune on SQuAD, predict, and score exact match and F1"),
     "export": (export, "write weights as an ONNX file, or as a folder for transformers"),
     "fill-mask": (fill_mask, "show the likeliest tokens for each [MASK] in a text"),
     "warmup": (warmup, "time steps with and without a new learning rate at each"),
@@ -123,10 +103,4 @@ _COMMANDS: dict[str, tuple[Callable[[Parser, Sequence[str]], None], str]] = {
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = Parser(prog="stageline bert")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, (_, about) in _COMMANDS.items():
-        commands.add_parser(name, help=about)
-    name = parser.parse_args(arguments[:1] or ["--help"]).command
-    command, about = _COMMANDS[name]
-    command(Parser(prog=f"stageline bert {name}", description=about, allow_abbrev=False), arguments[1:])
+    family.dispatch("bert", _COMMANDS, arguments)

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from stageline.cli import printable
-from stageline.models.bert import Listener
+from stageline.models.common.listening import Listener
 
 _WINDOW = 10  # updates that the shown numbers are averaged over
 _SECONDS_PER_LINE = 5

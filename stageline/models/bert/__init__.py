@@ -7,9 +7,9 @@ from stageline.models.bert.conversion import export
 from stageline.models.bert.filling import fill_mask
 from stageline.models.bert.graphs import inference_model, pretraining_model, squad_model
 from stageline.models.bert.latency import warmup
-from stageline.models.bert.listening import Listener
 from stageline.models.bert.pretraining import pretrain
 from stageline.models.bert.weights import load
+from stageline.models.common.listening import Listener
 
 __all__ = [
     "PRESETS",

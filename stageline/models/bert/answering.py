@@ -13,11 +13,11 @@ from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
 from stageline.models.bert import squad_data
 from stageline.models.bert.graphs import squad_model
-from stageline.models.bert.job import Job
-from stageline.models.bert.listening import Listener, Numbers, Result
+from stageline.models.bert.job import BertJob
 from stageline.models.bert.squad_data.examples import Example
 from stageline.models.bert.vocabularies import learnt_vocabulary
 from stageline.models.bert.weights import Pretrained
+from stageline.models.common.listening import Listener, Numbers, Result
 from stageline.runtime.loop import Arrays, Update
 from stageline.runtime.session import Session
 
@@ -29,7 +29,7 @@ def squad(
     return Answering.start(inputs, config, listener, settings)
 
 
-class Answering(Job):
+class Answering(BertJob):
     task = "squad"
     heads = ("squad",)
     outputs = ("loss",)

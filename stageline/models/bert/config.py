@@ -1,30 +1,28 @@
 """The sizes and settings that define one BERT, and the weights that they call for."""
 
-import json
-import numbers
-from dataclasses import asdict, dataclass, fields
-from typing import Self
+from dataclasses import dataclass
 
-from stageline.ir.errors import Error, unknown, whole_number
+from stageline.ir.errors import whole_number
+from stageline.models.common.architecture import ACTIVATIONS, Architecture
+
+__all__ = ["ACTIVATIONS", "HEADS", "PRESETS", "Config", "Shape", "head_of", "weight_shapes"]
 
 Shape = tuple[int, ...]
-
-ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "tanh", "linear", "silu", "quick_gelu", "leaky_relu")
 
 # Each optional part, and the scope that its weights share. Every other weight belongs to the encoder.
 HEADS = {"pooler": "bert/pooler/", "mlm": "cls/predictions/", "nsp": "cls/seq_relationship/", "squad": "cls/squad/"}
 
-_FORMAT_VERSION = 1
-_MOST_LAYERS = 10_000
-
 
 @dataclass(frozen=True)
-class Config:
+class Config(Architecture):
     """A BERT architecture. The defaults are BERT-Base.
 
     `intermediate_size` is four times `hidden_size` unless given. Among the activations, "gelu" is the erf form,
     "quick_gelu" is x * sigmoid(1.702 x), and "leaky_relu" has the slope `relu_leak`.
     """
+
+    family = "BERT"
+    offsets, gains = ("*bias", "*/beta"), ("*/gamma",)
 
     vocab_size: int = 30522
     hidden_size: int = 768
@@ -43,51 +41,8 @@ class Config:
     def __post_init__(self) -> None:
         if self.intermediate_size is None:
             object.__setattr__(self, "intermediate_size", 4 * whole_number("hidden_size", self.hidden_size))
-        # Plain Python numbers, so that a config made from NumPy's can be written as JSON.
-        for field in fields(self):
-            if field.type in (int, float):
-                checked = whole_number if field.type is int else _real_number
-                object.__setattr__(self, field.name, checked(field.name, getattr(self, field.name)))
-        if self.layers > _MOST_LAYERS:
-            raise Error(f"layers must be at most {_MOST_LAYERS}, not {self.layers}.")
-        if self.hidden_size % self.heads:
-            raise Error(f"hidden_size ({self.hidden_size}) must be a multiple of heads ({self.heads}).")
-        if self.activation not in ACTIVATIONS:
-            raise unknown("activation", self.activation, ACTIVATIONS)
-        if self.norm_epsilon == 0:
-            raise Error("norm_epsilon must be above 0.")
-        for name in ("dropout", "attention_dropout"):
-            if getattr(self, name) >= 1:
-                raise Error(f"{name} must be below 1, not {getattr(self, name)}.")
-
-    def to_json(self) -> str:
-        return json.dumps({"format_version": _FORMAT_VERSION, **asdict(self)})
-
-    @classmethod
-    def from_json(cls, text: str) -> Self:
-        """The config that `to_json` wrote."""
-        try:
-            settings = json.loads(text)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise Error(f"The BERT config is not JSON: {error}.") from None
-        if not isinstance(settings, dict) or "format_version" not in settings:
-            raise Error("The BERT config has no format_version, so Stageline did not write it.")
-        if (version := settings.pop("format_version")) != _FORMAT_VERSION:
-            raise Error(
-                f"The BERT config has format version {version!r}, and this Stageline reads version {_FORMAT_VERSION}. "
-                "Upgrade Stageline."
-            )
-        known = [field.name for field in fields(cls)]
-        for name in settings:
-            if name not in known:
-                raise unknown("BERT setting", name, known)
-        return cls(**settings)
-
-
-def _real_number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < 0 or not value < 1e38:
-        raise Error(f"{name} must be a finite number, at least 0, not {value!r}.")
-    return float(value)
+        super().__post_init__()
+        self.check_heads()
 
 
 PRESETS = {

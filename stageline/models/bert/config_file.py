@@ -3,7 +3,6 @@
 import difflib
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from stageline.data.text import read_json_object
 from stageline.ir.errors import Error, unknown
 from stageline.ir.files import PathLike
 from stageline.models.bert.config import Config
+from stageline.models.common.config_json import ACTIVATION_NAMES, activation_name, plain
 
 _FIELDS = {
     "vocab_size": "vocab_size",
@@ -26,13 +26,6 @@ _FIELDS = {
     "initializer_range": "initializer_range",
 }
 
-# Transformers' names for our activations. The first for each is the one that we write.
-_ACTIVATIONS = {
-    **dict.fromkeys(["gelu", "gelu_python"], "gelu"),
-    **dict.fromkeys(["gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate", "gelu_python_tanh"], "gelu_tanh"),
-    **dict.fromkeys(["silu", "swish"], "silu"),
-    **{name: name for name in ("gelu_tanh", "relu", "tanh", "linear", "quick_gelu", "leaky_relu")},
-}
 _TRANSFORMERS_LEAK = 0.01
 _TRANSFORMERS_KEYS = ("model_type", "architectures", "transformers_version")
 
@@ -61,7 +54,7 @@ def read_config(path: PathLike, *, from_transformers: bool | None = None, sizes:
     try:
         if "format_version" in settings:
             return Config.from_json(json.dumps(settings))
-        settings = {key: _plain(value) for key, value in settings.items()}
+        settings = {key: plain(value) for key, value in settings.items()}
         _refuse_other_models(settings)
         _refuse_slips(settings)
         fields = {field: settings[key] for key, field in _FIELDS.items() if settings.get(key) is not None}
@@ -75,9 +68,8 @@ def transformers_settings(config: Config) -> dict[str, Any]:
     """The content of a config.json that means `config` to transformers."""
     if config.activation == "leaky_relu" and config.relu_leak != _TRANSFORMERS_LEAK:
         raise Error(f"The leaky_relu of transformers has the slope {_TRANSFORMERS_LEAK}, not {config.relu_leak}.")
-    activation = next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == config.activation)
     settings = {key: getattr(config, field) for key, field in _FIELDS.items()}
-    return {"model_type": "bert", "hidden_act": activation, **settings}
+    return {"model_type": "bert", "hidden_act": activation_name(config.activation), **settings}
 
 
 def _gelu_is_erf(file_name: str, settings: dict[str, Any], from_transformers: bool | None) -> bool:
@@ -92,11 +84,11 @@ def _gelu_is_erf(file_name: str, settings: dict[str, Any], from_transformers: bo
 
 
 def _activation(name: Any, erf: bool) -> dict[str, Any]:
-    if not isinstance(name, str) or name not in _ACTIVATIONS:
-        raise unknown("hidden_act", name, _ACTIVATIONS)
+    if not isinstance(name, str) or name not in ACTIVATION_NAMES:
+        raise unknown("hidden_act", name, ACTIVATION_NAMES)
     if name == "leaky_relu":
         return {"activation": name, "relu_leak": _TRANSFORMERS_LEAK}
-    return {"activation": "gelu_tanh" if name == "gelu" and not erf else _ACTIVATIONS[name]}
+    return {"activation": "gelu_tanh" if name == "gelu" and not erf else ACTIVATION_NAMES[name]}
 
 
 def _refuse_other_models(settings: dict[str, Any]) -> None:
@@ -115,14 +107,3 @@ def _refuse_slips(settings: dict[str, Any]) -> None:
             raise Error(f"There is no setting named {key!r}. Did you mean {meant[0]!r}?")
     if settings.get("num_attention_heads") is None and not settings.get("model_type"):
         raise Error("It has no num_attention_heads, so it is not a BERT config of Google's or of transformers'.")
-
-
-def _plain(value: Any) -> Any:
-    """A value as it was meant: 768 for "768" or 768.0, False for "False", "gelu" for " GELU"."""
-    if isinstance(value, str):
-        value = value.strip().lower()
-        value = {"true": True, "false": False, "null": None, "none": None}.get(value, value)
-    if isinstance(value, str):
-        with suppress(ValueError):
-            value = float(value)
-    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -4,17 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import onnx
-
-from stageline.compiler.reading.source import Source
-from stageline.ir.errors import Error, unknown
-from stageline.ir.files import PathLike, as_path
+from stageline.ir.files import PathLike
 from stageline.models.bert.config import Config
 from stageline.models.bert.graphs import inference_model
 from stageline.models.bert.weights import load, save_huggingface
-from stageline.runtime.export import export_model
-
-FORMATS = ("onnx", "hf")
+from stageline.models.common.exporting import check_export, write_onnx
 
 
 @dataclass(frozen=True)
@@ -36,12 +30,7 @@ def export(
     external_data: bool = False,
 ) -> Exported:
     """Writes the encoder, the pooler and every head that `weights` have. `devices` annotates a pipeline."""
-    if format not in FORMATS:
-        raise unknown("format", format, FORMATS)
-    if format == "onnx" and as_path(path).suffix != ".onnx":
-        raise Error(f"The name of an ONNX file must end in .onnx, unlike {str(path)!r}.")
-    if format == "hf" and (devices != 1 or external_data):
-        raise Error("A folder for transformers has neither devices nor external data. Those are for ONNX files.")
+    check_export(path, format, devices, external_data)
     source, fresh = load(weights, config), []
     if format == "hf":
         save_huggingface(path, source.config, source.weights, source.vocabulary, source.lower_case)
@@ -51,8 +40,3 @@ def export(
         source.weights.clear()
         write_onnx(model, path, external_data)
     return Exported(Path(path), source.config, source.heads, source.unused, tuple(fresh))
-
-
-def write_onnx(model: onnx.ModelProto, path: PathLike, external_data: bool) -> None:
-    source = Source(model)
-    export_model(source, source.initial, path, external_data=external_data)

@@ -9,9 +9,9 @@ from typing import Any
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
 from stageline.models.bert.data import Vocabulary, prepare_documents
-from stageline.models.bert.listening import Listener, Result
 from stageline.models.bert.pretraining import pretrain
-from stageline.models.bert.resolving import default_folder
+from stageline.models.common.listening import Listener, Result
+from stageline.models.common.resolving import default_folder
 
 _TOKENS, _FEWEST_WORDS, _TRIAL_STEPS = 2048, 8, 12
 _SETTINGS: dict[str, Any] = {"devices": 2, "micro_batch_size": 2, "accumulation": 8, "lr": 3e-3}

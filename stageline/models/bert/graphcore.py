@@ -6,7 +6,8 @@ from typing import Any
 from stageline.data.text import read_json_object
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike, as_path
-from stageline.models.bert.settings import flag, read_settings
+from stageline.models.bert.settings import Settings
+from stageline.models.common.readers import flag
 
 TASKS = {"PRETRAINING": "pretrain", "SQUAD": "squad"}
 
@@ -95,7 +96,7 @@ def _read(content: dict[str, Any]) -> ConfigFile:
             raise Error(f"{key} is not supported." + (" Use --resume." if key.startswith("continue") else ""))
     ignored = [key for key in content if key in HARDWARE_KEYS]
     known = [*HARDWARE_KEYS, *_REFUSED, "task", "validation_config"]
-    values = read_settings({key: value for key, value in content.items() if key not in ignored}, known)
+    values = Settings.read({key: value for key, value in content.items() if key not in ignored}, known)
     if values.get("activation_type") == "gelu":  # theirs is the tanh form
         values["activation_type"] = "gelu_tanh"
     if nested:

@@ -1,7 +1,6 @@
 """BERT as whole ONNX models: for pretraining, for question answering and for inference. Their sizes are symbolic."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection
 
 import onnx
 
@@ -10,13 +9,11 @@ from stageline.builder.tensor import Tensor
 from stageline.ir.errors import unknown
 from stageline.models.bert.config import HEADS, Config
 from stageline.models.bert.data import IGNORED
-from stageline.models.bert.network import Bert, Weights, plan_layout
-from stageline.models.bert.weights.onnx_file import CONFIG_KEY
+from stageline.models.bert.network import Bert
+from stageline.models.common.graphs import Devices, Weights, finish, scores, token_inputs
 
 MLM_LOSSES = ("token", "sequence")
 _PREDICTED_SHARE = 0.15
-
-Devices = int | Sequence[int]
 
 
 def pretraining_model(
@@ -35,43 +32,39 @@ def pretraining_model(
     if mlm_loss not in MLM_LOSSES:
         raise unknown("masked-word loss", mlm_loss, MLM_LOSSES)
     b = Builder()
-    op, bert = b.op, Bert(b, config, weights, plan_layout(config, devices, _PREDICTED_SHARE), seed)
-    ids, types = _token_inputs(b, "input_ids", "token_type_ids")
+    op, bert = b.op, Bert(b, config, weights, devices, _PREDICTED_SHARE, seed)
+    ids, types = token_inputs(b, "input_ids", "token_type_ids")
     if packed:
-        positions, sequences = _token_inputs(b, "position_ids", "sequence_ids")
+        positions, sequences = token_inputs(b, "position_ids", "sequence_ids")
         hidden = bert.encode(ids, types, positions=positions, sequences=sequences)
         starts = b.input("nsp_positions", "int64", ["batch", "sequences"])
     else:
-        hidden = bert.encode(ids, types, mask=_token_inputs(b, "attention_mask")[0])
+        hidden = bert.encode(ids, types, mask=token_inputs(b, "attention_mask")[0])
     nsp_labels = b.input("nsp_labels", "int64", ["batch", "sequences"] if packed else ["batch"])
     slots, labels = (b.input(name, "int64", ["batch", "predictions"]) for name in ("mlm_positions", "mlm_labels"))
 
     def at(x: Tensor, columns: Tensor, name: str) -> Tensor:
         return op.GatherND(x, columns[..., None], batch_dims=1, name=name)
 
-    with bert.heads():
+    with bert.stages.heads():
         hidden = op.Identity(hidden, name="last_hidden_state")
         predicted = at(hidden, slots, "predicted_tokens").reshape(-1, config.hidden_size)
         firsts = at(hidden, starts, "first_tokens").reshape(-1, config.hidden_size) if packed else hidden[:, 0]
         words = op.Identity(bert.predict_words(predicted), name="mlm_logits")
         order = op.Identity(bert.classify(bert.pool(firsts), "cls/seq_relationship"), name="nsp_logits")
-        outputs = {**_scores(b, "mlm", words, labels.reshape(-1)), **_scores(b, "nsp", order, nsp_labels.reshape(-1))}
+        outputs = {**_scores(b, "mlm", words, labels), **_scores(b, "nsp", order, nsp_labels)}
         if mlm_loss == "sequence":
             owners = at(sequences, slots, "owners") if packed else slots * 0
             peers = (owners[:, :, None] == owners[:, None, :]) & (labels != IGNORED)[:, None, :]
             shares = 1 / op.Max(peers.astype("float32").sum(-1), 1)
             losses = op.SoftmaxCrossEntropyLoss(words, labels.reshape(-1), ignore_index=IGNORED, reduction="none")
             outputs["mlm_loss"] = (losses * shares.reshape(-1)).sum() / op.Max(outputs["nsp_count"], 1)
-        return _finish(b, config, {"loss": outputs["mlm_loss"] + outputs["nsp_loss"], **outputs})
+        return finish(b, config, {"loss": outputs["mlm_loss"] + outputs["nsp_loss"], **outputs})
 
 
 def _scores(b: Builder, task: str, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
     with b.scope(task):
-        return {
-            f"{task}_loss": b.op.SoftmaxCrossEntropyLoss(logits, labels, ignore_index=IGNORED, name="cross_entropy"),
-            f"{task}_correct": (b.op.ArgMax(logits, axis=1, keepdims=0) == labels).astype("float32").sum(),
-            f"{task}_count": (labels != IGNORED).astype("float32").sum(),
-        }
+        return {f"{task}_{name}": score for name, score in scores(logits, labels).items()}
 
 
 def squad_model(
@@ -79,10 +72,10 @@ def squad_model(
 ) -> onnx.ModelProto:
     """Finding an answer's span. The loss is the mean of the cross-entropies of its start and its end."""
     b = Builder()
-    bert = Bert(b, config, weights, plan_layout(config, devices, 0), seed)
-    ids, mask, types = _token_inputs(b, "input_ids", "attention_mask", "token_type_ids")
+    bert = Bert(b, config, weights, devices, 0, seed)
+    ids, mask, types = token_inputs(b, "input_ids", "attention_mask", "token_type_ids")
     hidden = bert.encode(ids, types, mask=mask, spare_padding=True)
-    with bert.heads():
+    with bert.stages.heads():
         logits = _span_logits(bert, hidden)
         start, end = (
             b.op.SoftmaxCrossEntropyLoss(
@@ -90,7 +83,7 @@ def squad_model(
             )
             for edge in ("start", "end")
         )
-        return _finish(b, config, {"loss": (start + end) / 2, **logits})
+        return finish(b, config, {"loss": (start + end) / 2, **logits})
 
 
 def inference_model(
@@ -100,13 +93,11 @@ def inference_model(
     for head in set(heads) - HEADS.keys():
         raise unknown("head", head, HEADS)
     b = Builder()
-    bert = Bert(
-        b, replace(config, dropout=0, attention_dropout=0), weights, plan_layout(config, devices, "mlm" in heads)
-    )
-    ids, mask, types = _token_inputs(b, "input_ids", "attention_mask", "token_type_ids")
+    bert = Bert(b, config.without_dropout(), weights, devices, "mlm" in heads)
+    ids, mask, types = token_inputs(b, "input_ids", "attention_mask", "token_type_ids")
     hidden = bert.encode(ids, types, mask=mask)
     outputs = {"last_hidden_state": hidden}
-    with bert.heads():
+    with bert.stages.heads():
         if "pooler" in heads or "nsp" in heads:
             outputs["pooler_output"] = bert.pool(hidden[:, 0])
         if "mlm" in heads:
@@ -115,23 +106,9 @@ def inference_model(
             outputs["nsp_logits"] = bert.classify(outputs["pooler_output"], "cls/seq_relationship")
         if "squad" in heads:
             outputs |= _span_logits(bert, hidden)
-    return _finish(b, config, outputs)
+    return finish(b, config, outputs)
 
 
 def _span_logits(bert: Bert, hidden: Tensor) -> dict[str, Tensor]:
     both = bert.classify(hidden, "cls/squad")
     return {"start_logits": both[..., 0], "end_logits": both[..., 1]}
-
-
-def _token_inputs(b: Builder, *names: str) -> list[Tensor]:
-    return [b.input(name, "int64", ["batch", "length"]) for name in names]
-
-
-def _finish(b: Builder, config: Config, outputs: Mapping[str, Tensor]) -> onnx.ModelProto:
-    model = b.model(outputs)
-    model.metadata_props.add(key=CONFIG_KEY, value=config.to_json())
-    for output in model.graph.output:  # ONNX's inference loses the names of these two sizes on the way
-        for dim, name in zip(output.type.tensor_type.shape.dim, ("batch", "length"), strict=False):
-            if not dim.HasField("dim_value"):
-                dim.dim_param = name
-    return model

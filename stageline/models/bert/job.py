@@ -1,300 +1,57 @@
-"""What pretraining and fine-tuning share: starting or resuming, the loop, validation, checkpoints and the result."""
+"""What BERT's pretraining and fine-tuning share: the model and its vocabulary."""
 
 import json
-import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
-from pathlib import Path
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 import onnx
 
-from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike, atomic
-from stageline.models.bert import recipe, resolving
-from stageline.models.bert.conversion import write_onnx
+from stageline.models.bert import recipe
+from stageline.models.bert.config import Config
 from stageline.models.bert.data import Vocabulary
 from stageline.models.bert.graphs import inference_model
-from stageline.models.bert.listening import Listener, Numbers, Result
+from stageline.models.bert.resolving import resolve
 from stageline.models.bert.settings import Settings
 from stageline.models.bert.vocabularies import stored_vocabulary
 from stageline.models.bert.weights import Pretrained, load
-from stageline.runtime import loggers
-from stageline.runtime.checkpoint import Progress, read_progress
-from stageline.runtime.interrupts import Interrupted, one_interrupt
-from stageline.runtime.loop import Arrays, Update, train
-from stageline.runtime.run_folder import RunFolder, checkpoints_in
-from stageline.runtime.session import Session
-
-_MOST_SKIPPED = 50  # updates in a row whose gradients are not finite
-_FIXED = ("weights", "preset", "num_layers", "vocab_length", "vocab_file", "optimizer")
-_START_ANEW = "To go on from its weights, give its folder as --weights to a new run."
+from stageline.models.common.job import Job
+from stageline.models.common.resolving import Note
 
 
-class Job:
-    """A task supplies the data, the graph and the numbers."""
-
-    task: ClassVar[str]
+class BertJob(Job):
+    kind = Settings
+    vocabulary_files = ("vocab.txt",)
     heads: ClassVar[tuple[str, ...]]
-    outputs: ClassVar[tuple[str, ...]]
-    validation_outputs: ClassVar[tuple[str, ...]]
 
-    # Set by `open_data`
-    vocabulary: Vocabulary | None
-    vocab_size: int
-    sequence_length: int
-    rows_per_epoch: int
-    fingerprint: str
-    validates: bool
+    settings: Settings
+    config: Config
+    vocabulary: Vocabulary | None  # set by `open_data`
 
     @classmethod
-    def start(cls, inputs: Any, config: PathLike | None, listener: Listener | None, settings: dict[str, Any]) -> Result:
-        if not isinstance(listener, Listener | None):
-            raise Error(f"listener must be a bert.Listener, not {listener!r}.")
-        listener, given = listener or Listener(), settings if inputs is None else {"input_files": inputs, **settings}
-        return cls(resolving.resolve(cls.task, given, config, listener.note), listener).run()
+    def resolve(cls, given: Mapping[str, Any], config: PathLike | None, note: Note) -> Settings:
+        return resolve(cls.task, given, config, note)
 
-    def __init__(self, settings: Settings, listener: Listener) -> None:
-        self.settings, self.listener = settings, listener
-        self.folder = Path(settings.checkpoint_dir or ".")
-        self.result = Result(self.folder)
-        self.accumulation = recipe.accumulation(settings)
-        self.rows_per_update = self.accumulation * settings.micro_batch_size
-        self.logs: list[loggers.Log] = []
+    def load(self, origin: PathLike) -> Pretrained:
+        return load(origin)
 
-    def open_data(self, pretrained: Pretrained | None) -> None:
-        raise NotImplementedError
+    def model_config(self, stored: Config | None) -> Config:
+        return recipe.model_config(self.settings, stored, self.vocab_size)
 
-    def rows(self, start: int, count: int) -> Arrays:
-        raise NotImplementedError
-
-    def graph(self, weights: Mapping[str, np.ndarray], devices: int | list[int]) -> onnx.ModelProto:
-        raise NotImplementedError
-
-    def measure(self, update: Update) -> Numbers:
-        raise NotImplementedError
-
-    def validate(self, session: Session) -> Numbers:
-        raise NotImplementedError
+    def trainable(self, names: Collection[str]) -> list[str]:
+        return [name for name in recipe.trainable(self.settings, self.config) if name in names]
 
     def stored_vocabulary(self, pretrained: Pretrained | None, *, needed: bool) -> Vocabulary | None:
         """A run that is resumed has its own copy."""
         file = None if self.checkpoint else self.settings.vocab_file
         return stored_vocabulary(file, self.settings.do_lower_case, pretrained, needed=needed)
 
-    def run(self) -> Result:
-        s = self.settings
-        with ExitStack() as self.stack:
-            self.run_folder = self.stack.enter_context(closing(RunFolder(self.folder)))
-            self.checkpoint = self.run_folder.latest()
-            self.check_folder()
-            model = self.open_model()
-            self.open_sessions(model)
-            del model
-            if s.compile_only:
-                return self.result
-            if not s.no_training:
-                self.write_beside()
-            self.open_logs()
-            if s.no_training or not self.checkpoint:
-                self.evaluate()
-            if not s.no_training:
-                self.train()
-                self.evaluate()
-                self.export()
-        return self.result
-
-    def check_folder(self) -> None:
-        """Nothing that is there is lost, and a run that is resumed stays the same run."""
-        s = self.settings
-        ours = (self.folder / resolving.FILE).exists()
-        taken = [name for name in ("model.onnx", "vocab.txt") if (self.folder / name).exists()]
-        if (self.checkpoint or (ours and "model.onnx" in taken)) and not s.resume:
-            raise Error(f"{self.folder} already holds a run. Continue it with --resume, or choose another folder.")
-        if taken and not ours and not s.no_training:
-            raise Error(f"{self.folder} holds a {taken[0]}, which the run would replace. Choose another folder.")
-        self.changed = resolving.changed(s, self.task, self.folder) if self.checkpoint else []
-        if fixed := [name for name in self.changed if name in _FIXED]:
-            raise Error(f"A run cannot change {fixed[0]} as it is resumed. {_START_ANEW}")
-        if s.resume and not self.checkpoint:
-            self.listener.note(f"There is no checkpoint in {self.folder}, so the run starts from the beginning.")
-
-    def open_model(self) -> onnx.ModelProto:
-        s, origin = self.settings, self.checkpoint or self.settings.weights
-        with self.advice_on_damage():
-            pretrained = load(origin) if origin else None
-        self.open_data(pretrained)
-        self.config = recipe.model_config(s, pretrained.config if pretrained else None, self.vocab_size)
-        if s.vocab_length not in (None, self.config.vocab_size) and not self.checkpoint:
-            self.listener.note(
-                f"The model keeps all {self.config.vocab_size:,} tokens, not vocab_length's {s.vocab_length:,}."
-            )
-        if self.sequence_length > (most := self.config.max_positions):
-            raise Error(f"sequence_length is {self.sequence_length}, but the model has {most} positions.")
-        self.devices = recipe.layout(s, self.config.layers)
-        model = self.graph(pretrained.weights if pretrained else {}, self.devices)
-        if pretrained and not self.checkpoint:
-            self.list_differences(pretrained, [tensor.name for tensor in model.graph.initializer])
-        return model
-
-    def open_sessions(self, model: onnx.ModelProto) -> None:
-        s, progress = self.settings, read_progress(self.checkpoint) if self.checkpoint else Progress()
-        self.run_id = progress.extra.get("run", uuid.uuid4().hex[:12])
-        options: dict[str, Any] = {"backend": s.backend, "schedule": s.schedule}
-        if self.validates:
-            self.validator = self.stack.enter_context(Session(model, outputs=self.validation_outputs, **options))
-        if s.no_training:
-            if not self.validates:
-                raise Error("With no_training and no validation data, there is nothing to do.")
-            self.session = self.validator
-            return
-        if progress.extra.get("data", self.fingerprint) != self.fingerprint:
-            cause = f"the settings changed ({', '.join(self.changed)})" if self.changed else "its files changed"
-            raise Error(f"{self.checkpoint} was trained on other data: {cause}. {_START_ANEW}")
-        # The batch size may have changed, so the position is counted in rows.
-        self.row_offset = progress.extra.get("rows", 0) - progress.step * self.rows_per_update
-        self.steps_per_epoch = self.rows_per_epoch / self.rows_per_update
-        self.steps = recipe.total_steps(s, self.steps_per_epoch, self.row_offset / self.rows_per_update)
-        if self.steps < progress.step:
-            raise Error(
-                f"The run has made {progress.step} updates already, which is more than the {self.steps} asked for."
-            )
-        names = {tensor.name for tensor in model.graph.initializer}
-        self.session = Session(
-            model,
-            loss="loss",
-            outputs=self.outputs,
-            optimizer=recipe.optimizer(s, self.config, self.steps, self.steps_per_epoch),
-            trainable=[name for name in recipe.trainable(s, self.config) if name in names],
-            reduction="sum" if s.gradient_reduction_type == "sum" else "weighted",
-            accumulation=self.accumulation,
-            recompute=s.recompute,
-            seed=s.seed,
-            **options,
-        )
-        self.stack.enter_context(self.session)
-        if self.checkpoint:
-            with self.advice_on_damage():
-                self.session.restore(self.checkpoint)
-            self.listener.note(
-                f"Resuming from {self.checkpoint}" + "".join(f", with another {x}" for x in self.changed) + "."
-            )
-        self.session.compile({name: array.shape for name, array in self.rows(0, s.micro_batch_size).items()})
-        self.listener.note(self.describe())
-
-    @contextmanager
-    def advice_on_damage(self) -> Iterator[None]:
-        try:
-            yield
-        except Error as error:
-            if older := checkpoints_in(self.folder)[:-1]:
-                raise Error(f"{error} To resume from {older[-1].name} instead, remove {self.checkpoint}.") from None
-            raise
-
-    def list_differences(self, pretrained: Pretrained, names: list[str]) -> None:
-        unused = [*pretrained.unused, *(name for name in pretrained.weights if name not in set(names))]
-        fresh = [name for name in names if name not in pretrained.weights]
-        for label, found in (("Not used", unused), ("Freshly initialised", fresh)):
-            if found:
-                self.listener.note(f"{label}: {listed(found, most=40)}.")
-
-    def describe(self) -> str:
-        c, s = self.config, self.settings
-        model = f"BERT with {c.layers} layers, width {c.hidden_size}, {c.heads} heads and {c.vocab_size:,} tokens"
-        batch = f"{self.accumulation} x {s.micro_batch_size} rows of {self.sequence_length}"
-        epochs, rate = self.steps / self.steps_per_epoch, recipe.peak_rate(s, c)
-        updates = f"{self.steps:,} updates of {batch} ({epochs:,.1f} epochs), {s.optimizer} at {rate:.3g}"
-        return f"{model}\n{updates}\n\n{self.session.report()}\n"
-
-    def write_beside(self) -> None:
-        """What it takes to resume the run, and to use its model."""
-        resolving.store(self.settings, self.task, self.folder)
+    def write_vocabulary(self) -> None:
         if self.vocabulary:
             self.vocabulary.save(self.folder / "vocab.txt")
             with atomic(self.folder / "tokenizer_config.json") as scratch:
                 scratch.write_text(json.dumps({"do_lower_case": self.vocabulary.lower_case}) + "\n")
 
-    def open_logs(self) -> None:
-        s = self.settings
-        if s.tensorboard:
-            self.logs.append(
-                self.stack.enter_context(loggers.tensorboard(self.folder / "tensorboard", self.session.step))
-            )
-        if s.wandb:
-            self.logs.append(
-                self.stack.enter_context(loggers.weights_and_biases(self.folder, s.wandb_project, self.run_id, vars(s)))
-            )
-
-    def batch(self, step: int) -> Arrays:
-        rows = self.rows(self.row_offset + step * self.rows_per_update, self.rows_per_update)
-        return {name: array.reshape(self.accumulation, -1, *array.shape[1:]) for name, array in rows.items()}
-
-    def train(self) -> None:
-        self.listener.started(self.session.step, self.steps)
-        self.skipped_in_a_row = 0
-        with one_interrupt():
-            try:
-                for update in train(self.session, self.batch, self.steps):
-                    self.after(update)
-                self.save()
-            except (Interrupted, BrokenPipeError):
-                if path := self.save():
-                    self.listener.note(f"Stopped, and saved {path}. Continue with --resume.")
-                raise
-        last = self.result.updates.get(self.steps, {})
-        if not np.isfinite(last.get("loss", 0)):
-            raise Error("The run diverged: its last loss is not finite. Lower the rate.")
-        if self.session.skipped:
-            self.listener.note(f"{self.session.skipped} updates were skipped, because their gradients were not finite.")
-
-    def after(self, update: Update) -> None:
-        s, session, step = self.settings, self.session, self.session.step
-        numbers = self.measure(update) | {
-            "learning_rate": session.optimizer.settings(step - 1).lr,
-            "gradient_norm": session.gradient_norm,
-            "seconds": update.seconds,
-        }
-        self.result.updates[step] = numbers
-        self.listener.updated(step, numbers)
-        if step % s.steps_per_log == 0 or step == self.steps:
-            self.log(step, "train", numbers)
-        self.skipped_in_a_row = 0 if np.isfinite(session.gradient_norm) else self.skipped_in_a_row + 1
-        if self.skipped_in_a_row == _MOST_SKIPPED:
-            raise Error(
-                f"The gradients of the last {_MOST_SKIPPED} updates were not finite. Lower the rate or the loss scale."
-            )
-        periods = [s.steps_per_save, s.epochs_per_save * self.steps_per_epoch]
-        if any(period > 0 and step // period > (step - 1) // period for period in periods):
-            self.save()
-        if s.steps_per_validation and step % s.steps_per_validation == 0:
-            self.evaluate()
-
-    def log(self, step: int, prefix: str, numbers: Numbers) -> None:
-        for log in self.logs:
-            log(step, {f"{prefix}/{name}": number for name, number in numbers.items()})
-
-    def evaluate(self) -> None:
-        step = 0 if self.settings.no_training else self.session.step
-        if self.validates and step not in self.result.validations:
-            if self.session is not self.validator:
-                self.validator.set_weights(self.session.weights())
-            numbers = self.result.validations[step] = self.validate(self.validator)
-            self.listener.validated(None if self.settings.no_training else step, numbers)
-            self.log(step, "validation", numbers)
-
-    def save(self) -> Path | None:
-        if self.settings.no_model_save:
-            return None
-        rows = self.row_offset + self.session.step * self.rows_per_update
-        extra = {"bert_config": self.config.to_json(), "data": self.fingerprint, "rows": rows, "run": self.run_id}
-        return self.run_folder.save(self.session, extra, self.settings.keep_checkpoints)
-
-    def export(self) -> None:
-        if not self.settings.no_model_save:
-            weights = self.session.weights()
-            self.session.close()
-            self.result.model = self.folder / "model.onnx"
-            model = inference_model(self.config, weights, heads=self.heads, devices=self.devices)
-            write_onnx(model, self.result.model, self.settings.save_initializers_externally)
-            self.listener.note(f"Wrote {self.result.model}.")
+    def inference_graph(self, weights: Mapping[str, np.ndarray]) -> onnx.ModelProto:
+        return inference_model(self.config, weights, heads=self.heads, devices=self.devices)

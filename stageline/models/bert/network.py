@@ -1,17 +1,16 @@
 """BERT, as in the paper, with the names of Google's checkpoints."""
 
 import zlib
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
+from stageline.builder import layers
 from stageline.builder.builder import Builder
+from stageline.builder.initializers import truncated_normal
 from stageline.builder.tensor import Tensor
-from stageline.ir.errors import Error, whole_number
+from stageline.ir.errors import Error
 from stageline.models.bert.config import Config, weight_shapes
-
-Weights = Mapping[str, np.ndarray]
+from stageline.models.common.graphs import Devices, Stages, Weights
 
 _HIDDEN = -10000.0  # added to the scores of padding
 
@@ -19,17 +18,21 @@ _HIDDEN = -10000.0  # added to the scores of padding
 class Bert:
     """Writes BERT's parts with a builder. Weights that are not given are drawn from `seed`.
 
-    `layout` is the number of layers on each device. The embeddings open the first stage, each device's layers are
-    a stage, and the heads are a last stage back on device 0, where the word embeddings already are.
+    `head_rows` is the share of the tokens that the vocabulary head is applied to.
     """
 
     def __init__(
-        self, b: Builder, config: Config, weights: Weights | None = None, layout: Sequence[int] = (), seed: int = 0
+        self,
+        b: Builder,
+        config: Config,
+        weights: Weights | None = None,
+        devices: Devices = 1,
+        head_rows: float = 0,
+        seed: int = 0,
     ) -> None:
         self.b, self.config, self.given, self.seed = b, config, weights or {}, seed
         self.shapes = weight_shapes(config)
-        self.layout = list(layout) or [config.layers]
-        self.devices = [device for device, count in enumerate(self.layout) for _ in range(count)]
+        self.stages = Stages(b, config, devices, head_rows)
         self.weights: dict[str, Tensor] = {}
 
     def encode(
@@ -47,7 +50,7 @@ class Bert:
         With `spare_padding`, a loss that scores padded places does not train [PAD]'s embedding, as in transformers.
         """
         op = self.b.op
-        with self.stage(0, device=0):
+        with self.stages.embeddings():
             positions = op.Range(0, op.Shape(ids)[1], 1) if positions is None else positions
             words = self.look_up("word", ids)
             if spare_padding and mask is not None:
@@ -55,8 +58,8 @@ class Bert:
             x = words + self.look_up("token_type", types) + self.look_up("position", positions)
             x = self.drop(self.norm(x, "bert/embeddings"))
             bias = None if mask is None else op.Where(mask == 0, _HIDDEN, 0.0)[:, None, None, :]
-        for index, device in enumerate(self.devices):
-            with self.stage(device, device):
+        for index in range(self.config.layers):
+            with self.stages.layer(index):
                 x = self.layer(x, f"bert/encoder/layer_{index}", bias, sequences)
         return x
 
@@ -67,10 +70,6 @@ class Bert:
             context = self.b.attention(q, k, v, heads=heads, bias=bias, segments=sequences, dropout=dropout)
         x = self.add_and_norm(x, context, f"{scope}/attention/output")
         return self.add_and_norm(x, self.activate(self.dense(x, f"{scope}/intermediate/dense")), f"{scope}/output")
-
-    def heads(self) -> AbstractContextManager[None]:
-        """The place for the heads and losses."""
-        return self.stage(len(self.layout), device=0)
 
     def pool(self, first_tokens: Tensor) -> Tensor:
         return self.b.op.Tanh(self.dense(first_tokens, "bert/pooler/dense"))
@@ -100,24 +99,12 @@ class Bert:
         return self.b.op.LayerNormalization(x, gamma, beta, epsilon=self.config.norm_epsilon, name=f"{scope}/LayerNorm")
 
     def drop(self, x: Tensor) -> Tensor:
-        return self.b.op.Dropout(x, self.config.dropout, True) if self.config.dropout else x
+        return layers.dropout(x, self.config.dropout)
 
     def activate(self, x: Tensor) -> Tensor:
-        op = self.b.op
-        activations: dict[str, Callable[[Tensor], Tensor]] = {
-            "gelu": op.Gelu,
-            "gelu_tanh": lambda x: op.Gelu(x, approximate="tanh"),
-            "quick_gelu": lambda x: x * op.Sigmoid(1.702 * x),
-            "silu": lambda x: x * op.Sigmoid(x),
-            "relu": op.Relu,
-            "leaky_relu": lambda x: op.LeakyRelu(x, alpha=self.config.relu_leak),
-            "tanh": op.Tanh,
-            "linear": lambda x: x,
-        }
-        return activations[self.config.activation](x)
-
-    def stage(self, stage: int, device: int) -> AbstractContextManager[None]:
-        return self.b.place(stage=stage, device=device) if len(self.layout) > 1 else nullcontext()
+        if self.config.activation == "leaky_relu":
+            return self.b.op.LeakyRelu(x, alpha=self.config.relu_leak)
+        return layers.activate(x, self.config.activation)
 
     def weight(self, name: str) -> Tensor:
         if name not in self.weights:
@@ -135,32 +122,4 @@ class Bert:
         if len(shape) == 1:
             return np.full(shape, name.endswith("gamma"), np.float32)
         generator = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
-        values = generator.standard_normal(shape, np.float32).reshape(-1)
-        outliers = np.flatnonzero(abs(values) > 2)
-        while outliers.size:
-            values[outliers] = generator.standard_normal(outliers.size, np.float32)
-            outliers = outliers[abs(values[outliers]) > 2]
-        return values.reshape(shape) * np.float32(self.config.initializer_range)
-
-
-def plan_layout(config: Config, devices: int | Sequence[int], head_rows: float) -> list[int]:
-    """The layers on each device: `devices` itself if it is a list, else as even as the vocabulary head allows.
-
-    `head_rows` is the share of the tokens that the vocabulary head is applied to.
-    """
-    if isinstance(devices, Sequence):
-        counts = [whole_number("The layers on a device", count, least=0) for count in devices]
-        if sum(counts) != config.layers or 0 in counts[1:]:
-            raise Error(
-                f"{counts} must share out {config.layers} layers, with at least one on each device but the first."
-            )
-        return counts
-    if whole_number("devices", devices) > config.layers + 1:
-        raise Error(
-            f"A BERT of {config.layers} layers has work for {config.layers + 1} devices at most, not {devices}."
-        )
-    head = head_rows * config.vocab_size / (4 * config.hidden_size + 2 * config.intermediate_size)
-    counts = [0] + [1] * (devices - 1)
-    while sum(counts) < config.layers:
-        counts[min(range(devices), key=lambda device: counts[device] + (head if device == 0 else 0))] += 1
-    return counts
+        return truncated_normal(self.config.initializer_range)(shape, generator)

@@ -11,10 +11,10 @@ from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
 from stageline.models.bert.data import Dataset, generated, input_kind, open_dataset, read_texts
 from stageline.models.bert.graphs import pretraining_model
-from stageline.models.bert.job import Job
-from stageline.models.bert.listening import Listener, Numbers, Result
+from stageline.models.bert.job import BertJob
 from stageline.models.bert.vocabularies import check_fit, learnt_vocabulary
 from stageline.models.bert.weights import Pretrained
+from stageline.models.common.listening import Listener, Numbers, Result
 from stageline.runtime.loop import Arrays, Update
 from stageline.runtime.session import Session
 
@@ -28,7 +28,7 @@ def pretrain(
     return Pretraining.start(inputs, config, listener, settings)
 
 
-class Pretraining(Job):
+class Pretraining(BertJob):
     task = "pretrain"
     heads = ("pooler", "mlm", "nsp")
     outputs = validation_outputs = ("mlm_loss", "mlm_correct", "mlm_count", "nsp_loss", "nsp_correct", "nsp_count")

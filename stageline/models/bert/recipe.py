@@ -1,80 +1,19 @@
-"""From settings to the things that they describe: the architecture, the layout, the batch and the optimizer."""
+"""From BERT's settings to the things that they describe. The layout, the batch and the optimizer are any family's."""
 
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any
-
-from stageline.compiler import rates
-from stageline.compiler.optimizers import SGD, AdamW, Lamb, Optimizer, Setting
-from stageline.ir.errors import Error
 from stageline.models.bert.config import PRESETS, Config, weight_shapes
 from stageline.models.bert.settings import ACTIVATIONS, Settings
+from stageline.models.common import recipe
+from stageline.models.common.recipe import accumulation, layout, optimizer
 
-_LAST_RATE = 1e-7
+__all__ = ["accumulation", "layout", "model_config", "optimizer", "trainable"]
 
 
 def model_config(s: Settings, stored: Config | None, vocab_size: int) -> Config:
-    """A preset or the `stored` config of some weights, with what the settings change."""
-    base = stored or replace(PRESETS[s.preset or "tiny"], vocab_size=vocab_size)
-    if stored and s.preset:
-        sizes = PRESETS[s.preset]
-        s = replace(s, hidden_size=s.hidden_size or sizes.hidden_size, num_layers=s.num_layers or sizes.layers)
-    dropout = 0.0 if s.no_dropout else s.dropout_prob
-    attention_dropout = dropout if s.attn_dropout_prob is None or s.no_dropout else s.attn_dropout_prob
-    widened = not stored and s.hidden_size
-    changes: dict[str, Any] = {
-        "layers": s.num_layers,
-        "hidden_size": s.hidden_size,
-        "heads": s.attention_heads or (max(1, widened // 64) if widened else None),
-        "intermediate_size": s.ff_size or (4 * widened if widened else None),
-        "max_positions": s.max_positional_length or (None if stored else max(512, s.sequence_length or 0)),
-        "activation": s.activation_type and ACTIVATIONS[s.activation_type],
-        "relu_leak": s.relu_leak,
-        "norm_epsilon": s.layer_norm_eps,
-        "dropout": dropout,
-        "attention_dropout": 0.0 if s.no_attn_dropout else attention_dropout,
-    }
-    changes = {name: value for name, value in changes.items() if value is not None}
-    for name in ("hidden_size", "heads", "intermediate_size", "max_positions") if stored else ():
-        if changes.get(name, getattr(stored, name)) != getattr(stored, name):
-            raise Error(f"The settings make {name} {changes[name]}, but the weights have {getattr(stored, name)}.")
-    if stored and changes.get("layers", 0) > stored.layers:
-        raise Error(f"The settings ask for {changes['layers']} layers, but the weights have {stored.layers}.")
-    return replace(base, **changes)
-
-
-def layout(s: Settings, layers: int) -> int | list[int]:
-    """The number of devices, or the layers on each."""
-    if not s.layers_per_ipu and not (s.encoder_start_ipu and (s.devices or 1) > 1):
-        return s.devices or 1
-    counts = [0] if s.encoder_start_ipu else []
-    if not s.layers_per_ipu:
-        return counts + [(layers + i) // ((s.devices or 1) - 1) for i in range((s.devices or 1) - 1)]
-    for most in s.layers_per_ipu * (layers if len(s.layers_per_ipu) == 1 else 1):
-        counts += [min(most, layers - sum(counts))] if sum(counts) < layers else []
-    if sum(counts) < layers:
-        raise Error(f"layers_per_ipu {list(s.layers_per_ipu)} has room for {sum(counts)} of the {layers} layers.")
-    return counts
-
-
-def accumulation(s: Settings) -> int:
-    """The micro-batches in an update, those of all replicas together."""
-    if not s.global_batch_size:
-        return (s.gradient_accumulation_factor or 4) * s.replication_factor
-    each, spare = divmod(s.global_batch_size, s.micro_batch_size * s.replication_factor)
-    if spare or s.gradient_accumulation_factor not in (None, each):
-        factors = f"micro_batch_size ({s.micro_batch_size}) x replication_factor ({s.replication_factor})"
-        times = s.gradient_accumulation_factor or "a whole number"
-        raise Error(
-            f"global_batch_size ({s.global_batch_size}) must be {factors} x gradient_accumulation_factor ({times})."
-        )
-    return each * s.replication_factor
-
-
-def total_steps(s: Settings, steps_per_epoch: float, ahead: float = 0) -> int:
-    """`ahead` is how many more updates' worth of rows have been read than made, after a change of batch size."""
-    return s.training_steps or math.ceil(round((s.epochs or 3) * steps_per_epoch - ahead, 6))
+    positions = s.max_positional_length or (None if stored else max(512, s.sequence_length or 0))
+    activation = s.activation_type and ACTIVATIONS[s.activation_type]
+    return recipe.model_config(
+        s, PRESETS, stored, vocab_size, max_positions=positions, activation=activation, relu_leak=s.relu_leak
+    )
 
 
 def trainable(s: Settings, config: Config) -> list[str]:
@@ -86,58 +25,3 @@ def trainable(s: Settings, config: Config) -> list[str]:
         )
 
     return [name for name in weight_shapes(config) if not frozen(name)]
-
-
-def peak_rate(s: Settings, config: Config) -> float:
-    """By default, wider models take smaller steps, and trained ones smaller still."""
-    if s.learning_rate is not None:
-        return s.learning_rate
-    return (0.04 if s.weights else 0.128) / max(config.hidden_size, 64)
-
-
-def optimizer(s: Settings, config: Config, steps: int, steps_per_epoch: float) -> Optimizer:
-    def scheduled(
-        first: float, by_step: Mapping[float, float] | None, by_epoch: Mapping[float, float] | None
-    ) -> Setting:
-        pairs = by_step or {epoch * steps_per_epoch: held for epoch, held in (by_epoch or {}).items()}
-        return rates.piecewise({0: first} | {math.ceil(start): held for start, held in pairs.items()})
-
-    peak = peak_rate(s, config)
-    piecewise = s.learning_rate_function == "scheduled" or s.lr_schedule_by_step or s.lr_schedule_by_epoch
-    common: dict[str, Any] = {
-        "lr": scheduled(peak, s.lr_schedule_by_step, s.lr_schedule_by_epoch)
-        if piecewise
-        else _decaying(s, peak, steps),
-        "loss_scale": scheduled(s.loss_scaling, s.ls_schedule_by_step, s.ls_schedule_by_epoch),
-        "max_grad_norm": s.max_grad_norm or None,
-        "weight_decay": s.weight_decay,
-        "groups": {glob: {"weight_decay": 0} for glob in ("*bias", "*/gamma", "*/beta")},
-    }
-    if s.optimizer == "sgd":
-        return SGD(momentum=s.momentum, dampening=s.momentum if s.dampening is None else s.dampening, **common)
-    common |= {"betas": (s.beta1, s.beta2), "eps": s.epsilon, "bias_correction": not s.optimizer.endswith("no_bias")}
-    if s.optimizer.startswith("adam"):
-        return AdamW(**common)
-    for glob in ("*bias", "*/beta"):  # they start at zero, where the ratio would hold them
-        common["groups"][glob]["trust_ratio"] = False
-    return Lamb(max_weight_norm=s.max_weight_norm, **common)
-
-
-def _decaying(s: Settings, peak: float, steps: int) -> Callable[[int], float]:
-    warmup = steps // 10 if s.lr_warmup_steps is None else s.lr_warmup_steps
-    shape = rates.cosine_decay if s.learning_rate_function == "cosine" else rates.linear_decay
-    rate = shape(
-        peak,
-        max(steps, 1),
-        warmup=warmup,
-        start=min(s.lr_warmup_start, peak),
-        end=min(_LAST_RATE, s.lr_warmup_start, peak),
-    )
-
-    def held(step: int) -> float:
-        since, period = (
-            (step, s.lr_steps_per_warmup_update) if step < warmup else (step - warmup, s.lr_steps_per_decay_update)
-        )
-        return rate(step - since % period)
-
-    return held

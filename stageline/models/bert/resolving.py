@@ -1,128 +1,23 @@
-"""Settling a run's settings: the caller's, over a config file's or those of the run that is resumed."""
+"""Settling a BERT run's settings, where a config file is one of Graphcore's."""
 
-import glob
-import json
-import os
-import re
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
-from stageline.data.text import read_json_object
 from stageline.ir.errors import Error
-from stageline.ir.files import PathLike, atomic
+from stageline.ir.files import PathLike
 from stageline.models.bert.graphcore import read_config_file
-from stageline.models.bert.settings import FIELDS, RIVALS, Settings, layered, read_settings
-
-FILE = "settings.json"
-_FORMAT = 1
-_RUNS = Path("runs")
-_FOR_ONE_CALL = ("checkpoint_dir", "resume", "compile_only", "no_training")
-_PATHS = ("vocab_file", "length_histogram", "squad_results_dir")
-_SHAPES_THE_RATE = ("learning_rate_function", "lr_warmup_steps")
+from stageline.models.bert.settings import Settings
+from stageline.models.common import resolving
 
 
-def resolve(task: str, given: Mapping[str, Any], config: PathLike | None, note: Callable[[str], None]) -> Settings:
-    values, lower = read_settings(given), []
-    _check(values, task)
-    if config is not None:
-        file = read_config_file(config)
+def resolve(task: str, given: Mapping[str, Any], config: PathLike | None, note: resolving.Note) -> Settings:
+    def layers(path: PathLike, values: Mapping[str, Any]) -> resolving.Layers:
+        file = read_config_file(path)
         if file.task not in (None, task):
-            raise Error(f"{config} is a config for `stageline bert {file.task}`.")
+            raise Error(f"{path} is a config for `stageline bert {file.task}`.")
         if file.ignored:
-            note(f"These keys of {config} are for the IPU, and have no effect here: {', '.join(file.ignored)}.")
+            note(f"These keys of {path} are for the IPU, and have no effect here: {', '.join(file.ignored)}.")
         has_model = bool({"preset", "weights"} & {*values, *file.values})
-        lower = [file.defaults(has_model, resized="hidden_size" in values), file.values]
-    merged = layered(*lower, values)
-    folder = os.path.expanduser(merged.get("checkpoint_dir") or default_folder(task, merged.get("resume", False)))
-    resumed = bool(merged.get("resume")) and Path(folder, FILE).exists()
-    if resumed:
-        if config is not None:
-            note(f"The settings stored in {folder} stand in for {config}. To change one, use its flag.")
-        once = {name: merged[name] for name in _FOR_ONE_CALL if name in merged}
-        merged = layered(_stored(Path(folder), task), once, values)
-    elif merged.get("resume") and not (merged.get("input_files") or merged.get("generated_data")):
-        raise Error(f"There is no run in {folder} to resume.")
+        return [file.defaults(has_model, resized="hidden_size" in values), file.values]
 
-    if values.keys() & _SHAPES_THE_RATE and not values.keys() & {"lr_schedule_by_step", "lr_schedule_by_epoch"}:
-        merged |= {"lr_schedule_by_step": None, "lr_schedule_by_epoch": None}
-        if "learning_rate_function" not in values and merged.get("learning_rate_function") == "scheduled":
-            merged["learning_rate_function"] = "linear"
-    if "learning_rate" in values and any(
-        0 in (merged.get(f"lr_schedule_by_{unit}") or ()) for unit in ("step", "epoch")
-    ):
-        note("The learning rate that you gave has no effect, because a schedule sets it from the start.")
-    if merged.get("no_training"):  # then the inputs are what to score, unless they are a run's own
-        own = () if resumed else merged.get("input_files")
-        scored = [*values.get("input_files", ()), *values.get("validation_files", ())]
-        merged |= {
-            "validation_files": tuple(scored or merged.get("validation_files") or own or ()),
-            "no_validation": False,
-        }
-    return Settings(**layered(merged, {"checkpoint_dir": folder}))
-
-
-def _check(values: Mapping[str, Any], task: str) -> None:
-    for name in values:
-        if FIELDS[name].metadata["only"] not in ("", task):
-            raise Error(f"{name} is a setting of `bert {FIELDS[name].metadata['only']}`, not of `bert {task}`.")
-    for first, second in RIVALS:
-        if values.get(first) and values.get(second) and second not in ("global_batch_size", "generated_data"):
-            raise Error(f"Give {first} or {second}, not both.")
-    if values.get("epochs") == 0:
-        raise Error("epochs must be above 0.")
-
-
-def default_folder(task: str, resume: bool = False) -> str:
-    """The newest run of this task, or a folder after all that there are."""
-    names = (re.fullmatch(rf"{task}-(\d+)", path.name) for path in _RUNS.glob(f"{task}-*"))
-    numbers = sorted(int(name[1]) for name in names if name)
-    runs = [number for number in numbers if resume and (_RUNS / f"{task}-{number}" / FILE).exists()]
-    return str(_RUNS / f"{task}-{runs[-1] if runs else max(numbers, default=0) + 1}")
-
-
-def _portable(settings: Settings) -> dict[str, Any]:
-    """Every setting, so that no later default changes the run, with paths that hold from any directory."""
-    values = {name: value for name, value in vars(settings).items() if name not in _FOR_ONE_CALL and value is not None}
-    values.setdefault("dampening", settings.momentum)
-    for name in values.keys() & {*_PATHS, "weights"}:
-        if (
-            name in _PATHS
-            or os.path.exists(os.path.expanduser(values[name]))
-            or glob.glob(f"{glob.escape(values[name])}.*")
-        ):
-            values[name] = os.path.abspath(os.path.expanduser(values[name]))
-    for name in ("input_files", "validation_files"):
-        patterns = map(os.path.expanduser, values[name])
-        values[name] = tuple(
-            os.path.abspath(x) if os.path.exists(x) else os.path.join(glob.escape(os.getcwd()), x) for x in patterns
-        )
-    return values
-
-
-def store(settings: Settings, task: str, folder: Path) -> None:
-    with atomic(folder / FILE) as scratch:
-        scratch.write_text(
-            json.dumps({"format": _FORMAT, "task": task, "settings": _portable(settings)}, indent=2) + "\n"
-        )
-
-
-def changed(settings: Settings, task: str, folder: Path) -> list[str]:
-    """The settings that differ from those stored in the run's folder."""
-    before, now = _stored(folder, task) if (folder / FILE).exists() else {}, _portable(settings)
-    return [name for name in FIELDS if before and before.get(name) != now.get(name)]
-
-
-def _stored(folder: Path, task: str) -> dict[str, Any]:
-    path = folder / FILE
-    content = read_json_object(path)
-    if content.get("format") != _FORMAT or not isinstance(content.get("settings"), dict):
-        raise Error(
-            f"{path} is in format {content.get('format')}, and this release reads a run's settings in {_FORMAT}."
-        )
-    if content.get("task") != task:
-        raise Error(f"{folder} holds a run of `stageline bert {content.get('task')}`, which this cannot resume.")
-    try:
-        return read_settings(content["settings"])
-    except Error as error:
-        raise Error(f"{path}: {error}") from None
+    return resolving.resolve(Settings, task, given, config, note, layers)

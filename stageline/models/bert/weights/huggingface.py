@@ -1,22 +1,20 @@
 """Converts to and from the names, layouts and folders of transformers."""
 
-import json
 import re
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
-from stageline.ir.errors import Error, listed
-from stageline.ir.files import PathLike, atomic
+from stageline.ir.errors import Error
+from stageline.ir.files import PathLike
 from stageline.models.bert.config import Config
 from stageline.models.bert.config_file import transformers_settings
 from stageline.models.bert.data.vocabulary import Vocabulary
 from stageline.models.bert.weights.names import Meaning, recognise
 from stageline.models.bert.weights.parts import heads_among, present_shapes
+from stageline.models.common.exporting import check_shapes, transformers_folder, write_json
 
 _RENAMES = {
     r"layer_(\d+)": r"layer/\1",
@@ -75,37 +73,18 @@ def save_huggingface(
     Without `lower_case`, the vocabulary tells whether text is lower-cased.
     """
     shapes = present_shapes(config, weights)
-    if surplus := [name for name in weights if name not in shapes]:
-        raise Error(f"The config has no place for {listed(surplus)}.")
-    for name, shape in shapes.items():
-        if np.shape(weights[name]) != shape:
-            raise Error(
-                f"{name} has the shape {list(np.shape(weights[name]))}, but the config calls for {list(shape)}."
-            )
+    check_shapes(weights, shapes)
     architecture = next(name for name, heads in _ARCHITECTURES.items() if heads <= heads_among(shapes))
     tensors = to_huggingface({name: np.asarray(weights[name], np.float32) for name in shapes})
     if architecture == "BertModel":
         tensors = {name.removeprefix("bert."): values for name, values in tensors.items()}
     settings = {"architectures": [architecture], **transformers_settings(config)}
-    with atomic(folder) as scratch:
-        if Path(folder).is_file() or any(Path(folder).glob("*")):
-            raise Error(f"{folder} already exists and is not an empty folder. Remove it, or choose another name.")
-        scratch.mkdir()
-        _write_json(scratch / "config.json", settings)
+    with transformers_folder(folder, settings, tensors) as scratch:
         if vocabulary is not None:
             _write_tokenizer(scratch, Vocabulary.load(vocabulary, lower_case), config)
-        try:
-            safetensors.numpy.save_file(tensors, scratch / "model.safetensors", metadata={"format": "pt"})
-        except safetensors.SafetensorError as error:
-            raise Error(f"Cannot write {folder}: {error}.") from error
-        shutil.copymode(scratch / "config.json", scratch / "model.safetensors")  # the library makes its file private
 
 
 def _write_tokenizer(folder: Path, vocabulary: Vocabulary, config: Config) -> None:
     vocabulary.save(folder / "vocab.txt")
     settings = {"do_lower_case": vocabulary.lower_case, "model_max_length": config.max_positions}
-    _write_json(folder / "tokenizer_config.json", {"tokenizer_class": "BertTokenizer", **settings})
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "BertTokenizer", **settings})

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from stageline.data.tensors import Tensors
@@ -10,6 +9,7 @@ from stageline.ir.errors import Error, listed
 from stageline.models.bert.config import Shape
 from stageline.models.bert.weights.names import Meaning, is_training_state, recognise
 from stageline.models.bert.weights.object_keys import names_by_key
+from stageline.models.common.sources import read_floats
 
 # The Model Garden once gave this one name to its next-sentence, span and classifier heads.
 _GENERIC_HEAD = "predictions/transform/logits"
@@ -33,15 +33,7 @@ class Candidate:
 
     def read(self) -> np.ndarray:
         """The values as float32, turned our way round."""
-        values = self.tensors[self.key]
-        try:
-            floating = ml_dtypes.finfo(values.dtype).dtype == values.dtype
-        except ValueError:
-            floating = False
-        if not floating:
-            raise Error(f"{self.tensors.path}: {self.key!r} holds {values.dtype}. Weights must be floating point.")
-        with np.errstate(all="ignore"):
-            return np.array(values.T if self.transposed else values, np.float32, order="C")
+        return read_floats(self.tensors, self.key, self.transposed)
 
 
 def match(tensors: Tensors) -> dict[str, list[Candidate]]:

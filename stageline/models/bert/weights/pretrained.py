@@ -1,10 +1,8 @@
 """Loads a BERT from any source, and checks it against its config."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
 
 from stageline.data.text import read_json_object
 from stageline.ir.errors import Error, listed
@@ -14,7 +12,7 @@ from stageline.models.bert.config_file import read_config
 from stageline.models.bert.weights.matching import Candidate, match, read_weight
 from stageline.models.bert.weights.names import WORD_EMBEDDINGS, is_training_state
 from stageline.models.bert.weights.parts import heads_among, present_shapes
-from stageline.models.bert.weights.sources import Source, open_source
+from stageline.models.common import sources
 
 Found = dict[str, list[Candidate]]
 
@@ -32,12 +30,9 @@ _LOOKALIKE = re.compile(r"(roberta|camembert|mpnet)[./]")
 
 
 @dataclass(frozen=True)
-class Pretrained:
-    """A BERT as it was read."""
+class Pretrained(sources.Pretrained[Config]):
+    """A BERT as it was read. Its weights are named and shaped as in `weight_shapes`."""
 
-    config: Config
-    weights: dict[str, np.ndarray] = field(repr=False)  # float32, named and shaped as in `weight_shapes`
-    unused: tuple[str, ...]  # the source's other tensors, apart from optimizer slots and counters
     heads: frozenset[str]
     vocabulary: Path | None
     lower_case: bool | None
@@ -48,7 +43,7 @@ def load(source: PathLike, config: Config | PathLike | None = None) -> Pretraine
 
     `config`, a Config or a JSON file, takes the place of the one in or beside the weights.
     """
-    origin = open_source(source)
+    origin = sources.open_source(source, Config, ["vocab.txt", "tokenizer.json", "tokenizer_config.json"])
     tensors = origin.tensors
     found = match(tensors)
     if not found:
@@ -76,7 +71,7 @@ def load(source: PathLike, config: Config | PathLike | None = None) -> Pretraine
     )
 
 
-def _config(origin: Source, found: Found, path: PathLike | None) -> Config:
+def _config(origin: sources.Source[Config], found: Found, path: PathLike | None) -> Config:
     if path is None and origin.config:
         return origin.config
     names = [candidate.name for group in found.values() for candidate in group]

@@ -2,8 +2,13 @@
 
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import ml_dtypes
+import numpy as np
 
 from stageline.data import tensorflow
 from stageline.data.binary import read_span
@@ -11,19 +16,30 @@ from stageline.data.safetensors import read_safetensors
 from stageline.data.tensors import Stored, Tensors
 from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike, as_path
-from stageline.models.bert.config import Config
-from stageline.models.bert.weights import hub
-from stageline.models.bert.weights.onnx_file import read_onnx
+from stageline.models.common import hub
+from stageline.models.common.architecture import Architecture
+from stageline.models.common.onnx_file import read_onnx
 from stageline.runtime import checkpoint
 from stageline.runtime.run_folder import checkpoints_in
+
+A = TypeVar("A", bound=Architecture)
 
 _PICKLES = (".bin", ".pt", ".pth", ".pkl")
 
 
 @dataclass(frozen=True)
-class Source:
+class Pretrained(Generic[A]):
+    """A model as it was read."""
+
+    config: A
+    weights: dict[str, np.ndarray] = field(repr=False)  # float32, under our names
+    unused: tuple[str, ...]  # the source's other tensors, apart from optimizer slots and counters
+
+
+@dataclass(frozen=True)
+class Source(Generic[A]):
     tensors: Tensors
-    config: Config | None = None  # our own files carry theirs
+    config: A | None = None  # our own files carry theirs
 
     def beside(self, *patterns: str) -> Path | None:
         """The first of these files that lies with the weights."""
@@ -35,28 +51,49 @@ class Source:
         return None
 
 
-def open_source(source: PathLike) -> Source:
+def checkpoint_key(kind: type[Architecture]) -> str:
+    return f"{kind.family.lower()}_config"
+
+
+def onnx_key(kind: type[Architecture]) -> str:
+    return f"stageline.{kind.family.lower()}.config"
+
+
+def read_floats(tensors: Tensors, key: str, transposed: bool = False) -> np.ndarray:
+    """A tensor of any float type, as float32."""
+    values = tensors[key]
+    try:
+        floating = ml_dtypes.finfo(values.dtype).dtype == values.dtype
+    except ValueError:
+        floating = False
+    if not floating:
+        raise Error(f"{tensors.path}: {key!r} holds {values.dtype}. Weights must be floating point.")
+    with np.errstate(all="ignore"):
+        return np.array(values.T if transposed else values, np.float32, order="C")
+
+
+def open_source(source: PathLike, kind: type[A], vocabulary_files: Sequence[str]) -> Source[A]:
+    """From the hub, the `vocabulary_files` come with the weights."""
     name = os.path.expanduser(source if isinstance(source, str) else as_path(source))
     try:
         path = _weights_file(Path(os.path.abspath(name)))
         if path is None and not os.path.lexists(name) and hub.could_name_a_model(name):
-            path = _weights_file(hub.download(name))
+            path = _weights_file(hub.download_model(name, vocabulary_files))
     except OSError as error:
         raise Error(f"Cannot read {source}: {error.strerror or error}.") from error
     if path is None:
         raise Error(f"There are no TensorFlow, safetensors or Stageline weights at {source}.")
-    return _open(path)
+    return _open(path, kind)
 
 
-def _open(path: Path) -> Source:
+def _open(path: Path, kind: type[A]) -> Source[A]:
     if path.suffix == ".onnx":
-        tensors, text = read_onnx(path)
-        return Source(tensors, None if text is None else _our_config(path, text))
+        tensors, metadata = read_onnx(path)
+        return Source(tensors, _our_config(path, metadata, onnx_key(kind), kind))
     if path.name == checkpoint.FILE:
         arrays, progress = checkpoint.read_checkpoint(path, state=False)
         stored = {name: Stored(array.shape, array.view) for name, array in arrays.items()}
-        text = progress.extra.get("bert_config")
-        return Source(Tensors(path, stored), None if text is None else _our_config(path, text))
+        return Source(Tensors(path, stored), _our_config(path, progress.extra, checkpoint_key(kind), kind))
     if path.name.endswith((".safetensors", ".safetensors.index.json")):
         return Source(read_safetensors(path))
     if path.suffix in _PICKLES or (path.suffix == ".ckpt" and read_span(path, 0, 2, "a model") == b"PK"):
@@ -67,9 +104,9 @@ def _open(path: Path) -> Source:
     return Source(tensorflow.read_tensors(path))
 
 
-def _our_config(path: Path, text: str) -> Config:
+def _our_config(path: Path, notes: Mapping[str, Any], key: str, kind: type[A]) -> A | None:
     try:
-        return Config.from_json(text)
+        return None if notes.get(key) is None else kind.from_json(notes[key])
     except Error as error:
         raise Error(f"{path}: {error}") from None
 

@@ -12,13 +12,11 @@ from stageline.data.binary import damaged, read_bytes
 from stageline.data.tensors import Stored, Tensors
 from stageline.ir.errors import Error
 
-CONFIG_KEY = "stageline.bert.config"
-
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
-def read_onnx(path: Path) -> tuple[Tensors, str | None]:
-    """The initializers, and the text of the config in the metadata."""
+def read_onnx(path: Path) -> tuple[Tensors, dict[str, str]]:
+    """The initializers, and the metadata."""
     model = messages.parse(onnx.ModelProto, read_bytes(path), path)
     if not model.HasField("graph"):
         raise damaged(path, 0, "not an ONNX model.")
@@ -30,7 +28,7 @@ def read_onnx(path: Path) -> tuple[Tensors, str | None]:
         )
         for tensor in model.graph.initializer
     }
-    return Tensors(path, stored), next((entry.value for entry in model.metadata_props if entry.key == CONFIG_KEY), None)
+    return Tensors(path, stored), {entry.key: entry.value for entry in model.metadata_props}
 
 
 def _read(path: Path, tensor: TensorProto) -> np.ndarray:

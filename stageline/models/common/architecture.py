@@ -1,0 +1,110 @@
+"""What the configs of all families have in common: their main sizes, their checks and their stored form."""
+
+import json
+import numbers
+from collections.abc import Callable
+from dataclasses import asdict, fields, replace
+from typing import Any, ClassVar, Self
+
+from stageline.ir.errors import Error, unknown, whole_number
+
+ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "tanh", "linear", "silu", "quick_gelu", "leaky_relu")
+
+Token = int | None  # the id of a special token, if the model has it
+
+_FORMAT_VERSION = 1
+_MOST_LAYERS = 10_000
+
+
+class Architecture:
+    """The base of a frozen dataclass that has at least these attributes."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    family: ClassVar[str]
+    # Globs of the weights that do not decay: those that are added, and the factors of norms.
+    offsets: ClassVar[tuple[str, ...]] = ("*bias",)
+    gains: ClassVar[tuple[str, ...]] = ("*/gain",)
+
+    vocab_size: int
+    hidden_size: int
+    layers: int
+    heads: int
+    intermediate_size: int
+    max_positions: int
+    activation: str
+    norm_epsilon: float
+
+    @property
+    def depth(self) -> int:
+        """The layers that devices share out."""
+        return self.layers
+
+    def __post_init__(self) -> None:
+        # Plain Python numbers, so that a config made from NumPy's can be written as JSON.
+        for field in fields(self):
+            if checked := _CHECKS.get(field.type):
+                object.__setattr__(self, field.name, checked(field.name, getattr(self, field.name)))
+        if self.depth > _MOST_LAYERS:
+            raise Error(f"layers must be at most {_MOST_LAYERS}, not {self.depth}.")
+        if self.activation not in ACTIVATIONS:
+            raise unknown("activation", self.activation, ACTIVATIONS)
+        if self.norm_epsilon == 0:
+            raise Error("norm_epsilon must be above 0.")
+        for name, value in vars(self).items():
+            if name.endswith("dropout") and value >= 1:
+                raise Error(f"{name} must be below 1, not {value}.")
+
+    def check_heads(self) -> None:
+        if self.hidden_size % self.heads:
+            raise Error(f"hidden_size ({self.hidden_size}) must be a multiple of heads ({self.heads}).")
+
+    def describe(self) -> str:
+        sizes = f"width {self.hidden_size}, {self.heads} heads and {self.vocab_size:,} tokens"
+        return f"{self.family} with {self.depth} layers, {sizes}"
+
+    def without_dropout(self) -> Self:
+        none: dict[str, Any] = {name: 0 for name in vars(self) if name.endswith("dropout")}
+        return replace(self, **none)
+
+    def to_json(self) -> str:
+        return json.dumps({"format_version": _FORMAT_VERSION, **asdict(self)})
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        """The config that `to_json` wrote."""
+        try:
+            settings = json.loads(text)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise Error(f"The {cls.family} config is not JSON: {error}.") from None
+        if not isinstance(settings, dict) or "format_version" not in settings:
+            raise Error(f"The {cls.family} config has no format_version, so Stageline did not write it.")
+        if (version := settings.pop("format_version")) != _FORMAT_VERSION:
+            raise Error(
+                f"The {cls.family} config has format version {version!r}, and this Stageline reads version "
+                f"{_FORMAT_VERSION}. Upgrade Stageline."
+            )
+        known = [field.name for field in fields(cls)]
+        for name in settings:
+            if name not in known:
+                raise unknown(f"{cls.family} setting", name, known)
+        return cls(**settings)
+
+
+def _real_number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < 0 or not value < 1e38:
+        raise Error(f"{name} must be a finite number, at least 0, not {value!r}.")
+    return float(value)
+
+
+def truth(name: str, value: object) -> bool:
+    if value not in (True, False):
+        raise Error(f"{name} must be true or false, not {value!r}.")
+    return bool(value)
+
+
+_CHECKS: dict[Any, Callable[[str, Any], Any]] = {
+    int: whole_number,
+    float: _real_number,
+    bool: truth,
+    Token: lambda name, value: None if value is None else whole_number(name, value, least=0),
+}

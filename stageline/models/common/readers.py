@@ -1,0 +1,79 @@
+"""Readers of settings. Each takes a value as Python, JSON or a flag gives it, and its ValueError says what it wants."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Reader = Callable[[Any], Any]
+
+
+def flag(value: Any) -> bool:
+    spelling = str(value).strip().lower()
+    if spelling not in ("true", "false", "yes", "no", "1", "0"):
+        raise ValueError("true or false")
+    return spelling in ("true", "yes", "1")
+
+
+def number(value: Any) -> float:
+    try:
+        if not isinstance(value, bool) and 0 <= float(value) < math.inf:
+            return float(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ValueError("a number, at least 0")
+
+
+def whole(least: int) -> Reader:
+    def read(value: Any) -> int:
+        try:
+            if not isinstance(value, bool) and float(value).is_integer() and float(value) >= least:
+                return int(value) if isinstance(value, int) or str(value).isdigit() else int(float(value))
+        except (TypeError, ValueError, OverflowError):
+            pass
+        raise ValueError(f"a whole number, at least {least}")
+
+    return read
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError("a name or path")
+    return os.fspath(value)
+
+
+def path(value: Any) -> str:
+    """A run stores it so that it holds from any directory."""
+    return text(value)
+
+
+def path_or_name(value: Any) -> str:
+    """A `path` if it exists, and otherwise a name on the hub."""
+    return text(value)
+
+
+def one_of(*choices: str) -> Reader:
+    def read(value: Any) -> str:
+        for choice in choices:
+            if str(value).strip().lower() == choice.lower():
+                return choice
+        raise ValueError(f"one of {', '.join(choices)}")
+
+    return read
+
+
+def several(each: Reader) -> Reader:
+    return lambda value: tuple(map(each, value if isinstance(value, list | tuple) else [value]))
+
+
+def by_step(value: Any) -> dict[float, float]:
+    """A piecewise schedule, from a dict, or from pairs written as `start:value`."""
+    try:
+        items = value.items() if isinstance(value, Mapping) else value.split() if isinstance(value, str) else value
+        pairs = [item.split(":") if isinstance(item, str) else item for item in items]
+        return {number(start): number(held) for start, held in pairs}
+    except (TypeError, ValueError):
+        raise ValueError("pairs such as 0:1e-3 500:1e-4") from None
+
+
+count, index, paths = whole(1), whole(0), several(text)
