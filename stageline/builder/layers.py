@@ -4,7 +4,7 @@ Without `name`, layers are numbered afresh in each scope. So a scope that is ope
 again, shares its weights. Images are [batch, channel, height, width].
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -170,19 +170,25 @@ def attention(
     dropout: float = 0.0,
     bias: bool = True,
     init: Initializer = _GLOROT,
+    inits: Mapping[str, Initializer] | None = None,
     name: str | None = None,
 ) -> Tensor:
     """Multi-head attention of [batch, length, width] to itself, or to `memory`, with four dense layers.
 
     Keys are hidden where `mask`, [batch, keys], is 0. In packed rows `segments` and `memory_segments` number each
-    position's sequence. `score_bias` broadcasts to [batch, heads, queries, keys].
+    position's sequence. `score_bias` broadcasts to [batch, heads, queries, keys]. `inits` takes the place of `init`
+    for some of "query", "key", "value" and "output".
     """
+    starts = dict.fromkeys(("query", "key", "value", "output"), init)
+    for part in set(inits or ()) - starts.keys():
+        raise unknown("part of attention", part, starts)
+    starts |= inits or {}
     with _layer(x, "attention", name, rank=3) as b:
         if head_size is None and _size(x, -1) % whole_number("heads", heads):
             raise Error(f"{heads} heads cannot share out a width of {_size(x, -1)}. Give head_size.")
         inner, source = heads * head_size if head_size else _size(x, -1), x if memory is None else memory
         inputs = {"query": x, "key": source, "value": source}
-        q, k, v = (dense(each, inner, bias=bias, init=init, name=part) for part, each in inputs.items())
+        q, k, v = (dense(each, inner, bias=bias, init=starts[part], name=part) for part, each in inputs.items())
         seen = [] if mask is None else [mask.astype("bool")[:, None, None, :]]
         if (memory is None and memory_segments is not None) or (
             memory is not None and (segments is None) != (memory_segments is None)
@@ -194,7 +200,8 @@ def attention(
         for visible in seen:
             score_bias = b.op.Where(visible, b.constant(0, x.dtype) if score_bias is None else score_bias, -np.inf)
         options: Any = {"bias": score_bias, "segments": segments, "causal": causal, "scale": scale, "dropout": dropout}
-        return dense(b.attention(q, k, v, heads=heads, **options), _size(x, -1), bias=bias, init=init, name="output")
+        joined = b.attention(q, k, v, heads=heads, **options)
+        return dense(joined, _size(x, -1), bias=bias, init=starts["output"], name="output")
 
 
 @contextmanager
