@@ -15,6 +15,8 @@ from stageline.ir.errors import Error, unknown, whole_number
 
 Histogram = dict[int, int]  # how many sequences have each length
 
+IGNORED = -100  # the label of a place in a row that is not scored
+
 _LARGEST_FOR_NNLS = 1024  # its time grows with the cube of the capacity
 
 

@@ -130,12 +130,16 @@ def read_json_object(path: PathLike) -> dict[str, Any]:
     return content
 
 
+def read_json_values(path: PathLike) -> Iterator[tuple[int, Any]]:
+    """The number and the value of each line of a JSON Lines file that is not blank."""
+    for number, line in read_lines(path):
+        if line.strip():
+            yield number, _parsed(line, path, number, " JSON Lines needs one whole value on each line.")
+
+
 def read_json_lines(path: PathLike, field: str = "text") -> Iterator[str]:
     """The text on each line of a JSON Lines file: a string, or an object's `field`. Blank lines are skipped."""
-    for number, line in read_lines(path):
-        if not line.strip():
-            continue
-        value = _parsed(line, path, number, " JSON Lines needs one whole value on each line.")
+    for number, value in read_json_values(path):
         if isinstance(value, dict):
             if field not in value:
                 raise Error(f"{path}, line {number}: there is no field {field!r}, only {listed(value) or 'none'}.")
@@ -176,7 +180,7 @@ def _encoding(head: bytes) -> str | None:
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
             return encoding
-    if head.count(0) <= len(head) // 100:
+    if head.count(0) <= max(len(head) // 100, len(head) >= 8):  # a stray zero is no sign of UTF-16
         return "utf-8"
     # UTF-16 with no mark: its spaces and Latin letters put zeros in every other byte, but never make a zero character.
     encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"

@@ -112,3 +112,8 @@ def test_files_are_found_by_name_glob_and_folder(tmp_path):
     for inputs, message in (tmp_path / "*.gz", "matches"), (tmp_path / "empty", "no files in"), ([], "No input"):
         with pytest.raises(Error, match=message):
             find_files(inputs)
+
+
+def test_one_zero_byte_does_not_make_a_short_file_utf16(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"The cat eats milk.\0\nThe dog.\n")
+    assert [line for _, line in read_lines(tmp_path / "a.txt")] == ["The cat eats milk.\0", "The dog."]

@@ -6,9 +6,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from stageline.data.packing import IGNORED
 from stageline.models.bert.data.vocabulary import Vocabulary
-
-IGNORED = -100  # the label of a token, or a place in a row, that adds nothing to the loss
 
 
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
