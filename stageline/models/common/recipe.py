@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from stageline.compiler import rates
-from stageline.compiler.optimizers import SGD, AdamW, Lamb, Optimizer, Setting
+from stageline.compiler.optimizers import SGD, Adafactor, Adagrad, AdamW, Lamb, Optimizer, RMSprop, Setting
 from stageline.ir.errors import Error
 from stageline.models.common.architecture import Architecture
 from stageline.models.common.settings import Settings
@@ -82,6 +82,8 @@ def peak_rate(s: Settings, config: Architecture) -> float:
     """By default, wider models take smaller steps, and trained ones smaller still."""
     if s.learning_rate is not None:
         return s.learning_rate
+    if s.optimizer == "adafactor":  # whose steps are shares of each weight's own size
+        return 1e-3 if s.weights else 1e-2
     return (0.04 if s.weights else 0.128) / max(config.hidden_size, 64)
 
 
@@ -105,6 +107,11 @@ def optimizer(s: Settings, config: Architecture, steps: int, steps_per_epoch: fl
     }
     if s.optimizer == "sgd":
         return SGD(momentum=s.momentum, dampening=s.momentum if s.dampening is None else s.dampening, **common)
+    if s.optimizer == "adafactor":  # it does not multiply the decay by the rate, as the others do
+        common["weight_decay"] = lambda step: s.weight_decay * common["lr"](step)
+        return Adafactor(**common)
+    if s.optimizer in ("rmsprop", "adagrad"):
+        return (RMSprop if s.optimizer == "rmsprop" else Adagrad)(eps=s.epsilon, **common)
     common |= {"betas": (s.beta1, s.beta2), "eps": s.epsilon, "bias_correction": not s.optimizer.endswith("no_bias")}
     if s.optimizer.startswith("adam"):
         return AdamW(**common)

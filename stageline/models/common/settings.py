@@ -26,7 +26,7 @@ from stageline.models.common.readers import (
 )
 
 GROUPS = ("model", "data", "layout", "batch", "optimizer", "run")
-OPTIMIZERS = ("adamw", "adam", "adam_no_bias", "lamb", "lamb_no_bias", "sgd")
+OPTIMIZERS = ("adamw", "adam", "adam_no_bias", "lamb", "lamb_no_bias", "sgd", "adafactor", "rmsprop", "adagrad")
 _SIZES = ("num_layers", "hidden_size", "attention_heads", "ff_size")
 
 
@@ -100,7 +100,7 @@ class Settings:
 
     optimizer: str = in_optimizer("adamw", one_of(*OPTIMIZERS), ", ".join(OPTIMIZERS))
     learning_rate: float | None = in_optimizer(
-        None, number, "peak rate (default: by the model's width and origin)", "lr"
+        None, number, "peak rate (default: by the optimizer and the model)", "lr"
     )
     learning_rate_function: str = in_optimizer(
         "linear", one_of("linear", "cosine", "scheduled"), "linear, cosine or scheduled"
@@ -119,7 +119,7 @@ class Settings:
     weight_decay: float = in_optimizer(0.01, number, "decay of all but biases and norms")
     beta1: float = in_optimizer(0.9, number, "of Adam and LAMB")
     beta2: float = in_optimizer(0.999, number, "of Adam and LAMB")
-    epsilon: float = in_optimizer(1e-6, number, "of Adam and LAMB")
+    epsilon: float = in_optimizer(1e-6, number, "of Adam, LAMB, RMSprop and Adagrad")
     max_weight_norm: float | None = in_optimizer(None, number, "limit in LAMB's trust ratio")
     momentum: float = in_optimizer(0.9, number, "of SGD")
     dampening: float | None = in_optimizer(0.0, number, "of SGD")
