@@ -19,6 +19,8 @@ _COMMANDS = {
     "split": "cut an ONNX file into one standard file for each stage of a pipeline",
     "demo": "pretrain a small packed BERT on two devices, with no download and no data file",
     "bert": "prepare, pretrain, export, squad, fill-mask and warmup",
+    "gpt": "prepare, pretrain and export GPT-2",
+    "t5": "finetune and export T5",
 }
 
 

@@ -18,6 +18,7 @@ _SECONDS_PER_LINE = 5
 
 _FORMATS = {
     "loss": "loss {:.3f}",
+    "accuracy": "accuracy {:.1%}",
     "mlm_accuracy": "accuracy {:.1%}",
     "nsp_accuracy": "next sentence {:.1%}",
     "exact_match": "exact match {:.2f}",

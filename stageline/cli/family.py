@@ -8,6 +8,7 @@ from typing import Any
 from stageline.cli import options
 from stageline.cli.display import Display, say
 from stageline.ir.errors import listed
+from stageline.models.common.converter import Converter
 from stageline.models.common.exporting import FORMATS
 from stageline.models.common.job import Job
 
@@ -25,6 +26,11 @@ def dispatch(family: str, commands: Commands, arguments: Sequence[str]) -> None:
     command(Parser(prog=f"stageline {family} {name}", description=about, allow_abbrev=False), arguments[1:])
 
 
+def train(job: type[Job], parser: Parser, arguments: Sequence[str]) -> None:
+    options.add_settings(parser, job.kind, job.task)
+    run(job, options.parse(parser, arguments))
+
+
 def run(job: type[Job], given: argparse.Namespace) -> None:
     settings = options.settings_of(given, job.kind)
     if given.dry_run:
@@ -33,6 +39,12 @@ def run(job: type[Job], given: argparse.Namespace) -> None:
         return
     with Display() as display:
         job.start(None, given.config, display, settings)
+
+
+def export(converter: Converter[Any], parser: Parser, arguments: Sequence[str]) -> None:
+    result = converter.export(**export_options(parser, arguments, "safetensors or Stageline weights"))
+    say_names("Not used", result.unused)
+    say(f"Wrote {result.path}: {result.config.describe()}.")
 
 
 def export_options(parser: Parser, arguments: Sequence[str], sources: str) -> dict[str, Any]:

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from stageline.data.text import read_json_object
-from stageline.ir.errors import Error, unknown
+from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
 from stageline.models.bert.config import Config
-from stageline.models.common.config_json import ACTIVATION_NAMES, activation_name, plain
+from stageline.models.common.config_json import activation_name, plain, read_activation
 
 _FIELDS = {
     "vocab_size": "vocab_size",
@@ -84,11 +84,10 @@ def _gelu_is_erf(file_name: str, settings: dict[str, Any], from_transformers: bo
 
 
 def _activation(name: Any, erf: bool) -> dict[str, Any]:
-    if not isinstance(name, str) or name not in ACTIVATION_NAMES:
-        raise unknown("hidden_act", name, ACTIVATION_NAMES)
+    activation = read_activation("hidden_act", name)
     if name == "leaky_relu":
         return {"activation": name, "relu_leak": _TRANSFORMERS_LEAK}
-    return {"activation": "gelu_tanh" if name == "gelu" and not erf else ACTIVATION_NAMES[name]}
+    return {"activation": "gelu_tanh" if name == "gelu" and not erf else activation}
 
 
 def _refuse_other_models(settings: dict[str, Any]) -> None:

@@ -1,7 +1,10 @@
 """Transformers' config.json."""
 
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
+
+from stageline.ir.errors import Error, unknown
 
 # Transformers' names for our activations. The first for each is the one that we write.
 ACTIVATION_NAMES = {
@@ -10,6 +13,51 @@ ACTIVATION_NAMES = {
     **dict.fromkeys(["silu", "swish"], "silu"),
     **{name: name for name in ("gelu_tanh", "relu", "tanh", "linear", "quick_gelu", "leaky_relu")},
 }
+
+# Keys that do not bear on the logits: bookkeeping, ways of running, other heads, and the settings of generation.
+_HARMLESS = """
+    architectures model_type transformers_version dtype torch_dtype tokenizer_class finetuning_task prefix
+    task_specific_params transformers.js_config use_cache output_past output_attentions output_hidden_states
+    return_dict torchscript use_bfloat16 tf_legacy_loss gradient_checkpointing chunk_size_feed_forward
+    attn_implementation id2label label2id num_labels problem_type classifier_dropout sep_token_id bos_token_id
+    max_length min_length max_new_tokens do_sample early_stopping num_beams num_beam_groups diversity_penalty
+    temperature top_k top_p typical_p repetition_penalty length_penalty no_repeat_ngram_size
+    encoder_no_repeat_ngram_size bad_words_ids num_return_sequences output_scores return_dict_in_generate
+    forced_bos_token_id forced_eos_token_id remove_invalid_values exponential_decay_length_penalty suppress_tokens
+    begin_suppress_tokens
+""".split()  # noqa: SIM905
+# The one value of each that we implement.
+_FIXED = {"pruned_heads": {}, "is_decoder": False, "add_cross_attention": False, "tie_encoder_decoder": False}
+_TRANSFORMERS_NAMES = {"num_hidden_layers": "layers", "num_attention_heads": "heads", "hidden_size": "hidden_size"}
+
+
+def read_fields(
+    settings: Mapping[str, Any], fields: Mapping[str, str], fixed: Mapping[str, Any], others: Collection[str]
+) -> dict[str, Any]:
+    """The values of the keys in `fields`, under our names. Whatever we do not implement is refused.
+
+    `fixed` gives the only value that a key may have. `others` are keys that the caller reads, or that are harmless.
+    """
+    fields, fixed = {**fields, **_TRANSFORMERS_NAMES}, {**_FIXED, **fixed}
+    values: dict[str, Any] = {}
+    for key, value in settings.items():
+        if value is None or key.startswith("_"):
+            continue
+        if key in fields:
+            if values.setdefault(fields[key], value) is not value and values[fields[key]] != value:
+                raise Error(f"{key} is {value!r}, but another key makes it {values[fields[key]]!r}.")
+        elif key in fixed:
+            if value != fixed[key]:
+                raise Error(f"{key} is {value!r}, which Stageline does not implement.")
+        elif key not in others and key not in _HARMLESS:
+            raise Error(f"Stageline does not implement {key!r}. If it does not change the model, remove it.")
+    return values
+
+
+def read_activation(key: str, name: Any) -> str:
+    if not isinstance(name, str) or name not in ACTIVATION_NAMES:
+        raise unknown(key, name, ACTIVATION_NAMES)
+    return ACTIVATION_NAMES[name]
 
 
 def activation_name(activation: str) -> str:

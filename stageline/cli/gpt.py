@@ -1,0 +1,31 @@
+"""`stageline gpt ...`"""
+
+from collections.abc import Sequence
+from functools import partial
+
+from stageline.cli import family, options
+from stageline.cli.display import say
+from stageline.models import gpt
+from stageline.models.gpt.pretraining import Pretraining
+from stageline.models.gpt.weights import CONVERTER
+
+
+def prepare(parser: family.Parser, arguments: Sequence[str]) -> None:
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="text or JSON Lines files, folders or globs")
+    parser.add_argument("-o", "--output", required=True, metavar="PREFIX", help="writes PREFIX.bin and PREFIX.idx")
+    parser.add_argument("--tokenizer", required=True, metavar="X", help="tokenizer.json, a folder or a hub name")
+    parser.add_argument("--text-field", default="text", metavar="NAME", help="field of JSON Lines that holds the text")
+    given = options.parse(parser, arguments)
+    file = gpt.prepare(given.inputs, given.output, given.tokenizer, field=given.text_field)
+    say(f"Wrote {file.documents:,} documents and {file.tokens:,} tokens to {file.path} and {file.index_path}.")
+
+
+_COMMANDS: family.Commands = {
+    "prepare": (prepare, "tokenise text into Megatron's token files"),
+    "pretrain": (partial(family.train, Pretraining), "train on Megatron's token files or on text"),
+    "export": (partial(family.export, CONVERTER), "write weights as an ONNX file, or as a folder for transformers"),
+}
+
+
+def main(arguments: Sequence[str]) -> None:
+    family.dispatch("gpt", _COMMANDS, arguments)

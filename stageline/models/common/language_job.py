@@ -1,0 +1,117 @@
+"""What the runs of models that predict the next token share: the tokenizer, the scores and the validation."""
+
+import warnings
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+import onnx
+
+from stageline.ir.errors import Error
+from stageline.ir.files import PathLike
+from stageline.models.common.converter import Converter, Pretrained
+from stageline.models.common.job import Job
+from stageline.models.common.listening import Numbers
+from stageline.models.common.readers import path_or_name
+from stageline.models.common.settings import Settings, in_data
+from stageline.models.common.tokenizer import FILES, Tokenizer
+from stageline.runtime.loop import Arrays, Update
+from stageline.runtime.session import Session
+
+
+@dataclass(frozen=True)
+class LanguageSettings(Settings):
+    tokenizer: str | None = in_data(
+        None,
+        path_or_name,
+        "tokenizer.json, a folder or a hub name (default: the weights' own, or learnt from the text)",
+    )
+
+    fixed = (*Settings.fixed, "tokenizer")
+
+
+class Rows(Protocol):
+    rows_per_epoch: int
+
+    def rows(self, start: int, count: int) -> Arrays: ...
+
+
+class LanguageJob(Job):
+    outputs = validation_outputs = ("loss", "correct", "count")
+    vocabulary_files = FILES
+    converter: ClassVar[Converter[Any]]
+    special_tokens: ClassVar[dict[str, str]]  # for a tokenizer that is learnt
+
+    settings: LanguageSettings
+    tokenizer: Tokenizer | None = None
+
+    # Set by `open_data`
+    data: Rows
+    held: Rows
+    held_rows: int  # how many of them are scored
+
+    def load(self, origin: PathLike) -> Pretrained[Any]:
+        return self.converter.load(origin)
+
+    def open_tokenizer(self, pretrained: Pretrained[Any] | None, texts: Iterable[str] | None) -> Tokenizer | None:
+        """The one named, or the weights' own, or one learnt from `texts`. With no texts, there need be none."""
+        s, own = self.settings, pretrained.tokenizer if pretrained else None
+        named = None if self.checkpoint else s.tokenizer  # a run that is resumed has its own copy
+        self.tokenizer = Tokenizer.load(source) if (source := named or own) else None
+        if not self.tokenizer and texts is not None:
+            if pretrained:
+                raise Error(
+                    "The weights have no tokenizer beside them. Give the one they were trained with as --tokenizer."
+                )
+            self.listener.note("Learning a vocabulary of byte pairs from the text.")
+            self.tokenizer = Tokenizer.learn(texts, s.vocab_length, **self.special_tokens)
+        size = self.tokenizer.size if self.tokenizer else 0
+        usual = self.converter.kind().vocab_size
+        self.vocab_size = pretrained.config.vocab_size if pretrained else max(s.vocab_length or 0, size) or usual
+        if size > self.vocab_size:
+            raise Error(
+                f"The tokenizer of {source} has {size:,} tokens, and the weights have only {self.vocab_size:,}."
+            )
+        if self.tokenizer and named and own and _differs(self.tokenizer, own):
+            warnings.warn(f"The tokenizer of {named} is not the weights' own, in {own}.", stacklevel=2)
+        return self.tokenizer
+
+    def write_vocabulary(self) -> None:
+        if self.tokenizer:
+            self.tokenizer.save(self.folder)
+
+    def trainable(self, names: Collection[str]) -> list[str]:
+        return [name for name in names if self.settings.update_embedding_dict or name != "tokens/table"]
+
+    def rows(self, start: int, count: int) -> Arrays:
+        return self.data.rows(start, count)
+
+    def measure(self, update: Update) -> Numbers:
+        tokens = sum(np.count_nonzero(array) for name, array in update.feeds.items() if name.endswith("sequence_ids"))
+        return _combined(update.outputs) | {"tokens": float(tokens)}
+
+    def validate(self, session: Session) -> Numbers:
+        size, rows = self.settings.micro_batch_size, self.held_rows
+        parts = [session.run(self.held.rows(start, min(size, rows - start))) for start in range(0, rows, size)]
+        return _combined({name: np.array([part[name] for part in parts]) for name in self.outputs})
+
+    def inference_graph(self, weights: Mapping[str, np.ndarray]) -> onnx.ModelProto:
+        return self.converter.inference_model(self.config, weights, devices=self.devices)
+
+
+def _differs(chosen: Tokenizer, own: PathLike) -> bool:
+    try:
+        return Tokenizer.load(own).vocabulary != chosen.vocabulary
+    except Error:  # which may be why another was named
+        return False
+
+
+def _combined(outputs: Arrays) -> Numbers:
+    """The micro-batches' numbers, as those of one big batch."""
+    counts = outputs["count"].astype(float)
+    total = max(counts.sum(), 1)
+    return {
+        "loss": float((outputs["loss"] * counts).sum() / total),
+        "accuracy": float(outputs["correct"].sum() / total),
+    }

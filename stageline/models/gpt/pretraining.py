@@ -1,0 +1,117 @@
+"""Pretraining: the next token."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from stageline.data.megatron import TokenFile
+from stageline.data.text import Inputs
+from stageline.data.token_rows import TokenRows, read_split
+from stageline.ir.errors import Error
+from stageline.ir.files import PathLike
+from stageline.models.common import recipe
+from stageline.models.common.converter import Pretrained
+from stageline.models.common.language_job import LanguageJob, LanguageSettings
+from stageline.models.common.listening import Listener, Result
+from stageline.models.common.readers import count, flag, text
+from stageline.models.common.settings import in_data, in_model, presets, revised
+from stageline.models.gpt import corpus
+from stageline.models.gpt.config import PRESETS, Config
+from stageline.models.gpt.network import training_model
+from stageline.models.gpt.weights import CONVERTER
+
+_USUAL_LENGTH, _VALIDATION_ROWS = 256, 512
+
+
+def pretrain(
+    inputs: Inputs | None = None, *, config: PathLike | None = None, listener: Listener | None = None, **settings: Any
+) -> Result:
+    """Does what `stageline gpt pretrain` does. The keywords are its flags."""
+    return Pretraining.start(inputs, config, listener, settings)
+
+
+@dataclass(frozen=True)
+class Settings(LanguageSettings):
+    preset: str | None = presets(PRESETS)
+    max_positional_length: int | None = in_model(None, count, "rows of the position table (default: 1024)")
+    sequence_length: int | None = revised("sequence_length", about=f"tokens in a row (default: {_USUAL_LENGTH})")
+    split: tuple[float, ...] | None = in_data(None, read_split, "shares to train, validate and test on, as 969,30,1")
+    validation_rows: int | None = in_data(
+        None, count, f"most rows to score (default: {_VALIDATION_ROWS}; all with --no-training)"
+    )
+    separate_documents: bool = in_data(True, flag, "keep the documents in a row from seeing each other")
+    text_field: str = in_data("text", text, "field of JSON Lines that holds the text")
+
+    exclusive = (*LanguageSettings.exclusive, ("held_out", "split"))
+
+
+class Pretraining(LanguageJob):
+    task, kind, converter = "gpt-pretrain", Settings, CONVERTER
+    special_tokens = {"end": "<|endoftext|>"}  # noqa: RUF012
+
+    settings: Settings
+    config: Config
+
+    def model_config(self, stored: Config | None) -> Config:
+        s = self.settings
+        own: dict[str, Any] = {"embedding_dropout": 0.0 if s.no_dropout else s.dropout_prob}
+        own["max_positions"] = s.max_positional_length or (None if stored else max(1024, s.sequence_length or 0))
+        if self.tokenizer and not stored:
+            own |= {"start_token": self.tokenizer.end, "end_token": self.tokenizer.end}
+        return recipe.model_config(s, PRESETS, stored, self.vocab_size, **own)
+
+    def open_data(self, pretrained: Pretrained[Config] | None) -> None:
+        s = self.settings
+        if not (inputs := (s.no_training and s.validation_files) or s.input_files):
+            raise Error("Name the token files or the text to train on.")
+        paths = corpus.find_corpus(inputs)
+        self.open_tokenizer(pretrained, None if corpus.is_tokenised(paths) else corpus.read_texts(paths, s.text_field))
+        positions = self.model_config(pretrained.config if pretrained else None).max_positions
+        self.sequence_length = s.sequence_length or min(_USUAL_LENGTH, positions)
+        rows = partial(TokenRows, length=self.sequence_length, separate_documents=s.separate_documents)
+
+        files, shares = self.token_files(paths), self.shares()
+        self.data = data = rows(files, split=shares, seed=s.seed, shuffle=s.shuffle)
+        self.rows_per_epoch, self.fingerprint = data.rows_per_epoch, data.fingerprint
+        if not data.rows_per_epoch and not s.no_training:
+            raise Error(f"There are {data.tokens} tokens to train on, in {paths[0]}, which is too few.")
+
+        held = None
+        if s.no_training and s.validation_files:  # of inputs that are split, the last share is the one to test on
+            last = len(shares) - 1
+            held = rows(files, split=shares, part=last) if s.split and inputs == s.input_files else rows(files)
+        elif s.validation_files and not s.no_validation:
+            held = rows(self.token_files(corpus.find_corpus(s.validation_files)))
+        elif any(shares[1:2]) and not s.no_validation:
+            held = rows(files, split=shares, part=1)
+        self.validates, self.held_rows = held is not None, 0
+        if held:
+            if not held.rows_per_epoch:
+                raise Error(
+                    f"There are {held.tokens} tokens to validate on. Pass other --validation-files, or --no-validation."
+                )
+            most = s.validation_rows or (held.rows_per_epoch if s.no_training else _VALIDATION_ROWS)
+            self.held, self.held_rows = held, min(held.rows_per_epoch, most)
+        trained = "" if s.no_training else f"{data.tokens:,} tokens in {data.rows_per_epoch:,} rows to train on, and "
+        self.listener.note(f"{trained}{self.held_rows:,} rows to score")
+
+    def shares(self) -> tuple[float, ...]:
+        s = self.settings
+        if s.held_out >= 1:
+            raise Error(f"held_out must be below 1, not {s.held_out}.")
+        return s.split or ((1,) if s.no_validation or s.validation_files else (1 - s.held_out, s.held_out))
+
+    def token_files(self, paths: Sequence[Path]) -> list[TokenFile]:
+        if corpus.is_tokenised(paths):
+            return [TokenFile(path, self.vocab_size) for path in paths]
+        if not self.tokenizer:
+            raise Error(f"{paths[0]} is text. Give the tokenizer that made the token files as --tokenizer.")
+        return [corpus.tokenised(paths, self.tokenizer, self.settings.text_field, self.folder)]
+
+    def graph(self, weights: Mapping[str, np.ndarray], devices: int | list[int]) -> onnx.ModelProto:
+        return training_model(self.config, weights, devices=devices, seed=self.settings.seed)
