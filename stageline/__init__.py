@@ -12,10 +12,12 @@ if TYPE_CHECKING:
     from stageline.builder.tensor import Tensor
     from stageline.compiler.plan import grad
     from stageline.runtime.callbacks import Callback
+    from stageline.runtime.planning import plan
     from stageline.runtime.session import Session
     from stageline.runtime.splitting import split
     from stageline.tuning.lora import with_lora
     from stageline.tuning.losses import with_loss
+    from stageline.tuning.verifying import verify
 
 __all__ = [
     "Builder",
@@ -29,8 +31,10 @@ __all__ = [
     "layers",
     "losses",
     "optim",
+    "plan",
     "register_operator",
     "split",
+    "verify",
     "with_lora",
     "with_loss",
 ]
@@ -44,6 +48,8 @@ _HOMES = {
     "Tensor": "builder.tensor",
     "Session": "runtime.session",
     "grad": "compiler.plan",
+    "plan": "runtime.planning",
+    "verify": "tuning.verifying",
     "split": "runtime.splitting",
     "with_lora": "tuning.lora",
     "with_loss": "tuning.losses",

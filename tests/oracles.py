@@ -1,5 +1,7 @@
 """Independent references, and the comparison that the suite shares."""
 
+import itertools
+
 import numpy as np
 import onnx
 
@@ -102,3 +104,14 @@ def parsed(opset, text):
 
 def training(model, **options):
     return sl.Session(model, loss="loss", optimizer=sl.optim.SGD(1.0), **options)
+
+
+def chain(widths, batch=16, stages=None, devices=None):
+    """Dense layers in a row, each in its stage and on its stage's device, where those are given."""
+    b = sl.Builder()
+    x = b.input("x", "float32", [batch, widths[0]])
+    for number, shape in enumerate(itertools.pairwise(widths)):
+        stage = stages and stages[number]
+        with b.place(stage, devices[stage] if devices else None):
+            x = b.op.Tanh(x @ b.weight(f"w{number}", normal(*shape, seed=number, scale=0.1)), name=f"h{number}")
+    return b.model({"loss": x.mean()})

@@ -46,24 +46,25 @@ class OnnxRuntimeBackend(Backend):
     def bind_kernel(self, kernel: Kernel, program: Program, storage: Storage) -> Callable[[], None]:
         session = self._session(kernel)
         inputs = [viewed(program, storage, value) for value in _inputs(kernel)]
-        # ONNX Runtime corrupts outputs that overlap inputs, so effects go through buffers of their own.
-        effects = [
-            (node.op, [viewed(program, storage, x) for x in others], np.empty(content.shape, content.dtype))
-            for node in kernel.nodes
-            if node.op in EFFECTS
-            for *others, content in [node.operands]
-        ]
-        outputs = [*map(storage, kernel.outputs), *(result for _, _, result in effects)]
+        outputs = list(map(storage, kernel.outputs))
+        nodes = [node for node in kernel.nodes if node.op in EFFECTS]
+        targets = [[viewed(program, storage, value) for value in node.operands[:-1]] for node in nodes]
         boxed = any(array.dtype.hasobject for array in (*inputs, *outputs))
-        call = _by_copies(session, kernel, inputs, outputs) if boxed else _in_place(session, inputs, outputs)
+
+        def bound(results: list[np.ndarray]) -> Callable[[], None]:
+            return _by_copies(session, kernel, inputs, results) if boxed else _in_place(session, inputs, results)
+
+        call = None if nodes else bound(outputs)
 
         def run() -> None:
+            # ONNX Runtime corrupts outputs that overlap inputs, so effects go through buffers of their own.
+            results = [np.empty(node.operands[-1].shape, node.operands[-1].dtype) for node in nodes]
             try:
-                call()
+                (call or bound(outputs + results))()
             except Exception as error:
                 raise _failure(kernel, error) from None
-            for op, (target, *rows), result in effects:
-                if op == ACCUMULATE:
+            for node, (target, *rows), result in zip(nodes, targets, results, strict=True):
+                if node.op == ACCUMULATE:
                     with np.errstate(all="ignore"):
                         target += result
                 else:
@@ -89,6 +90,9 @@ class OnnxRuntimeBackend(Backend):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = self.threads, 4
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # So that it holds what the plan says: each tensor from its node to its last reader, in our order.
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         try:
             return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])

@@ -18,10 +18,14 @@ from stageline.ir import protos
 from stageline.ir.dtypes import as_dtype, is_float
 from stageline.ir.errors import Error, whole_number
 from stageline.ir.graph import Graph, Place, Role, Shape, Value
-from stageline.ir.operators import ATTENTION, DETACH
+from stageline.ir.operators import ATTENTION, CHECKPOINT, DETACH
 
 DEFAULT_OPSET = 23
 NEWEST_OPSET = 28  # that ONNX Runtime runs
+
+
+class Hollow(dict[str, Any]):
+    """As a builder's `weights`, it leaves every parameter without content: the model can be planned, but not run."""
 
 
 class Builder(Emitter):
@@ -36,10 +40,10 @@ class Builder(Emitter):
         if whole_number("opset", opset, least=7) > min(NEWEST_OPSET, onnx.defs.onnx_opset_version()):
             raise Error(f"Opset {opset} is newer than onnx and ONNX Runtime both support.")
         super().__init__(Graph(opset))
-        self._seed, self._given = whole_number("seed", seed, least=0), weights or {}
+        self._seed, self._given = whole_number("seed", seed, least=0), {} if weights is None else weights
         self._prefix, self._numbers = "", Counter[str]()
         self._nested = 0
-        self._weights: dict[str, np.ndarray] = {}
+        self._weights: dict[str, np.ndarray | None] = {}
         self._visible: dict[str, Value] = {}
 
     def input(self, name: str, dtype: Any, shape: Sequence[int | str | None]) -> Tensor:
@@ -61,6 +65,8 @@ class Builder(Emitter):
         sizes = tuple(whole_number(f"Each size of {full!r}", size, least=0) for size in _shape(full, shape))
         if not callable(init):
             raise Error(f"The initialiser of {full!r} must be one of sl.init, such as sl.init.normal(), not {init!r}.")
+        if full not in self._weights and isinstance(self._given, Hollow):
+            self._weights[self.declare(full, as_dtype(dtype), sizes, Role.WEIGHT).name] = None
         if full not in self._weights:
             random = np.random.default_rng([self._seed, zlib.crc32(full.encode())])
             self.weight(name, as_array(self._given[full] if full in self._given else init(sizes, random), dtype))
@@ -132,6 +138,10 @@ class Builder(Emitter):
     def detach(self, x: Tensor) -> Tensor:
         """`x`, but no gradient flows back through it."""
         return x if self._nested else self.call(DETACH, x)
+
+    def checkpoint(self, x: Tensor) -> Tensor:
+        """`x`, which a recomputing stage keeps for its backward pass. What lies between such marks is made again."""
+        return x if self._nested else self.call(CHECKPOINT, x)
 
     def subgraph(self, body: Callable[..., Any], inputs: Sequence[tuple[Any, Sequence[Any]]] = ()) -> onnx.GraphProto:
         """A branch or body for If, Loop and Scan: what `body` makes of tensors with these (dtype, shape) pairs.

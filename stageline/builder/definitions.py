@@ -15,6 +15,7 @@ from stageline.ir.dtypes import INT32, INT64, UINT32
 from stageline.ir.operators import (
     ATTENTION,
     ATTENTION_GRAD,
+    CHECKPOINT,
     CROSS_ENTROPY,
     DETACH,
     DROP,
@@ -113,7 +114,7 @@ def arg_max(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: i
     return (candidates.max if select_last_index else candidates.min)(axis, keepdims=bool(keepdims)).astype(INT64)
 
 
-@definition(TAP, DETACH)
+@definition(TAP, DETACH, CHECKPOINT)
 def identity(x: Tensor, **_: Any) -> Tensor:
     return x
 

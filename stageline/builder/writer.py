@@ -12,16 +12,21 @@ from stageline.builder.definitions import DEFINITIONS
 from stageline.builder.emitter import Emitter
 from stageline.builder.tensor import Tensor
 from stageline.ir import annotations, protos
+from stageline.ir.dtypes import onnx_type
 from stageline.ir.graph import Graph, Node, Place, Role, Value
 from stageline.ir.operators import SIGNATURES, VERSION
 
 
-def write_model(graph: Graph, weights: Mapping[str, np.ndarray], outputs: Mapping[str, Value]) -> onnx.ModelProto:
+def write_model(
+    graph: Graph, weights: Mapping[str, np.ndarray | None], outputs: Mapping[str, Value]
+) -> onnx.ModelProto:
     model = protos.make_model(write_graph(graph, graph.inputs_with(Role.FEED), outputs), graph.opset)
     model.metadata_props.add(key=annotations.FORMAT[0], value=annotations.FORMAT[1])
     for name, array in weights.items():
-        initializer = model.graph.initializer.add()
-        initializer.CopyFrom(numpy_helper.from_array(array, name))
+        declared = graph.inputs[name]
+        initializer = model.graph.initializer.add(name=name, data_type=onnx_type(declared.dtype), dims=declared.shape)
+        if array is not None:
+            initializer.CopyFrom(numpy_helper.from_array(array, name))
         annotations.write_role(initializer, annotations.WEIGHT)
     own = {_overload(node): node for node in graph.nodes if node.op in SIGNATURES}
     if own:

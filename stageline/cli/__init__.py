@@ -17,6 +17,8 @@ _COMMANDS = {
     "train": "fine-tune an ONNX file on NumPy arrays, and write a file that can take its place",
     "run": "run an ONNX file on NumPy arrays",
     "split": "cut an ONNX file into one standard file for each stage of a pipeline",
+    "plan": "fit a model to devices with fixed memory, and predict its step time",
+    "verify": "compare a layout with one device, and name the first tensor that differs",
     "demo": "pretrain a small packed BERT on two devices, with no download and no data file",
     "bert": "prepare, pretrain, export, squad, fill-mask and warmup",
     "gpt": "prepare, pretrain and export GPT-2",

@@ -22,6 +22,7 @@ from stageline.ir.operators import ACCUMULATE, DETACH
 
 SEED = "stageline/seed"  # the gradient that each micro-batch's loss starts with
 UNSCALE = "stageline/unscale"  # undoes the loss scale
+_ACCUMULATOR = "stageline/gradient"
 
 
 def setting(b: Emitter, name: str) -> Tensor:
@@ -30,7 +31,17 @@ def setting(b: Emitter, name: str) -> Tensor:
 
 
 def accumulator_name(weight: str, device: int) -> str:
-    return f"stageline/gradient{device}/{weight}"
+    return f"{_ACCUMULATOR}{device}/{weight}"
+
+
+def is_accumulator(value: Value) -> bool:
+    return value.name.startswith(_ACCUMULATOR)
+
+
+def accumulated(accumulator: Value) -> tuple[str, int]:
+    """Its weight and its device."""
+    device, _, weight = accumulator.name.removeprefix(_ACCUMULATOR).partition("/")
+    return weight, int(device)
 
 
 def differentiate(plan: Plan, request: Request) -> None:

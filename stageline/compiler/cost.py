@@ -1,25 +1,110 @@
-"""A rough measure of a node's work, in multiply-adds. It is only ever compared with itself."""
+"""How much work a kernel is, by kind. A chip has a price for each kind, and time is the sum of the products."""
 
+import math
+from collections import defaultdict
+
+from stageline.compiler.fusion import REDUCTIONS, domain
+from stageline.compiler.plan import Kernel, Kind, Program
+from stageline.compiler.targets import TYPES, Chip
+from stageline.compiler.views import View, coalesce
 from stageline.ir.graph import Node
-from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, VIEWS
+from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, EFFECTS, PUT, RANDOM_BITS, STORE, TAKE, VIEWS
 
 # About how many multiply-adds of a matrix product take as long as one element of a pass over memory.
 PER_ELEMENT = 10
 _GUESSED_ROWS = 256  # that a weight is applied to, where the data decides the shapes
+_NEAR = 4 * 2**20  # a result of more bytes than this has left the caches by the time that it is read
+_OPERATIONS = {"Div": 4, "Reciprocal": 4, "Sqrt": 5, "Exp": 14, "Log": 20, "Sigmoid": 18, "Tanh": 22, "Erf": 22}
+_OPERATIONS |= {RANDOM_BITS: 14, "Pow": 400, "Sin": 250, "Cos": 250}
+_RECURRENT = ("RNN", "GRU", "LSTM")
 
 
-def cost(node: Node) -> float:
+def multiply_adds(node: Node) -> float:
+    """Of the matrix products within a node."""
     if node.is_dynamic:
-        return _GUESSED_ROWS * (PER_ELEMENT + sum(value.size for value in node.operands if not value.producer))
-    if node.op in VIEWS:
-        return 0
-    written = sum(value.size for value in node.outputs)
+        return _GUESSED_ROWS * sum(value.size for value in node.operands if not value.producer)
     if node.op == "MatMul":
-        return written * node.operands[0].shape[-1]
+        return node.output.size * node.operands[0].shape[-1]
     if node.op in ("Conv", "ConvTranspose"):
         kernel = node.operands[1]
-        return (written if node.op == "Conv" else node.operands[0].size) * kernel.size / max(kernel.shape[0], 1)
+        return (node.output if node.op == "Conv" else node.operands[0]).size * kernel.size / max(kernel.shape[0], 1)
+    if node.op in _RECURRENT:
+        return math.prod(node.operands[0].shape[:2]) * (node.operands[1].size + node.operands[2].size)
     if node.op in (ATTENTION, ATTENTION_GRAD):
-        return 2 * written * node.operands[2].shape[1]
-    read = max((value.size for value in node.operands if value.producer), default=0)
-    return PER_ELEMENT * max(written, read)
+        q, k, v = (value.shape[2] for value in node.operands[node.op == ATTENTION_GRAD :][:3])
+        return _scores(node) / node.attrs["heads"] * (q + v if node.op == ATTENTION else q + 2 * k + 2 * v)
+    return 0
+
+
+def _scores(node: Node) -> float:
+    """Causal attention skips most of one half. What packing lets it skip depends on the data, and is not counted."""
+    q, k = node.operands[node.op == ATTENTION_GRAD :][:2]
+    seen = min(1, (1 + 64 / max(k.shape[1], 1)) / 2) if node.attrs.get("causal") else 1
+    return q.shape[0] * node.attrs["heads"] * q.shape[1] * k.shape[1] * seen
+
+
+def kernel_work(kernel: Kernel, program: Program) -> dict[str, float]:
+    if kernel.work is None:
+        work = kernel.work = defaultdict(float)
+        work["foreign kernels" if kernel.kind is Kind.FOREIGN else "kernels"] = 1
+        if kernel.kind is Kind.LOOP:
+            _count_loop(kernel, program, work)
+        for node in kernel.nodes if kernel.kind is not Kind.LOOP else ():
+            for kind, amount in node_work(node, kernel.kind).items():
+                work[kind] += amount
+    return kernel.work
+
+
+def node_work(node: Node, kind: Kind) -> dict[str, float]:
+    """The work of a node that runs on its own. Within a loop, only its arithmetic."""
+    values, operations = (*node.operands, *node.outputs), 2 * multiply_adds(node)
+    if kind is Kind.LOOP:
+        return {"operations": math.prod(domain(node)) * _OPERATIONS.get(node.op, 1)}
+    if node.op in (ATTENTION, ATTENTION_GRAD):
+        return {"attention": operations, "scores": _scores(node) * (1 + bool(node.attrs.get("ratio")) / 2)}
+    if node.op == "MatMul" and not node.is_dynamic:
+        product = node.output.dtype.name if node.output.dtype.name in TYPES else "float32"
+        return {product: operations, "operand bytes": sum(value.nbytes for value in values)}
+    if kind is Kind.FOREIGN:
+        elements = 0 if node.op in VIEWS[:1] else sum(value.size for value in values)
+        return {"convolution": operations, "foreign elements": elements}
+    if node.op in (TAKE, PUT, STORE):
+        rows = node.output if node.op == TAKE else node.operands[0 if node.op == PUT else 2]
+        return {"rows": node.operands[1].size, "far bytes" if rows.nbytes > _NEAR else "near bytes": 2 * rows.nbytes}
+    return {}  # a template has taken it over
+
+
+def _count_loop(kernel: Kernel, program: Program, work: dict[str, float]) -> None:
+    work["operations"] = sum(node_work(node, Kind.LOOP)["operations"] for node in kernel.nodes)
+    changed = [node.operands[0] for node in kernel.nodes if node.op in EFFECTS]
+    read = [x for x in kernel.inputs if x not in changed or any(n.op == ACCUMULATE for n in kernel.nodes)]
+    shape = max(map(domain, kernel.nodes), key=math.prod)
+    walked: list[View] = []
+    for value in (*read, *changed, *kernel.outputs):
+        view = program.view(value)
+        size = min(value.nbytes, view.base.nbytes)
+        work["far bytes" if view.base.is_variable or size > _NEAR else "near bytes"] += size
+        if value in program.views or value.shape != shape:
+            walked.append(view.broadcast(shape) if len(value.shape) <= len(shape) else View.of(value))
+    whole_rows = any(node.op in REDUCTIONS for node in kernel.nodes)
+    sizes, strides = coalesce(shape, [view.strides for view in walked])
+    if sizes:
+        work["rows"] = math.prod(shape) / (shape[-1] if whole_rows else sizes[-1])
+        work["strided elements"] = math.prod(shape) * sum(steps[-1] not in (0, 1) for steps in strides)
+
+
+def priced(work: dict[str, float], chip: Chip) -> float:
+    return sum(amount * chip.prices[kind] for kind, amount in work.items())
+
+
+def program_seconds(program: Program, chip: Chip) -> float:
+    return sum(priced(kernel_work(kernel, program), chip) for kernel in program.kernels)
+
+
+def shares(kernel: Kernel, chip: Chip) -> dict[str, float]:
+    """How a kernel's time divides between the user's nodes that it was made from, by their names."""
+    parts: dict[str, float] = defaultdict(float)
+    for node in kernel.nodes:
+        parts[node.name] += priced(node_work(node, kernel.kind), chip) + 1e-15
+    total = sum(parts.values())
+    return {name: part / total for name, part in parts.items()}

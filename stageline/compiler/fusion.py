@@ -64,7 +64,7 @@ def fuse(plan: Plan, request: Request) -> None:
             kernel.outputs = [value for value in made if value in used]
             if kernel.kind is Kind.TEMPLATE:  # it writes its results, wanted or not
                 kernel.outputs = list(kernel.nodes[-1].outputs)
-            used.update(program.view(value).base for value in kernel.inputs)
+            used.update(program.base(value) for value in kernel.inputs)
 
 
 def _resolve_views(graph: Graph, program: Program, lowering: Lowering) -> None:
@@ -154,12 +154,12 @@ class _Merger:
             group.domain = domain(node)
         if node.op in EFFECTS:
             target = node.operands[0]
-            for reader, direct in self.read_so_far[self.program.view(target).base]:
+            for reader, direct in self.read_so_far[self.program.base(target)]:
                 group.after.add(reader)
                 if not direct or target in self.program.views:
                     group.strictly_after.add(reader)
         for value in node.operands:
-            base = self.program.view(value).base
+            base = self.program.base(value)
             self.read_so_far[base].append((node, value is base))
             if maker := self.maker.get(base):
                 group.after.add(maker)

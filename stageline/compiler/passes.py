@@ -1,59 +1,83 @@
 """The one way through the compiler, and the driver that runs, verifies and prints it."""
 
+import copy
+import gc
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from stageline.compiler.autodiff import differentiate
+from stageline.compiler.deferring import defer_weights
 from stageline.compiler.fusion import fuse
-from stageline.compiler.instructions import check_deadlock, format_instruction, schedule
+from stageline.compiler.instructions import format_instruction, schedule
 from stageline.compiler.memory import allocate
 from stageline.compiler.partition import lower, partition
+from stageline.compiler.pieces import cut_into_pieces
 from stageline.compiler.placement import place
-from stageline.compiler.plan import Plan, Program, Request
+from stageline.compiler.plan import Layout, Plan, Program, Request
 from stageline.compiler.prelude import add_prelude
 from stageline.compiler.reading.importer import import_model
 from stageline.compiler.recognition import recognise
 from stageline.compiler.recompute import recompute
+from stageline.compiler.rewriting import copied
 from stageline.compiler.simplify import simplify
+from stageline.compiler.simulation import check_deadlock
 from stageline.compiler.totals import split_totals
 from stageline.compiler.updates import add_updates
 from stageline.ir.graph import Graph, Role, Value
 from stageline.ir.printing import format_bytes, format_graph, format_node
 
 Pass = Callable[[Plan, Request], None]
+Dump = Callable[[str, str], object]  # is called after each pass, with its name and the plan as text
 
-GRAPH_PASSES: list[Pass] = [
-    import_model,
-    simplify,
-    recognise,
-    split_totals,
-    place,
-    add_prelude,
-    differentiate,
-    recompute,
-    add_updates,
-]
-PLAN_PASSES: list[Pass] = [lower, partition, fuse, schedule, allocate, check_deadlock]
-PASSES = GRAPH_PASSES + PLAN_PASSES
+READING: list[Pass] = [import_model, simplify, recognise, split_totals]
+TRAINING: list[Pass] = [add_prelude, cut_into_pieces, differentiate, recompute, defer_weights, add_updates]
+SCHEDULING: list[Pass] = [lower, partition, fuse, schedule, check_deadlock, allocate]
+BUILDING: list[Pass] = [place, *TRAINING, *SCHEDULING]
 
 
-def compile_plan(request: Request, dump: Callable[[str, str], object] | None = None) -> Plan:
-    """`dump` is called after each pass with its name and the plan as text."""
+def read(request: Request, dump: Dump | None = None) -> Plan:
+    """The part of a plan that is the same on any layout."""
     plan = Plan(Graph(request.source.opset))
-    _run(PASSES, plan, request, dump)
-    if plan.prelude:
-        _run(PLAN_PASSES, plan.prelude, replace(request, micro_batches=1), None)
+    _run(READING, plan, request, dump)
     return plan
 
 
-def _run(passes: Sequence[Pass], plan: Plan, request: Request, dump: Callable[[str, str], object] | None) -> None:
-    for step in passes:
-        before = len(plan.graph.nodes)
-        step(plan, request)
-        _verify(plan.graph, step.__name__)
-        if dump:
-            title = f"# after {step.__name__}: {before} -> {len(plan.graph.nodes)} nodes"
-            dump(step.__name__, f"{title}\n{format_plan(plan)}\n")
+def build(
+    start: Plan, request: Request, layout: Layout, dump: Dump | None = None, passes: Sequence[Pass] = BUILDING
+) -> Plan:
+    """The plan for one layout. `start` is left as it is, for the next."""
+    plan = Plan(**{name: copy.copy(part) for name, part in vars(start).items()})
+    plan.graph, plan.layout, plan.micro_batches = copied(start.graph), layout, request.micro_batches
+    _run(passes, plan, request, dump)
+    if plan.prelude:
+        plan.prelude.chips = [request.target.host]
+        _run(SCHEDULING, plan.prelude, replace(request, micro_batches=1), None)
+    return plan
+
+
+def _run(passes: Sequence[Pass], plan: Plan, request: Request, dump: Dump | None) -> None:
+    with no_collection():
+        for step in passes:
+            before = list(plan.graph.nodes)
+            step(plan, request)
+            if plan.graph.nodes != before:
+                _verify(plan.graph, step.__name__)
+            if dump:
+                title = f"# after {step.__name__}: {len(before)} -> {len(plan.graph.nodes)} nodes"
+                dump(step.__name__, f"{title}\n{format_plan(plan)}\n")
+
+
+@contextmanager
+def no_collection() -> Iterator[None]:
+    """Passes make many objects that last, and the garbage collector would walk all of them again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _verify(graph: Graph, name: str) -> None:
@@ -71,7 +95,7 @@ def format_plan(plan: Plan) -> str:
         return "\n".join([*prelude, format_graph(plan.graph)])
     lines = [line for program in plan.programs for line in _format_program(program)]
     for number, device in enumerate(plan.devices):
-        lines.append(f"device {number}, arena of {format_bytes(device.arena_bytes)}:")
+        lines.append(f"device {number}, arena of {format_bytes(device.memory.arena)}:")
         lines += [f"  {format_instruction(instruction)}" for instruction in device.instructions]
     return "\n".join(lines)
 

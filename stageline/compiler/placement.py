@@ -1,40 +1,89 @@
 """Giving every node a stage, and every stage a device."""
 
-import itertools
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
-import numpy as np
-
-from stageline.compiler.cost import PER_ELEMENT, cost
-from stageline.compiler.plan import Plan, Request
+from stageline.compiler.means import beyond_feeds
+from stageline.compiler.plan import AUTO, EMBEDDINGS, OPTIMIZER, Layout, Plan, Request
 from stageline.ir.errors import Error
-from stageline.ir.graph import Graph, Node, Place, Role, descendants, readers
-
-_MOST_CANDIDATES = 600
+from stageline.ir.graph import Graph, Node, Place, Role, Value, ancestors, readers
+from stageline.ir.operators import TAKE
 
 
 def place(plan: Plan, request: Request) -> None:
-    """Nodes are in stage order and read nothing from a later stage. Stages and devices count from 0 without gaps."""
-    graph = plan.graph
-    devices = _annotated_devices(request)
-    if devices is None:
-        count = request.devices or 1
-        plan.cuts = dict(request.cuts) if request.cuts else balanced_cuts(graph, count)
-        devices = {stage: stage for stage in range(count)}
-        stages = _complete(graph, {node: plan.cuts[node.name] for node in graph.nodes if node.name in plan.cuts})
-    else:
-        given = {node: stage for node in graph.nodes if (stage := _stage(node.place)) is not None}
-        stages = _complete(graph, given, first=min(devices))
-        for node, stage in given.items():
-            if stages[node] != stage:
-                raise _backwards(node, stage, stages, given)
-
-    numbers = {stage: number for number, stage in enumerate(sorted(set(stages.values()) or {min(devices)}))}
-    used = sorted({devices[stage] for stage in numbers})
-    graph.devices = [used.index(devices[stage]) for stage in numbers]
+    """Nodes are in stage order and read nothing from a later stage. Stages count from 0 without gaps."""
+    graph, layout = plan.graph, plan.layout
+    stages = complete(graph, {node: layout.cuts[node.name] for node in graph.nodes if node.name in layout.cuts})
+    devices = dict(enumerate(layout.devices)) | {-1: max(layout.devices) + 1}  # the host comes before every stage
+    if EMBEDDINGS in layout.offloaded:
+        hosted = ancestors(node.output for node in table_lookups(graph))
+        stages |= {value.producer: -1 for value in hosted if value.producer}
+    numbers = {stage: number for number, stage in enumerate(sorted(set(stages.values()) or {0}))}
+    graph.devices = [devices[stage] for stage in numbers]
+    if OPTIMIZER in layout.offloaded and request.optimizer and -1 not in numbers:
+        graph.devices.append(devices[-1])
+    plan.host = devices[-1] if devices[-1] in graph.devices else None
+    plan.chips = plan.chips_of(request.target)
+    plan.recomputed = {numbers[stage] for stage in layout.recomputed if stage in numbers}
     for node in graph.nodes:
         node.place = Place(numbers[stages[node]])
     graph.nodes.sort(key=lambda node: node.stage)
+
+
+def named_in_full(graph: Graph, layout: Layout) -> Layout:
+    """A node of the user's that was inlined has left no name of its own, but its results have."""
+    stages = complete(graph, {node: layout.cuts[node.name] for node in graph.nodes if node.name in layout.cuts})
+    results = {value.name: stage for node, stage in stages.items() for value in node.outputs}
+    return replace(layout, cuts=results | {node.name: stage for node, stage in stages.items()} | dict(layout.cuts))
+
+
+def table_lookups(graph: Graph) -> dict[Node, Value]:
+    """The nodes that pick a weight's rows by the feeds alone, which the host can do. Each with its table."""
+    unknown, found = beyond_feeds(graph), {}
+    for node in graph.nodes:
+        if node.op == TAKE and node.operands[1] not in unknown:
+            table = node.operands[0]
+            table = table.producer.operands[0] if table.producer and table.producer.op == "Reshape" else table
+            if table.role is Role.WEIGHT:
+                found[node] = table
+    return found
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """What the model says of its own placement."""
+
+    stages: dict[Node, int]  # of the nodes that have one
+    devices: tuple[int, ...]  # of each stage
+    partial: bool  # whether some weight is read by a node that has none
+
+    def layout(self, graph: Graph) -> Layout:
+        """Other nodes follow their inputs."""
+        cuts = {node.name: stage for node, stage in complete(graph, self.stages).items()}
+        return Layout(cuts, self.devices, annotated=True)
+
+
+def read_annotations(graph: Graph, request: Request) -> Annotations | None:
+    """None if there are none, or if the request asks for a number of devices that they do not allow."""
+    devices = _annotated_devices(request)
+    given = {node: stage for node in graph.nodes if (stage := _stage(node.place)) is not None}
+    if not given:
+        return None
+    completed = complete(graph, given)
+    for node, stage in given.items():
+        if completed[node] != stage:
+            raise _backwards(node, stage, completed, given)
+    partial = any(value.role is Role.WEIGHT for node in graph.nodes if node not in given for value in node.operands)
+    count, wanted = len(set(devices.values())), request.devices
+    if wanted in (None, AUTO, count):
+        used = sorted(set(given.values()))
+        numbers = sorted({devices[stage] for stage in used})
+        stages = {node: used.index(stage) for node, stage in given.items()}
+        return Annotations(stages, tuple(numbers.index(devices[stage]) for stage in used), partial)
+    ascending = list(devices.values()) == sorted(devices.values())
+    if partial and ascending and isinstance(wanted, int) and max(devices.values()) < wanted:
+        return Annotations({node: devices[stage] for node, stage in given.items()}, tuple(range(wanted)), partial)
+    return None
 
 
 def _stage(place: Place) -> int | None:
@@ -42,8 +91,8 @@ def _stage(place: Place) -> int | None:
     return place.device if place.stage is None else place.stage
 
 
-def _annotated_devices(request: Request) -> dict[int, int] | None:
-    """The device of each annotated stage, or None if there are none or the request asks for another layout."""
+def _annotated_devices(request: Request) -> dict[int, int]:
+    """The device of each annotated stage. Stages that name none are shared out, if there are fewer devices."""
     places = set(request.source.places.values())
     stages = sorted({stage for place in places if (stage := _stage(place)) is not None})
     named: dict[int, int] = {}
@@ -53,20 +102,20 @@ def _annotated_devices(request: Request) -> dict[int, int] | None:
             first, second = sorted((named[stage], place.device))
             raise Error(f"Stage {stage} is placed on both device {first} and device {second}. A stage has one device.")
     count = request.devices
-    if count and not named and 1 < count <= len(stages):
-        return {stage: number * count // len(stages) for number, stage in enumerate(stages)}
-    devices = {stage: named.get(stage, stage) for stage in stages}
-    return devices if devices and count in (None, len(set(devices.values()))) else None
+    if isinstance(count, int) and not named and 1 < count <= len(stages):
+        in_turn = request.schedule == "interleaved"
+        return {stage: n % count if in_turn else n * count // len(stages) for n, stage in enumerate(stages)}
+    return {stage: named.get(stage, stage) for stage in stages}
 
 
-def _complete(graph: Graph, given: Mapping[Node, int], first: int = 0) -> dict[Node, int]:
+def complete(graph: Graph, given: Mapping[Node, int]) -> dict[Node, int]:
     """A node goes to its given stage or its latest input's, whichever is later. With neither, it joins its readers."""
     stages: dict[Node, int] = {}
     for node in graph.nodes:
         known = [stages[value.producer] for value in node.operands if value.producer in stages]
         if known or node in given:
             stages[node] = max([*known, given.get(node, 0)])
-    reading = readers(graph.nodes)
+    reading, first = readers(graph.nodes), min(given.values(), default=0)
     for node in reversed(graph.nodes):
         if node not in stages:
             stages[node] = min((stages[reader] for x in node.outputs for reader in reading[x]), default=first)
@@ -81,46 +130,3 @@ def _backwards(node: Node, stage: int, stages: Mapping[Node, int], given: Mappin
         f"{node.name} ({node.op}, stage {stage}) depends on {later.name} ({later.op}, stage {given[later]}). "
         "A stage cannot read from a later one. To return to an earlier device, open a new stage on it."
     )
-
-
-def balanced_cuts(graph: Graph, count: int) -> dict[str, int]:
-    """The stage of each of the user's nodes: `count` runs of about equal work, cut where little has to cross."""
-    fed = descendants(graph.nodes, graph.inputs_with(Role.FEED))
-    nodes = [node for node in graph.nodes if node.output in fed]
-    if count == 1:
-        return {node.name: 0 for node in nodes}
-
-    # A cut at i comes before nodes[i]. The nodes that stand for one of the user's stay together.
-    last = {node.name: i for i, node in enumerate(nodes)}
-    reach = list(itertools.accumulate((last[node.name] for node in nodes), max))
-    cuts = np.array([i + 1 for i in range(len(nodes) - 1) if reach[i] == i], int)
-    if len(cuts) + 1 < count:
-        raise Error(f"The model has work for at most {len(cuts) + 1} devices, so it cannot be split over {count}.")
-    work = np.cumsum([0, *(cost(node) + 1 for node in nodes)], dtype=float)
-    traffic = _traffic(nodes) * PER_ELEMENT
-    if len(cuts) > (most := max(_MOST_CANDIDATES, 4 * count)):
-        cuts = np.array([run[traffic[run].argmin()] for run in np.array_split(cuts, most)])
-    points = np.array([0, *cuts, len(nodes)])
-
-    # A high power of each stage's time stands for the slowest stage, and still evens out the others.
-    time = work[points] - work[points, None] + traffic[points] + traffic[points, None]
-    penalty = np.where(points > points[:, None], (time / work[-1]) ** 8, np.inf)
-    best, choices = penalty[0], []
-    for _ in range(count - 1):
-        totals = best[:, None] + penalty
-        best = totals.min(0)
-        choices.append(totals.argmin(0))
-    chosen = list(itertools.accumulate(reversed(choices), lambda end, starts: starts[end], initial=len(points) - 1))
-    borders = np.sort(points[chosen])
-    return {node.name: int(np.searchsorted(borders, i, side="right")) for i, node in enumerate(nodes)}
-
-
-def _traffic(nodes: list[Node]) -> np.ndarray:
-    """How many elements cross each cut."""
-    last_read = {value: i for i, node in enumerate(nodes) for value in node.operands}
-    change = np.zeros(len(nodes) + 2)
-    for i, node in enumerate(nodes):
-        for value in node.outputs:
-            change[i + 1] += value.size
-            change[last_read.get(value, i) + 1] -= value.size
-    return np.cumsum(change)[:-1]

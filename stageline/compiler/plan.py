@@ -11,6 +11,7 @@ import numpy as np
 
 from stageline.builder.definitions import Rules
 from stageline.builder.tensor import Tensor
+from stageline.compiler.targets import TYPICAL_CPU, Chip, Target
 from stageline.compiler.views import View
 from stageline.ir.errors import Error
 from stageline.ir.graph import Graph, Node, Phase, Shape, Value
@@ -50,6 +51,24 @@ class Lowering:
     kind: Callable[[Node], Kind]
     reads: Callable[[Node, int, View], bool]  # whether a template can read an input through these strides
     absorbs: Callable[[Node, Node], bool]  # whether a template can also do the one node that reads its result
+    workspace: Callable[[Kernel], int] = lambda kernel: 0  # no fewer bytes than each of a kernel's threads needs
+
+
+OPTIMIZER, EMBEDDINGS = OFFLOADS = ("optimizer", "embeddings")  # what the host can keep
+AUTO = "auto"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Every choice that the planner makes. None of them changes a result."""
+
+    cuts: Mapping[str, int] = field(default_factory=dict)  # the stage of the user's nodes; others follow their inputs
+    devices: tuple[int, ...] = (0,)  # of each stage
+    schedule: str = "1f1b"
+    recomputed: frozenset[int] = frozenset()  # stages
+    pieces: bool = False  # whether wide products and their losses take a few rows at a time
+    offloaded: frozenset[str] = frozenset()
+    annotated: bool = False  # whether the cuts are the model's own
 
 
 @dataclass(frozen=True)
@@ -60,17 +79,20 @@ class Request:
     gradients: Sequence[str]  # the tensors whose gradients are outputs too
     lowering: Lowering
     micro_batches: int = 1  # of an update, or of a whole run for inference
-    devices: int | None = None
-    schedule: str = "1f1b"
+    devices: int | str | None = None  # or AUTO
+    schedule: str = "1f1b"  # or AUTO
     loss: str | None = None
     optimizer: Optimizer | None = None
     trainable: Sequence[str] = ()
     reduction: str | None = None
-    recompute: bool = False
+    recompute: bool | None = None  # here and in `offload`, None leaves it to the planner
+    checkpoints: Collection[str] = ()  # tensors that a recomputing stage keeps
+    offload: frozenset[str] | None = None
+    target: Target = TYPICAL_CPU
     totals: bool = False  # whether to give only the scalar outputs, in a form that adds up over batches
     values: Mapping[str, np.ndarray] = field(default_factory=dict)  # of the feeds that decide a shape
     varying: Collection[str] = ()  # the feeds that would, but differ between micro-batches
-    cuts: Mapping[str, int] | None = None  # an earlier plan's, to keep its placement
+    earlier: Layout | None = None  # to keep weights where they are
 
 
 @dataclass(eq=False)
@@ -81,6 +103,7 @@ class Kernel:
     nodes: list[Node]
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
+    work: dict[str, float] | None = None  # by kind, once it has been counted
 
 
 @dataclass(frozen=True)
@@ -108,10 +131,15 @@ class Program:
     kernels: list[Kernel] = field(default_factory=list)
     views: dict[Value, View] = field(default_factory=dict)  # of the values that have no bytes of their own
     extents: dict[Value, Extent] = field(default_factory=dict)
-    slots: int = 1
+    slots: int = 1  # after so many micro-batches, it is back at the same bytes
+    scratch_bytes: int = 0
 
     def view(self, value: Value) -> View:
         return self.views.get(value) or View.of(value)
+
+    def base(self, value: Value) -> Value:
+        """Whose bytes the value has."""
+        return self.views[value].base if value in self.views else value
 
     def __repr__(self) -> str:
         return f"stage {self.stage} {self.phase.name.lower()}"
@@ -142,7 +170,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Send:
-    """Never waits for the receiver."""
+    """Waits only while the receiver's mailbox is full."""
 
     program: Program
     micro: int
@@ -163,7 +191,32 @@ class Fetch:
 Instruction = Load | Recv | Run | Send | Fetch
 
 
+Channel = tuple[int, int, Value]  # from which device to which, and what
+
+
 @dataclass(frozen=True)
+class Memory:
+    """The most bytes that a device holds, by kind."""
+
+    weights: int = 0
+    gradients: int = 0
+    optimizer: int = 0
+    constants: int = 0
+    stashes: int = 0
+    scratch: int = 0
+    messages: int = 0
+    workspace: int = 0  # of single kernels
+
+    @property
+    def arena(self) -> int:
+        return self.stashes + self.scratch
+
+    @property
+    def total(self) -> int:
+        return sum(vars(self).values())
+
+
+@dataclass
 class Device:
     """A device's instructions for one update, or for inference one run.
 
@@ -173,16 +226,11 @@ class Device:
     passes: list[Instruction]
     update: list[Instruction]
     variables: list[Value]
-    stash_bytes: int = 0
-    scratch_bytes: int = 0
+    memory: Memory = Memory()
 
     @property
     def instructions(self) -> list[Instruction]:
         return self.passes + self.update
-
-    @property
-    def arena_bytes(self) -> int:
-        return self.stash_bytes + self.scratch_bytes
 
 
 @dataclass(frozen=True)
@@ -219,7 +267,12 @@ class Plan:
     """Each pass fills in or rewrites a part."""
 
     graph: Graph
-    cuts: dict[str, int] = field(default_factory=dict)  # the stage of each of the user's nodes, if we chose it
+    layout: Layout = Layout()
+    micro_batches: int = 1
+    chips: list[Chip] = field(default_factory=list)  # of each device
+    host: int | None = None  # the last device stands for the host, if that keeps anything
+    recomputed: set[int] = field(default_factory=set)  # stages, as the graph numbers them
+    pieces: set[Node] = field(default_factory=set)  # the nodes of products and losses that were cut up
     reduction: str | None = None
     trained: list[str] = field(default_factory=list)
     statistics: list[Statistic] = field(default_factory=list)
@@ -232,3 +285,13 @@ class Plan:
     bounds: list[Bounds] = field(default_factory=list)
     programs: list[Program] = field(default_factory=list)
     devices: list[Device] = field(default_factory=list)
+    mailboxes: dict[Channel, int] = field(default_factory=dict)  # how many messages each holds
+
+    @property
+    def passing(self) -> list[int]:
+        """The device of each stage that micro-batches pass through. A host that only updates weights is no such."""
+        last = max((node.stage for node in self.graph.nodes if node.place.phase.repeats), default=0)
+        return self.graph.devices[: last + 1]
+
+    def chips_of(self, target: Target) -> list[Chip]:
+        return target.devices(max(self.layout.devices) + 1) + [target.host] * (self.host is not None)

@@ -123,6 +123,19 @@ def clone(graph: Graph, node: Node, clones: dict[Value, Value], **changes: Any) 
     return copy
 
 
+def copied(graph: Graph) -> Graph:
+    """A graph whose nodes and results are its own, under the same names."""
+    twins: dict[Value, Value] = {}
+    nodes = []
+    for node in graph.nodes:
+        nodes.append(twin := replace(node, attrs=dict(node.attrs)))
+        _redirect(twin, twins)
+        twin.outputs = tuple(replace(value, producer=twin) for value in node.outputs)
+        twins.update(zip(node.outputs, twin.outputs, strict=True))
+    outputs = {name: twins.get(value, value) for name, value in graph.outputs.items()}
+    return replace(graph, nodes=nodes, inputs=dict(graph.inputs), outputs=outputs, names=dict(graph.names))
+
+
 def _redirect(node: Node, replaced: dict[Value, Value]) -> None:
     node.inputs = tuple(value and replaced.get(value, value) for value in node.inputs)
 

@@ -9,10 +9,10 @@ from stageline.ir.dtypes import is_float
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.ir.graph import Shape
 
-_BATCH, _OTHER = 1, 64
+_OTHER = 64
 
 
-def sample_shapes(source: Source, given: Mapping[str, Sequence[int]] | None) -> dict[str, Shape]:
+def sample_shapes(source: Source, given: Mapping[str, Sequence[int]] | None, batch: int = 1) -> dict[str, Shape]:
     """The given shapes, and for the other inputs a guess that agrees with them on every named size."""
     if not isinstance(given, Mapping | None) or not all(isinstance(x, Sequence) for x in (given or {}).values()):
         raise Error(f"shapes must be a dict of input name to a list of sizes, not {given!r}.")
@@ -25,7 +25,7 @@ def sample_shapes(source: Source, given: Mapping[str, Sequence[int]] | None) -> 
         named |= {x: size for x, size in zip(source.feeds[name].shape, shape, strict=False) if isinstance(x, str)}
 
     def guess(axis: int, size: int | str | None) -> int:
-        usual = _OTHER if axis else _BATCH
+        usual = _OTHER if axis else batch
         return usual if size is None else named.setdefault(size, usual) if isinstance(size, str) else size
 
     for name, feed in source.feeds.items():
@@ -43,3 +43,12 @@ def sample_feeds(source: Source, shapes: Mapping[str, Shape]) -> dict[str, np.nd
         name: (random.standard_normal(shape) if is_float(types[name]) else np.ones(shape)).astype(types[name])
         for name, shape in shapes.items()
     }
+
+
+def sample_batches(source: Source, shapes: Mapping[str, Shape], count: int) -> dict[str, np.ndarray]:
+    """So many micro-batches that differ: in rows of integers, the last places of some are zeros, like padding."""
+    feeds = sample_feeds(source, {name: (count, *shape) for name, shape in shapes.items()})
+    for array in (x for x in feeds.values() if x.ndim > 2 and x.shape[-1] > 4 and x.dtype.kind in "iub"):
+        for micro, batch in enumerate(array):
+            batch[..., batch.shape[-1] - micro % 4 :] = 0
+    return feeds

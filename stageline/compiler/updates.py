@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from stageline.builder.tensor import Tensor
-from stageline.compiler.autodiff import SEED, UNSCALE, accumulator_name, setting
+from stageline.compiler.autodiff import SEED, UNSCALE, accumulated, is_accumulator, setting
 from stageline.compiler.hyperparameters import Optimizer
-from stageline.compiler.plan import NORM, Plan, Request
+from stageline.compiler.plan import NORM, OPTIMIZER, Plan, Request
 from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
 from stageline.compiler.simplify import SIMPLIFY, full
 from stageline.compiler.sparse import Rows, Whole, row_settings, rows_name
@@ -63,13 +63,15 @@ def settings(
 
 
 def add_updates(plan: Plan, request: Request) -> None:
-    """Each weight is updated once, on the first device that uses it, unless a gradient anywhere is not finite."""
+    """Each weight is updated once, on the host or the first device that uses it, unless a gradient is not finite."""
     moments = [plan.graph.outputs.pop(statistic.moment) for statistic in plan.statistics]
     if request.optimizer and plan.trained:
         update = _Update(plan, request, request.optimizer)
         update.clear()
         squares = [update.squared_norm(device) for device in update.owned]
-        finite = [update.step(device, squares) for device in update.owned]
+        with update.at(next(iter(update.owned)), Phase.NORM if len(squares) > 1 else Phase.REDUCE, "norm"):
+            total = _total(squares)
+        finite = [update.step(device, total) for device in update.owned]
         update.follow(moments, next(iter(update.owned)), finite[0])
     drop_dead_nodes(plan.graph)
 
@@ -81,10 +83,14 @@ class _Update:
         self.accumulators: dict[str, dict[int, Tensor]] = {}  # by weight and device
         self.owned: dict[int, list[str]] = {}
         self.access: dict[str, Whole] = {}
+        self.stages = {device: stage for stage, device in reversed(list(enumerate(self.graph.devices)))}  # the first
+        keeper = plan.host if OPTIMIZER in plan.layout.offloaded else None
+        for value in filter(is_accumulator, self.graph.inputs_with(Role.STATE)[::-1]):  # so, from the first stage on
+            name, device = accumulated(value)
+            self.accumulators.setdefault(name, {})[device] = self.b.tensor(value)
         for name in plan.trained:
-            found = {device: self.graph.inputs.get(accumulator_name(name, device)) for device in self.graph.devices}
-            self.accumulators[name] = {device: self.b.tensor(value) for device, value in found.items() if value}
-            self.owned.setdefault(next(iter(self.accumulators[name])), []).append(name)
+            owner = min(self.accumulators[name], key=self.stages.__getitem__)
+            self.owned.setdefault(owner if keeper is None else keeper, []).append(name)
             looked_up = plan.sparse.get(name, 0) * request.micro_batches
             self.access[name] = Rows(self.b, self.graph.inputs[name], looked_up) if looked_up else Whole()
         self.groups = optimizer.groups_of(
@@ -93,7 +99,7 @@ class _Update:
         plan.groups = list(dict.fromkeys(self.groups.values()))
 
     def at(self, device: int, phase: Phase, name: str) -> AbstractContextManager[None]:
-        return self.b.at(Place(self.graph.devices.index(device), phase=phase), name)
+        return self.b.at(Place(self.stages[device], phase=phase), name)
 
     def gradient(self, name: str) -> Tensor:
         return _total(map(self.access[name].read, self.accumulators[name].values()))
@@ -109,11 +115,11 @@ class _Update:
             gradients = (self.access[name].once(self.gradient(name)) for name in self.owned[device])
             return _total((gradient**2).sum().astype(FLOAT64) for gradient in gradients)
 
-    def step(self, device: int, squares: list[Tensor]) -> Tensor:
+    def step(self, device: int, squared_norm: Tensor) -> Tensor:
         """Updates the device's weights. Returns whether all gradients were finite."""
         b, optimizer, names = self.b, self.optimizer, self.owned[device]
         with self.at(device, Phase.UPDATE, "clip"):
-            norm = b.op.Sqrt(_total(squares)) * setting(b, UNSCALE)
+            norm = b.op.Sqrt(squared_norm) * setting(b, UNSCALE)
             finite = norm < math.inf
             factor = b.op.Min(setting(b, _MAX_NORM) / (norm + 1e-6), 1) * setting(b, UNSCALE)
             self.graph.outputs.setdefault(NORM, norm.value)

@@ -30,6 +30,13 @@ def write_place(node: onnx.NodeProto, place: Place) -> None:
         configuration.sharding_spec.add(tensor_name=node.output[0], device=[place.device])
 
 
+def erase_place(node: onnx.NodeProto) -> None:
+    node.ClearField("device_configurations")
+    for position in reversed(range(len(node.attribute))):
+        if node.attribute[position].name in (POPART_STAGE, POPART_DEVICE):
+            del node.attribute[position]
+
+
 def read_place(node: onnx.NodeProto) -> Place:
     """The node's stage and device, from ONNX's fields or else from PopART's attributes."""
     hints = {attribute.name: attribute.i for attribute in node.attribute}

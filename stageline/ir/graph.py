@@ -30,17 +30,19 @@ class Role(enum.Enum):
 
 
 class Phase(enum.IntEnum):
-    """The parts of an update, in order. Forward and backward run for each micro-batch, the others once."""
+    """The parts of an update, in order. The three passes run for each micro-batch, the others once."""
 
     BEGIN = 0
     FORWARD = 1
     BACKWARD = 2
-    REDUCE = 3
-    UPDATE = 4
+    WEIGHTS = 3  # the part of the backward pass that no other stage waits for, if the schedule sets it apart
+    REDUCE = 4
+    NORM = 5
+    UPDATE = 6
 
     @property
     def repeats(self) -> bool:
-        return self in (Phase.FORWARD, Phase.BACKWARD)
+        return Phase.FORWARD <= self <= Phase.WEIGHTS
 
 
 @dataclass(eq=False, repr=False, slots=True)

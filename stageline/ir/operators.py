@@ -79,8 +79,14 @@ def DETACH(x: Value) -> Types:
     return [(x.dtype, x.shape)]
 
 
+@operator("Checkpoint")
+def CHECKPOINT(x: Value) -> Types:
+    """An identity whose result a recomputing stage keeps."""
+    return [(x.dtype, x.shape)]
+
+
 # Those that files may hold. The rest exist only inside the compiler.
-WRITTEN = (ATTENTION, DETACH)
+WRITTEN = (ATTENTION, DETACH, CHECKPOINT)
 
 
 @operator("AttentionGrad")
@@ -121,7 +127,7 @@ def PUT(updates: Value, indices: Value, *, size: int) -> Types:
 
 @operator("Tap")
 def TAP(x: Value, *, of: str) -> Types:
-    """An identity that simplifying leaves alone, so that the gradient at this very point can be fetched."""
+    """An identity that simplifying leaves alone, so that this very tensor can be kept, or its gradient fetched."""
     return [(x.dtype, x.shape)]
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from stageline.compiler.passes import compile_plan
 from stageline.compiler.plan import Plan, Request
+from stageline.compiler.planning.planner import compile_plan
 from stageline.compiler.reading.importer import NeedsValues
 from stageline.ir.errors import Error
 

@@ -1,15 +1,16 @@
 """Running a model for one purpose: to train it, or to fetch some of its tensors."""
 
+import time
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from stageline.backends.base import Backend
 from stageline.compiler import updates
 from stageline.compiler.hyperparameters import Optimizer
-from stageline.compiler.plan import KEY, NORM, Plan, Request
+from stageline.compiler.plan import KEY, NORM, Layout, Plan, Request
 from stageline.compiler.sparse import rows_name
 from stageline.ir.graph import Shape
 from stageline.runtime import feeds as checks
@@ -17,7 +18,7 @@ from stageline.runtime.checkpoint import Progress
 from stageline.runtime.outputs import Mode, Outputs
 from stageline.runtime.pipeline import Pipeline
 from stageline.runtime.plans import Plans
-from stageline.runtime.worker import Streams
+from stageline.runtime.worker import Stopwatch, Streams
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Shared:
     optimizer: Optimizer | None
     gradient_norm: float = float("nan")
     compiles: int = 0
-    cuts: Mapping[str, int] = field(default_factory=dict)  # of the first plan, so that weights stay where they are
+    layout: Layout | None = None  # of the first plan, so that weights stay where they are
     latest: Plan | None = None  # the one that was last used to train, or in an inference session to infer
 
 
@@ -44,12 +45,12 @@ class Runner:
     def _load(self, plan: Plan) -> None:
         self.shared.pipeline.load(plan)
         self.shared.compiles += 1
-        self.shared.cuts = self.shared.cuts or plan.cuts
+        self.shared.layout = self.shared.layout or plan.layout
 
     def ask(self, shapes: Mapping[str, Shape], micro_batches: int) -> Request:
         optimizer = self.shared.optimizer if self.request.loss else None
         return replace(
-            self.request, shapes=shapes, micro_batches=micro_batches, optimizer=optimizer, cuts=self.shared.cuts
+            self.request, shapes=shapes, micro_batches=micro_batches, optimizer=optimizer, earlier=self.shared.layout
         )
 
     def plan(
@@ -60,7 +61,9 @@ class Runner:
             self.shared.latest = plan
         return plan
 
-    def run(self, feeds: Mapping[str, np.ndarray], steps: int, accumulation: int) -> tuple[Plan, dict[str, np.ndarray]]:
+    def run(
+        self, feeds: Mapping[str, np.ndarray], steps: int, accumulation: int, stopwatch: Stopwatch | None = None
+    ) -> tuple[Plan, dict[str, np.ndarray]]:
         """Takes checked feeds, each shaped [steps * accumulation, *micro-batch]."""
         count, progress = steps * accumulation, self.shared.progress
         shapes = {name: array.shape[1:] for name, array in feeds.items()}
@@ -69,13 +72,16 @@ class Runner:
         every: dict[str, Mode] = {name: 1 for name in plan.graph.outputs if name != NORM}
         outputs = Outputs(every if self.modes is None else self.modes, plan.graph.outputs, count)
         with self.shared.backend.running():
+            began = time.perf_counter()
             found = self._screen(plan, arrays, count)
+            if stopwatch:
+                stopwatch.prelude = (time.perf_counter() - began) * plan.micro_batches / count
             if self.request.loss:
                 for first in range(0, count, accumulation):
                     known = {name: array[first : first + accumulation] for name, array in found.items()}
-                    self._update(plan, Streams(arrays, outputs.deliver, first=first), known, accumulation)
+                    self._update(plan, Streams(arrays, outputs.deliver, {}, first, stopwatch), known, accumulation)
             else:
-                self.shared.pipeline.replay(plan, Streams(arrays, outputs.deliver))
+                self.shared.pipeline.replay(plan, Streams(arrays, outputs.deliver, stopwatch=stopwatch))
         return plan, outputs.arrays
 
     def _screen(self, plan: Plan, arrays: Mapping[str, np.ndarray], count: int) -> dict[str, np.ndarray]:

@@ -63,7 +63,9 @@ def _parts(runner: Runner, data: Data, size: int, cancel: bool) -> Iterator[_Par
 
 def _runs(runner: Runner, parts: Iterator[_Part]) -> Iterator[tuple[list[_Part], Plan, Arrays]]:
     """Micro-batches of one shape go together, enough of them to keep a pipeline busy."""
-    stages = runner.request.devices or len(set(runner.request.source.places.values()))
+    request, layout = runner.request, runner.shared.layout
+    asked = request.devices if isinstance(request.devices, int) else len(set(request.source.places.values()))
+    stages = len(layout.devices) if layout else asked
     most = 1 if stages <= 1 else 4 * stages
 
     def groups() -> Iterator[Any]:

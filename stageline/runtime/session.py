@@ -15,12 +15,11 @@ import onnx
 from stageline.backends import BACKENDS, choose_backend
 from stageline.compiler import updates
 from stageline.compiler.hyperparameters import Optimizer
-from stageline.compiler.passes import compile_plan
-from stageline.compiler.plan import Request
+from stageline.compiler.plan import Plan
+from stageline.compiler.planning.planner import compile_plan
 from stageline.compiler.reading.importer import NeedsValues
-from stageline.compiler.reading.obstacles import check_not_quantised
 from stageline.compiler.reading.source import Source
-from stageline.compiler.schedules import SCHEDULES
+from stageline.compiler.targets import Cpu
 from stageline.ir.dtypes import OBJECT, widened
 from stageline.ir.errors import Error, listed, unknown, whole_number
 from stageline.ir.files import PathLike
@@ -28,18 +27,20 @@ from stageline.ir.graph import Shape
 from stageline.runtime import feeds as checks
 from stageline.runtime import scoring
 from stageline.runtime.batches import Data, fixed_size
+from stageline.runtime.calibration import find_target
 from stageline.runtime.callbacks import Callback
 from stageline.runtime.checkpoint import Progress, read_checkpoint, save_checkpoint
 from stageline.runtime.export import export_model
 from stageline.runtime.fitting import Fit
-from stageline.runtime.outputs import Mode, presented, read_modes, tensor_of
+from stageline.runtime.options import Names, Size, check_training, purpose, wishes
+from stageline.runtime.outputs import Mode, presented, read_modes
 from stageline.runtime.pipeline import Pipeline
-from stageline.runtime.report import Report, make_report
+from stageline.runtime.reports.report import Report, make_report
 from stageline.runtime.runner import Runner, Shared
 from stageline.runtime.variables import Variables
+from stageline.runtime.worker import Stopwatch
 
 _BATCH_SIZE = 32
-_REDUCTIONS = ("weighted", "mean", "sum")
 
 
 class Session:
@@ -55,46 +56,30 @@ class Session:
         outputs: str | Iterable[str] | Mapping[str, Mode] | None = None,
         trainable: str | Iterable[str] | None = None,
         freeze: str | Iterable[str] = (),
-        devices: int | None = None,
+        devices: int | str | None = None,
         accumulation: int = 1,
         batches_per_step: int = 1,
-        schedule: str = "1f1b",
-        recompute: bool = False,
+        schedule: str | None = None,
+        recompute: bool | Names | None = None,
+        memory: Size | Sequence[Size] | None = None,
+        offload: Names | None = None,
+        target: PathLike = "cpu",
         backend: str = "native",
         seed: int = 0,
     ) -> None:
         self._accumulation = whole_number("accumulation", accumulation)
         self._updates = whole_number("batches_per_step", batches_per_step)
         progress = Progress(seed=whole_number("seed", seed, least=0))
-        if schedule not in list(SCHEDULES):
-            raise unknown("schedule", schedule, SCHEDULES)
-        if reduction not in (None, *_REDUCTIONS):
-            raise unknown("reduction", reduction, _REDUCTIONS)
         source = self._source = Source(model)
-        _check_training(source, loss, optimizer)
+        check_training(source, loss, optimizer)
         self._loss, self._modes = loss, read_modes(outputs, source, self._count, training=optimizer is not None)
         self._backend = choose_backend(backend)
-        tensors = {name: tensor_of(name, source) for name in self._modes}
-        frozen = set(source.chosen(freeze or (), "freeze"))
-        trained = [name for name in source.chosen(trainable, "trainable") if name not in frozen]
-        request = Request(
-            source,
-            shapes={},
-            outputs=[name for name, tensor in tensors.items() if name == tensor],
-            gradients=[tensor for name, tensor in tensors.items() if name != tensor],
-            lowering=BACKENDS[self._backend].lowering,
-            devices=None if devices is None else whole_number("devices", devices),
-            schedule=schedule,
-            loss=loss if optimizer else None,
-            trainable=trained,
-            reduction=reduction,
-            recompute=bool(recompute),
+        request = replace(
+            purpose(source, self._modes, self._backend, loss if optimizer else None, reduction, trainable, freeze),
+            **wishes(source, find_target(target).with_memory(memory), devices, schedule, recompute, offload),
         )
-        if request.loss:
-            selective = trainable or frozen or (source.attached and source.attached.adapters)
-            check_not_quantised(source, request.loss, trained if selective else None)
-            for warning in source.warnings:
-                warnings.warn(warning, stacklevel=2)
+        for warning in source.warnings if request.loss else ():
+            warnings.warn(warning, stacklevel=2)
 
         self._variables = Variables()
         while source.initial:
@@ -151,16 +136,28 @@ class Session:
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Runs `batches_per_step * accumulation` micro-batches, which the first axis of each array counts."""
         with self._in_use():
-            arrays, bare = checks.read_feeds(feeds, self._source.feeds, self._main.feeds, self._count)
-            checks.check_shapes({name: array.shape[1:] for name, array in arrays.items()}, self._source.feeds)
-            plan, outputs = self._main.run(arrays, self._updates, self._accumulation)
-            self._shared.progress.step += 0 if self._main.request.loss else self._updates
+            plan, outputs, bare = self._run(feeds)
         results = {}
         for name, mode in self._modes.items():
             array = outputs[name] if mode == "sum" else presented(self._source, name, outputs[name])  # it may overflow
             array = array[0, ...] if bare and not isinstance(mode, str) else array
             results[name] = array[()] if plan.graph.outputs[name].opaque else array
         return results
+
+    def _run(self, feeds: Mapping[str, Any], watch: Stopwatch | None = None) -> tuple[Plan, dict[str, Any], bool]:
+        arrays, bare = checks.read_feeds(feeds, self._source.feeds, self._main.feeds, self._count)
+        checks.check_shapes({name: array.shape[1:] for name, array in arrays.items()}, self._source.feeds)
+        plan, outputs = self._main.run(arrays, self._updates, self._accumulation, watch)
+        self._shared.progress.step += 0 if self._main.request.loss else self._updates
+        return plan, outputs, bare
+
+    def profile(self, feeds: Mapping[str, Any]) -> Report:
+        """Does what `run` does, and times every kernel. The report has the last step beside its prediction."""
+        with self._in_use():
+            request, watch = self._main.request, Stopwatch()
+            target = find_target("cpu", measure=True) if isinstance(request.target, Cpu) else request.target
+            plan, *_ = self._run(feeds, watch)
+            return make_report(plan, replace(request, target=target), self._backend, self._shared.compiles, watch)
 
     def fit(
         self,
@@ -263,11 +260,11 @@ class Session:
         return dumps
 
     def report(self) -> Report:
-        """The stages, devices and memory of the plan that was last used. Print it."""
+        """The stages, memory and predicted time of the plan that was last used. Print it."""
         with self._lock:
             if not (plan := self._shared.latest):
                 raise Error("There is no plan yet, since the feeds decide the shapes. Call compile(shapes) or run.")
-            return make_report(plan, self._backend, self._main.request.schedule, self._source, self._shared.compiles)
+            return make_report(plan, self._main.request, self._backend, self._shared.compiles)
 
     def _static_shapes(self) -> dict[str, Shape]:
         feeds = [x for x in self._main.feeds.values() if not x.opaque or x.dtype == OBJECT]
@@ -376,12 +373,3 @@ class Session:
             if self._closed:
                 raise Error("The session is closed.")
             yield
-
-
-def _check_training(source: Source, loss: str | None, optimizer: Any) -> None:
-    if not isinstance(optimizer, Optimizer | None):
-        raise Error(f"optimizer must be one from sl.optim, such as sl.optim.AdamW(), not {optimizer!r}.")
-    if not isinstance(loss, str) and (optimizer or loss is not None):
-        raise Error(f"Training needs loss=, the name of a scalar tensor. The outputs are {listed(source.outputs)}.")
-    if loss is not None and loss not in source.names:
-        raise unknown("tensor", loss, source.names)

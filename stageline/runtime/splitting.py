@@ -11,12 +11,12 @@ import onnx
 from onnx import helper
 
 from stageline.backends import BACKENDS
-from stageline.compiler.passes import GRAPH_PASSES
-from stageline.compiler.placement import place
-from stageline.compiler.plan import Plan, Request
+from stageline.compiler.plan import Layout, Plan, Request
+from stageline.compiler.planning.planner import estimated_layout
 from stageline.compiler.reading.importer import import_model
 from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_shapes
+from stageline.compiler.targets import TYPICAL_CPU, Target
 from stageline.ir import attachments, protos
 from stageline.ir.errors import Error, whole_number
 from stageline.ir.files import PathLike, as_path, atomic
@@ -26,6 +26,7 @@ from stageline.runtime.export import all_arrays, save_model
 from stageline.runtime.feeds import check_shapes
 
 MANIFEST, VERSION = "manifest.json", 1
+_STREAM = 100
 _DRAWING = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
@@ -65,17 +66,15 @@ def split(
     return manifest
 
 
-def _placed(request: Request) -> Graph:
-    plan = Plan(Graph(request.source.opset))
-    for step in GRAPH_PASSES[: GRAPH_PASSES.index(place) + 1]:
-        step(plan, request)
-    return plan.graph
+def _placed(request: Request) -> Layout:
+    """Cut for a long stream of batches, on devices that are alike."""
+    alike = Target("alike", TYPICAL_CPU.chips[:1], TYPICAL_CPU.host)
+    request = replace(request, target=alike, micro_batches=_STREAM, lowering=BACKENDS["native"].lowering)
+    return estimated_layout(request)
 
 
-def _stages_of_tensors(source: Source, nodes: Sequence[onnx.NodeProto], placed: Graph) -> dict[str, int]:
+def stages_of_tensors(source: Source, nodes: Sequence[onnx.NodeProto], cuts: Mapping[str, int]) -> dict[str, int]:
     """The stage that makes each tensor. What no feed or random draw affects has none: each reader makes its own."""
-    by_node = {node.name: node.stage for node in placed.nodes}
-    by_tensor = {value.name: node.stage for node in placed.nodes for value in node.outputs}
     uses = Counter(node.name for node in nodes)
     stages = dict.fromkeys(source.feeds, 0)
     for node in nodes:
@@ -83,17 +82,16 @@ def _stages_of_tensors(source: Source, nodes: Sequence[onnx.NodeProto], placed: 
         if earlier or any(inner.op_type.startswith(_DRAWING) for inner in protos.all_nodes([node])):
             outputs = list(filter(None, node.output))
             # A Shape is folded before placement, so it stays with its input, and only the sizes cross a cut.
-            wish = by_node.get(node.name if node.name and uses[node.name] == 1 else outputs[0])
-            wish = by_tensor.get(outputs[0], 0) if wish is None else wish
+            wish = cuts.get(node.name if node.name and uses[node.name] == 1 else outputs[0], cuts.get(outputs[0], 0))
             stages.update(dict.fromkeys(outputs, max([wish, *earlier])))
     return {name: stage for name, stage in stages.items() if name not in source.feeds}
 
 
-def _stage_graphs(source: Source, placed: Graph, arrays: Collection[str]) -> list[onnx.GraphProto]:
+def _stage_graphs(source: Source, placed: Layout, arrays: Collection[str]) -> list[onnx.GraphProto]:
     """Each stage's nodes, with inputs and outputs that have names but no types yet."""
     ordered = protos.in_running_order(source.skeleton.graph.node, {*source.feeds, *arrays})
     nodes = [node for _, node in protos.nodes_needed(ordered, source.outputs)]
-    stages, last = _stages_of_tensors(source, nodes, placed), len(placed.devices) - 1
+    stages, last = stages_of_tensors(source, nodes, placed.cuts), len(placed.devices) - 1
     wanted, graphs = dict.fromkeys(source.outputs), []
     for stage in range(last, -1, -1):
         outputs = [name for name in wanted if stages.get(name, last) == stage]

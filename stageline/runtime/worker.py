@@ -1,17 +1,29 @@
 """A device: its arena, its backend, and the loop that replays its instructions."""
 
+import time
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from stageline.backends.base import Backend, aligned
-from stageline.compiler.plan import Fetch, Instruction, Load, Plan, Program, Recv, Run, Send
+from stageline.backends.base import Backend, Storage, aligned
+from stageline.compiler.plan import Fetch, Instruction, Kernel, Load, Plan, Program, Recv, Run, Send
+from stageline.compiler.simulation import Span
 from stageline.ir.graph import Role, Shape, Value
 from stageline.runtime.transport import Stopped, Transport
 from stageline.runtime.variables import Variables
+
+
+@dataclass
+class Stopwatch:
+    """What a profiled replay records."""
+
+    prelude: float = 0.0  # seconds, for each step
+    instructions: dict[int, list[Span]] = field(default_factory=lambda: defaultdict(list))  # by device, less waiting
+    kernels: dict[Kernel, list[Span]] = field(default_factory=lambda: defaultdict(list))  # each time that it ran
 
 
 @dataclass
@@ -22,6 +34,7 @@ class Streams:
     deliver: Callable[[str, int, np.ndarray], None]  # takes an output's name, its micro-batch, and a borrowed array
     settings: Mapping[str, Any] = field(default_factory=dict)
     first: int = 0  # the micro-batch that the replay calls number 0
+    stopwatch: Stopwatch | None = None
 
 
 @dataclass
@@ -30,6 +43,14 @@ class _Binding:
 
     run: Callable[[], None]
     arrays: dict[Value, np.ndarray]
+    storage: Storage
+    kernels: Sequence[Callable[[], None]] = ()
+
+    def run_timed(self, program: Program, watch: Stopwatch) -> None:
+        for kernel, run in zip(program.kernels, self.kernels, strict=True):
+            start = time.perf_counter()
+            run()
+            watch.kernels[kernel].append((start, time.perf_counter()))
 
 
 class Worker:
@@ -41,29 +62,40 @@ class Worker:
 
     def load(self, plan: Plan) -> None:
         self.backend.load([program for program in plan.programs if program.device == self.number])
-        needed = plan.devices[self.number].arena_bytes
+        needed = plan.devices[self.number].memory.arena
         if needed > self._arena.size:
             self._bindings.clear()
+            self._arena = np.empty(0, np.uint8)  # so that both are never held
             self._arena = aligned((needed,), self._arena.dtype)
 
     def replay(self, instructions: Sequence[Instruction], streams: Streams, transport: Transport) -> None:
+        watch = streams.stopwatch
         for instruction in instructions:
             bound = self._bind(instruction.program, instruction.micro)
+            start = time.perf_counter() if watch else 0.0
             match instruction:
                 case Load(_, micro, value) if value.role is Role.FEED:
                     bound.arrays[value][...] = streams.feeds[value.name][streams.first + micro, ...]
                 case Load(_, _, value):
                     bound.arrays[value][...] = streams.settings[value.name]
                 case Recv(_, micro, value, source):
-                    transport.receive(source, self.number, (value.name, micro), bound.arrays[value])
-                case Run():
+                    start = transport.receive((source, self.number, value), micro, bound.arrays[value])
+                case Run(program):
                     if transport.stopped:
                         raise Stopped
-                    bound.run()
+                    bound.run_timed(program, watch) if watch else bound.run()
                 case Send(_, micro, value, target):
-                    transport.send(self.number, target, (value.name, micro), bound.arrays[value])
+                    start = transport.send((self.number, target, value), micro, bound.arrays[value])
                 case Fetch(_, micro, value, name):
                     streams.deliver(name, streams.first + micro, bound.arrays[value])
+            if watch:
+                watch.instructions[self.number].append((start, time.perf_counter()))
+
+    def take_apart(self, instructions: Sequence[Instruction]) -> None:
+        """Binds the kernels one by one, so that they can be timed."""
+        for program, bound in ((x.program, self._bind(x.program, x.micro)) for x in instructions):
+            singles = (replace(program, kernels=[kernel]) for kernel in program.kernels)
+            bound.kernels = bound.kernels or [self.backend.bind(single, bound.storage) for single in singles]
 
     def _bind(self, program: Program, micro: int) -> _Binding:
         slots, slot = self._bindings.setdefault(program, {}), micro % program.slots
@@ -80,7 +112,7 @@ class Worker:
                 return self._arena[start : start + value.nbytes].view(value.dtype).reshape(value.shape)
 
             edges = {value: storage(value) for value in (*program.inputs, *program.outputs)}
-            slots[slot] = _Binding(self.backend.bind(program, storage), edges)
+            slots[slot] = _Binding(self.backend.bind(program, storage), edges, storage)
         return slots[slot]
 
     def close(self) -> None:

@@ -1,18 +1,17 @@
 """Placement, schedules and transfers: any layout gives the one-device result."""
 
-import itertools
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from onnx import helper
-from oracles import BACKENDS, assert_all_close, assert_close, mlp, mlp_feeds, normal, torch_mlp, torch_weights
+from oracles import BACKENDS, assert_all_close, assert_close, chain, mlp, mlp_feeds, normal, torch_mlp, torch_weights
 
 import stageline as sl
 from stageline.compiler import schedules
-from stageline.compiler.instructions import check_deadlock
 from stageline.compiler.plan import Recv, Send
+from stageline.compiler.simulation import check_deadlock
 from stageline.ir.graph import Phase
 
 pytestmark = pytest.mark.timeout(120)
@@ -54,14 +53,6 @@ def test_a_device_count_overrides_annotations(devices, recompute):
     assert_all_close(trained(model, devices=devices, recompute=recompute), trained(model))
 
 
-def chain(widths, batch=16):
-    b = sl.Builder()
-    x = b.input("x", "float32", [batch, widths[0]])
-    for number, shape in enumerate(itertools.pairwise(widths)):
-        x = b.op.Tanh(x @ b.weight(f"w{number}", normal(*shape, seed=number, scale=0.1)))
-    return b.model({"loss": x.mean()})
-
-
 def test_stages_are_balanced_by_work_not_by_node_count():
     report = sl.Session(chain([512, 512, 128, 128, 128, 128, 512, 128]), devices=2).report()
     assert [stage.weights for stage in report.stages] == [("w0",), ("w1", "w2", "w3", "w4", "w5", "w6")]
@@ -82,10 +73,9 @@ def test_a_new_shape_keeps_the_weights_and_the_placement():
 
 def test_stashes_follow_the_schedule_and_shrink_with_recomputation():
     def stashes(**options):
-        session = sl.Session(
-            chain([64] * 9), loss="loss", optimizer=sl.optim.SGD(), devices=2, accumulation=8, **options
-        )
-        return [device.stash_bytes for device in session.report().devices]
+        model = chain([64] * 9, stages=[0] * 4 + [1] * 4)
+        session = sl.Session(model, loss="loss", optimizer=sl.optim.SGD(), accumulation=8, **options)
+        return [device.memory.stashes for device in session.report().devices]
 
     first, last = stashes(schedule="1f1b")
     assert stashes(schedule="gpipe") == pytest.approx([first * 4, last * 8], rel=0.01)
@@ -94,7 +84,7 @@ def test_stashes_follow_the_schedule_and_shrink_with_recomputation():
 
 def test_scratch_space_is_reused():
     (device,) = sl.Session(chain([64] * 30)).report().devices
-    assert device.scratch_bytes <= 3 * 16 * 64 * 4
+    assert device.memory.scratch <= 3 * 16 * 64 * 4
 
 
 def test_a_frozen_first_stage_has_no_backward_pass():
@@ -176,7 +166,7 @@ def test_too_many_devices():
 
 def test_a_schedule_that_cannot_finish_is_refused(monkeypatch):
     monkeypatch.setitem(
-        schedules.SCHEDULES, "backwards", lambda *arguments: reversed(list(schedules.gpipe(*arguments)))
+        schedules.SCHEDULES, "backwards", lambda *arguments: [lane[::-1] for lane in schedules.gpipe(*arguments)]
     )
     with pytest.raises(sl.Error, match="would deadlock"):
         sl.Session(mlp(), loss="loss", optimizer=sl.optim.SGD(), schedule="backwards")

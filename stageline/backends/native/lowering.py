@@ -10,8 +10,8 @@ from stageline.backends.native.expressions import has_expression
 from stageline.backends.native.templates import TEMPLATES
 from stageline.builder.definitions import DEFINITIONS, Rules
 from stageline.builder.tensor import Tensor
-from stageline.compiler.fusion import REDUCTIONS, reduction_form
-from stageline.compiler.plan import Kind, Lowering
+from stageline.compiler.fusion import REDUCTIONS, Form, domain, form, reduction_form
+from stageline.compiler.plan import Kernel, Kind, Lowering
 from stageline.compiler.rewriting import defined
 from stageline.compiler.simplify import SIMPLIFY, full, made_by, numbers
 from stageline.ir.graph import Node
@@ -78,9 +78,20 @@ def kind(node: Node) -> Kind:
     return Kind.LOOP if node.op in (*EFFECTS, RANDOM_BITS) or has_expression(node) else Kind.FOREIGN
 
 
+def workspace(kernel: Kernel) -> int:
+    """A loop that reduces may keep a row of doubles for each node, and two for each reduction."""
+    if kernel.kind is Kind.TEMPLATE:
+        return TEMPLATES[kernel.nodes[0].op].workspace(kernel.nodes[0])
+    forms = [form(node) for node in kernel.nodes] if kernel.kind is Kind.LOOP else []
+    rows = 2 * forms.count(Form.COLUMN) + (len(forms) if Form.ROW in forms else 0)
+    columns = max((size for node in kernel.nodes for size in domain(node)[-1:]), default=1) if rows else 0
+    return rows * (8 * columns + 64) + 64 * forms.count(Form.TOTAL)
+
+
 LOWERING = Lowering(
     rules=[SIMPLIFY, RULES, defined(*(op for op in DEFINITIONS if op not in TEMPLATES and op != RANDOM_BITS))],
     kind=kind,
     reads=lambda node, position, view: TEMPLATES[node.op].reads(node, position, view),
     absorbs=lambda template, node: TEMPLATES[template.op].absorbs(template, node),
+    workspace=workspace,
 )

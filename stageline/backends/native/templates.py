@@ -11,7 +11,7 @@ from stageline.backends.native.blas import gemm_address
 from stageline.backends.native.calls import C_TYPES, Call, threads_for
 from stageline.backends.native.toolchain import c_file
 from stageline.builder.definitions import attention_scale, drop_threshold
-from stageline.compiler.cost import PER_ELEMENT, cost
+from stageline.compiler.cost import PER_ELEMENT, multiply_adds
 from stageline.compiler.plan import Kernel, Program
 from stageline.compiler.views import View, coalesce
 from stageline.ir.dtypes import FLOAT32, FLOAT64, INT64
@@ -28,6 +28,7 @@ class Template:
     reads: Callable[[Node, int, View], bool]
     call: Callable[[Kernel, Program, int], Call]
     absorbs: Callable[[Node, Node], bool] = lambda template, node: False
+    workspace: Callable[[Node], int] = lambda node: 0
 
 
 def _source(dtype: np.dtype, *files: str) -> str:
@@ -74,7 +75,7 @@ def _matmul(kernel: Kernel, program: Program, threads: int) -> Call:
     arguments += [part for view in (x, y, z) for part in _matrix(view) or ()]
     arguments += [addend if last.op == "Add" else 0, *addend.strides[-2:], len(sizes)]
     arguments += [number for axis in zip(sizes, *strides, strict=True) for number in axis]
-    work = cost(node) + PER_ELEMENT * node.operands[1].size
+    work = multiply_adds(node) + PER_ELEMENT * node.operands[1].size
     return Call(_source(node.output.dtype, "blas.h", "matmul.c"), "matmul", arguments, threads_for(work, threads))
 
 
@@ -100,9 +101,13 @@ def _attention(kernel: Kernel, program: Program, threads: int) -> Call:
     arguments += [bias, *bias.broadcast((batch, heads, queries, keys)).strides] if bias else [0] * 5
     for view in (q, k, v, *map(program.view, node.operands[:backward]), *map(View.of, node.outputs)):
         arguments += [view, view.strides[0], max(view.strides[1], view.shape[2])]
-    function, workspace = "attention_gradient" if backward else "attention", (2 * _QUERY_BLOCK + 1) * keys * 4
-    threads = threads_for(cost(node), min(threads, batch * heads))
+    function, workspace = "attention_gradient" if backward else "attention", _attention_workspace(node)
+    threads = threads_for(multiply_adds(node), min(threads, batch * heads))
     return Call(_source(FLOAT32, "blas.h", "attention.c"), function, arguments, threads, workspace)
+
+
+def _attention_workspace(node: Node) -> int:
+    return -(-(2 * _QUERY_BLOCK + 1) * _attention_inputs(node)[1].shape[1] // 16) * 64
 
 
 def _takes_attention(node: Node) -> bool:
@@ -145,7 +150,7 @@ def _store(kernel: Kernel, program: Program, threads: int) -> Call:
     return Call(_source(table.base.dtype, "indexing.c"), "store", arguments, 1)
 
 
-_ATTENTION = Template(_takes_attention, _attention_reads, _attention)
+_ATTENTION = Template(_takes_attention, _attention_reads, _attention, workspace=_attention_workspace)
 _INDEXING = Template(
     takes=lambda node: node.output.dtype in C_TYPES,
     reads=lambda node, position, view: position == 1 or view.shape[2] == 1 or view.strides[2] == 1,

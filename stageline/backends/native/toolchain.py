@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 from pathlib import Path
 
+from stageline.compiler.targets import cores
 from stageline.ir.errors import Error
 
 # The two math flags only say that nothing reads errno or the exception flags. Results stay IEEE's.
@@ -28,16 +29,12 @@ def c_file(name: str) -> str:
     return (resources.files(__package__) / "c" / name).read_text()
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class Toolchain:
     def __init__(self, command: list[str], macros: bytes) -> None:
         self._command = command
         # The predefined macros spell out the compiler's version and the processor's features.
-        self._identity = repr(command).encode() + macros + c_file("prelude.h").encode()
-        self._folder = _cache_folder()
+        self.identity = repr(command).encode() + macros + c_file("prelude.h").encode()
+        self._folder = cache_folder("kernels")
         self._libraries: dict[str, ctypes.CDLL] = {}
         self._lock = threading.Lock()
 
@@ -54,7 +51,7 @@ class Toolchain:
         return self._libraries[source]
 
     def _open(self, source: str) -> ctypes.CDLL:
-        name = hashlib.sha256(self._identity + source.encode()).hexdigest()[:32] + ".so"
+        name = hashlib.sha256(self.identity + source.encode()).hexdigest()[:32] + ".so"
         for attempt in range(2):
             path = self._folder / name
             try:
@@ -87,10 +84,11 @@ def _is_whole(path: Path) -> bool:
     return hashlib.sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]
 
 
-def _cache_folder() -> Path:
+def cache_folder(name: str) -> Path:
+    """A folder that only this user can write in. If the cache is not such a one, it lasts as long as the process."""
     try:
         caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        folder = Path(os.environ.get("STAGELINE_CACHE") or caches / "stageline").absolute() / "kernels"
+        folder = Path(os.environ.get("STAGELINE_CACHE") or caches / "stageline").absolute() / name
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = folder.stat()
     except (OSError, RuntimeError):

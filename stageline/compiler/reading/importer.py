@@ -28,9 +28,10 @@ from stageline.ir import modes, protos
 from stageline.ir.dtypes import OBJECT, UINT32, widened
 from stageline.ir.errors import Error, listed
 from stageline.ir.graph import Graph, Place, Role, Value, ancestors
-from stageline.ir.operators import ATTENTION, DETACH, MICROSOFT, ML, TAP, WRITTEN
+from stageline.ir.operators import ATTENTION, CHECKPOINT, DETACH, MICROSOFT, ML, TAP, WRITTEN
 
 LOSS = "stageline/loss"
+KEPT = "stageline/checkpoint"  # what the tap of a checkpoint is of
 _EXPANSIONS = FUSED | OLD_FORMS | USUAL_FORMS
 _FEW = 16  # inference compiles for the values of so many fed numbers at most
 
@@ -103,8 +104,12 @@ class _Importer:
         return self.b.constant(array, widened(array.dtype))
 
     def tapped(self, name: str, tensor: Tensor) -> Tensor:
+        tensor = self.kept(tensor) if name in self.request.checkpoints else tensor
         wanted = name in self.request.gradients and not tensor.value.opaque
         return self.b.call(TAP, tensor, of=name) if wanted else tensor
+
+    def kept(self, x: Tensor) -> Tensor:
+        return self.b.call(TAP, x, of=KEPT) if self.request.optimizer and _is_static(x) and x.value.producer else x
 
     def add(self, node: onnx.NodeProto, stream: int) -> None:
         """`stream` tells this node's random numbers from every other's, on any layout."""
@@ -180,6 +185,8 @@ class _Importer:
         op = protos.full_name(node)
         if op == "Identity" and len(inputs) == 1 and not _is_static(inputs[0]):
             return inputs
+        if op == CHECKPOINT and len(inputs) == 1:
+            return [self.kept(inputs[0])]
         if op == "Dropout" and 1 <= len(inputs) <= 3:
             return dropout(self.key, stream, bool(self.request.optimizer), *inputs)
         inputs = [as_list(x) for x in inputs] if op in SEQUENCES else inputs

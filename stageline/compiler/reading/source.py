@@ -19,7 +19,7 @@ from stageline.compiler.reading.parameters import parameter_names
 from stageline.compiler.reading.provenance import Provenance
 from stageline.compiler.reading.repairs import Repairs
 from stageline.ir import annotations, attachments, modes, protos
-from stageline.ir.dtypes import is_float, onnx_type
+from stageline.ir.dtypes import as_dtype, is_float, onnx_type
 from stageline.ir.errors import Error, as_names, listed
 from stageline.ir.files import PathLike
 from stageline.ir.graph import Value
@@ -31,7 +31,9 @@ _TRAINING = "stageline/training"
 
 
 class Source:
-    def __init__(self, model: onnx.ModelProto | PathLike) -> None:
+    """With `hollow`, the weights that are marked as such are not read: there is only planning to do."""
+
+    def __init__(self, model: onnx.ModelProto | PathLike, hollow: bool = False) -> None:
         folder = ""
         if isinstance(model, str | os.PathLike):
             folder, model = str(Path(model).parent), _read(model)
@@ -44,7 +46,7 @@ class Source:
         self.skeleton.graph.CopyFrom(_without(model.graph, "initializer", "sparse_initializer"))
         try:
             external_data_helper.load_external_data_for_model(self.skeleton, folder)
-            arrays = {tensor.name: numpy_helper.to_array(tensor, folder) for tensor in model.graph.initializer}
+            arrays = {tensor.name: _content(tensor, folder, hollow) for tensor in model.graph.initializer}
             arrays |= {tensor.values.name: _dense(tensor, folder) for tensor in model.graph.sparse_initializer}
         except (OSError, ValueError, TypeError, IndexError, onnx.checker.ValidationError) as error:
             raise Error(f"Cannot read the model's initializers: {error}") from None
@@ -185,6 +187,12 @@ def _converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
         converted = version_converter.convert_version(model, OLDEST_WORKING_OPSET)
     restore_outputs(converted.graph, taken)
     return converted
+
+
+def _content(tensor: onnx.TensorProto, folder: str, hollow: bool) -> np.ndarray:
+    if hollow and annotations.read_role(tensor) == annotations.WEIGHT:
+        return np.broadcast_to(np.zeros((), as_dtype(tensor.data_type)), tuple(tensor.dims))
+    return numpy_helper.to_array(tensor, folder)
 
 
 def _dense(tensor: onnx.SparseTensorProto, folder: str) -> np.ndarray:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import onnx
 
-from stageline.builder.builder import Builder
+from stageline.builder.builder import Builder, Hollow
 from stageline.builder.tensor import Tensor
 from stageline.ir.errors import unknown
 from stageline.models.bert.config import HEADS, Config
@@ -31,7 +31,7 @@ def pretraining_model(
     """
     if mlm_loss not in MLM_LOSSES:
         raise unknown("masked-word loss", mlm_loss, MLM_LOSSES)
-    b = Builder()
+    b = Builder(weights=weights if isinstance(weights, Hollow) else None)
     op, bert = b.op, Bert(b, config, weights, devices, _PREDICTED_SHARE, seed)
     ids, types = token_inputs(b, "input_ids", "token_type_ids")
     if packed:

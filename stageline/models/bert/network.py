@@ -108,13 +108,16 @@ class Bert:
 
     def weight(self, name: str) -> Tensor:
         if name not in self.weights:
-            array = np.asarray(self.given[name], np.float32) if name in self.given else self.initial(name)
-            if array.shape != self.shapes[name]:
-                raise Error(
-                    f"The weight {name} has shape {list(array.shape)}, and the config needs {list(self.shapes[name])}."
-                )
-            self.weights[name] = self.b.weight(name, array)
+            self.weights[name] = self.b.parameter(name, self.shapes[name], lambda *_: self.content(name))
         return self.weights[name]
+
+    def content(self, name: str) -> np.ndarray:
+        array = np.asarray(self.given[name], np.float32) if name in self.given else self.initial(name)
+        if array.shape != self.shapes[name]:
+            raise Error(
+                f"The weight {name} has shape {list(array.shape)}, and the config needs {list(self.shapes[name])}."
+            )
+        return array
 
     def initial(self, name: str) -> np.ndarray:
         """Ones for gains, zeros for biases, and for matrices a normal distribution cut at two deviations."""

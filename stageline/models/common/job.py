@@ -187,7 +187,8 @@ class Job:
             trainable=self.trainable(names),
             reduction="sum" if s.gradient_reduction_type == "sum" else "weighted",
             accumulation=self.accumulation,
-            recompute=s.recompute,
+            recompute=s.recompute or None,
+            memory=s.memory,
             seed=s.seed,
             **options,
         )

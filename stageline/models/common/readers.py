@@ -5,6 +5,9 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from stageline.ir.errors import Error
+from stageline.ir.printing import read_bytes
+
 Reader = Callable[[Any], Any]
 
 
@@ -13,6 +16,13 @@ def flag(value: Any) -> bool:
     if spelling not in ("true", "false", "yes", "no", "1", "0"):
         raise ValueError("true or false")
     return spelling in ("true", "yes", "1")
+
+
+def size(value: Any) -> int:
+    try:
+        return read_bytes("size", value)
+    except Error:
+        raise ValueError("a size such as 900MB") from None
 
 
 def number(value: Any) -> float:

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
+from stageline.compiler.plan import AUTO
+from stageline.compiler.schedules import SCHEDULES
 from stageline.ir.errors import Error, unknown
 from stageline.models.common.readers import (
     Reader,
@@ -21,6 +23,7 @@ from stageline.models.common.readers import (
     path_or_name,
     paths,
     several,
+    size,
     text,
     whole,
 )
@@ -84,8 +87,9 @@ class Settings:
         (), several(count), "layers on each device, or one count for all", many=True
     )
     encoder_start_ipu: int = in_layout(0, index, "above 0, the first device holds no layers", "layer_offset")
-    schedule: str = in_layout("1f1b", one_of("1f1b", "gpipe"), "1f1b or gpipe")
+    schedule: str | None = in_layout(None, one_of(*SCHEDULES, AUTO), f"{', '.join(SCHEDULES)} or auto")
     recompute: bool = in_layout(False, flag, "recompute each stage in the backward pass, to save memory")
+    memory: int | None = in_layout(None, size, "of each device, such as 900MB; the planner saves what it must")
     backend: str = in_layout("native", one_of("native", "onnxruntime"), "native or onnxruntime")
 
     micro_batch_size: int = in_batch(8, count, "rows in a micro-batch", "batch_size")

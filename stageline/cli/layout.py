@@ -1,0 +1,84 @@
+"""The arguments that `plan` and `verify` share: a model, its shapes and a layout."""
+
+import argparse
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+
+from stageline.backends import BACKENDS
+from stageline.cli import options
+from stageline.cli.arguments import add_shapes
+from stageline.compiler.plan import AUTO, OFFLOADS
+from stageline.compiler.reading.source import Source
+from stageline.compiler.samples import sample_shapes
+from stageline.compiler.schedules import SCHEDULES
+from stageline.compiler.targets import CHIPS
+from stageline.ir.errors import Error, unknown, whole_number
+from stageline.models.catalogue import NAMES, built_in
+from stageline.models.common.readers import flag
+from stageline.tuning.losses import KINDS, LOSS, with_loss
+
+
+@dataclass(frozen=True)
+class Subject:
+    model: onnx.ModelProto | str
+    shapes: dict[str, list[int]]
+    options: dict[str, Any]  # of a session
+
+
+def layout_parser(command: str, about: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=f"stageline {command}", description=about, allow_abbrev=False)
+    parser.add_argument("model", metavar="MODEL", help=f"an .onnx file, or one of {', '.join(NAMES)}")
+    add = parser.add_argument_group("the model").add_argument
+    add("--loss", metavar="NAME", help=f"a tensor to train on, or one of {', '.join(KINDS)} (default: inference)")
+    add("--inference", action="store_true", help="only the forward pass of a built-in model")
+    add("--fetch", action="append", metavar="TENSOR", help="an output to fetch (default: the model's own)")
+    add("--trainable", action="append", metavar="GLOB", help="train only these weights")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="change a built-in model, such as layers=96")
+    add("--batch-size", type=int, metavar="N", help="examples in a micro-batch, where that is open (default: 1)")
+    add("--length", type=int, metavar="N", help="of a built-in model's rows (default: its positions, up to 1024)")
+    add_shapes(parser)
+    add = parser.add_argument_group("the layout").add_argument
+    add("--devices", metavar="N", help="devices in the pipeline, or auto (default: as annotated, or 1)")
+    add("--memory", metavar="SIZE", help="of each device, such as 900MB, or a list such as 2GB,1GB")
+    add("--target", default="cpu", metavar="T", help=f"cpu, {', '.join(CHIPS)}, or a JSON file (default: cpu)")
+    add("--accumulation", type=int, default=1, metavar="A", help="micro-batches in a step (default: 1)")
+    add("--schedule", choices=[*SCHEDULES, AUTO], help="default: auto if memory is limited, else 1f1b")
+    about = "in every stage, or in none (default: where memory is short)"
+    add("--recompute", type=flag, help=about, **options.arity(switch=True, many=False))
+    add("--checkpoint", action="append", metavar="GLOB", help="recompute between these tensors")
+    add("--offload", action="append", choices=[*OFFLOADS, "none"], help="keep on the host (default: if it pays)")
+    add("--backend", choices=BACKENDS, default="native")
+    return parser
+
+
+def subject(given: argparse.Namespace, hollow: bool) -> Subject:
+    batch = None if given.batch_size is None else whole_number("--batch-size", given.batch_size)
+    model, loss, shapes = given.model, given.loss, dict[str, list[int]]()
+    if model in NAMES and not os.path.isfile(model):
+        changes = dict(each.partition("=")[::2] for each in given.set)
+        model, shapes = built_in(model, changes, batch or 1, given.length, hollow)
+        loss = None if given.inference else loss or LOSS
+    elif not os.path.exists(model) and not model.endswith(".onnx"):
+        raise unknown("file or built-in model", model, NAMES)
+    elif given.set or given.length:
+        raise Error("--set and --length are for built-in models. Give a file's sizes with --shape.")
+    elif batch or loss in KINDS:
+        source = Source(model, hollow=True)
+        if loss in KINDS and loss not in source.names:
+            source = Source(model := with_loss(model, loss), hollow=True)
+            loss = LOSS
+        shapes = {name: list(x) for name, x in sample_shapes(source, dict(given.shape), batch or 1).items()}
+    chosen = {
+        "loss": loss,
+        "outputs": given.fetch,
+        "trainable": given.trainable,
+        "devices": int(given.devices) if given.devices and given.devices.isdecimal() else given.devices,
+        "memory": given.memory if given.memory is None else given.memory.split(","),
+        "recompute": given.checkpoint or given.recompute,
+        "offload": given.offload and [name for name in given.offload if name != "none"],
+        **{name: getattr(given, name) for name in ("target", "accumulation", "schedule", "backend")},
+    }
+    return Subject(model, shapes | dict(given.shape), chosen)

@@ -1,0 +1,62 @@
+"""`stageline plan`"""
+
+import sys
+from collections.abc import Sequence
+
+from stageline import optim
+from stageline.cli import options
+from stageline.cli.display import say
+from stageline.cli.layout import Subject, layout_parser, subject
+from stageline.compiler.reading.source import Source
+from stageline.compiler.samples import sample_batches, sample_shapes
+from stageline.ir.files import check_destination
+from stageline.runtime.calibration import calibrate
+from stageline.runtime.planning import plan
+from stageline.runtime.reports.report import Report
+from stageline.runtime.session import Session
+
+_OPTIMIZERS = {name.lower(): kind for name in optim.__all__ if isinstance(kind := getattr(optim, name), type)}
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = layout_parser("plan", "Fits a model to devices, and predicts its memory and its step time.")
+    parser.add_argument("--optimizer", choices=_OPTIMIZERS, default="adamw", type=str.lower)
+    parser.add_argument("--calibrate", action="store_true", help="measure this machine again")
+    add = parser.add_argument_group("the result").add_argument
+    add("--json", action="store_true", help="print JSON instead of tables")
+    add("-o", "--output", metavar="FILE", help="write the model, annotated with the plan's stages and devices")
+    add("--report", metavar="FILE", help="write a page with the timeline, memory over time and each layer's cost")
+    add("--profile", action="store_true", help="run the plan on made-up feeds, and show what was measured as well")
+    add("--trace", metavar="FILE", help="write a trace for Perfetto (with --profile, by default beside the report)")
+    given = options.parse(parser, arguments)
+    trace = given.trace or (given.profile and given.report and f"{given.report.removesuffix('.html')}.trace.json")
+    written = list(filter(None, [given.output, given.report, trace]))
+    for path in written:
+        check_destination(path, [given.model, given.target])
+
+    chosen = subject(given, hollow=not given.output and not given.profile)
+    chosen.options["optimizer"] = _OPTIMIZERS[given.optimizer]() if chosen.options["loss"] else None
+    if given.calibrate:
+        calibrate()
+    report = plan(chosen.model, shapes=chosen.shapes, annotated=given.output, **chosen.options)
+    report = _profiled(chosen) if given.profile else report
+    if given.report:
+        report.write_html(given.report)
+    if trace:
+        report.write_trace(trace)
+    if given.json:
+        sys.stdout.write(report.to_json() + "\n")
+        return
+    say(str(report))
+    if report.micro_batches < len(report.devices):
+        say("A pipeline needs several micro-batches for each device to stay busy. Try --accumulation.")
+    if written:
+        say(f"Wrote {', '.join(written)}.")
+
+
+def _profiled(chosen: Subject) -> Report:
+    source = Source(chosen.model, hollow=True)
+    feeds = sample_batches(source, sample_shapes(source, chosen.shapes), chosen.options["accumulation"])
+    with Session(chosen.model, **chosen.options) as session:
+        session.run(feeds)  # which touches every page
+        return session.profile(feeds)

@@ -1,0 +1,24 @@
+"""`stageline verify`"""
+
+from collections.abc import Sequence
+
+from stageline.cli import options
+from stageline.cli.display import say
+from stageline.cli.layout import layout_parser, subject
+from stageline.data.arrays import read_arrays
+from stageline.ir.errors import Error
+from stageline.tuning.verifying import verify
+
+
+def main(arguments: Sequence[str]) -> None:
+    about = "Runs a few steps on a layout and on one device with ONNX Runtime, and names the first tensor that differs."
+    parser = layout_parser("verify", about)
+    parser.add_argument("data", nargs="*", metavar="DATA", help="arrays, as for `stageline train` (default: made up)")
+    parser.add_argument("--steps", type=int, default=3, metavar="N", help="default: 3")
+    parser.add_argument("--tolerance", type=float, default=1e-3, metavar="X", help="of a tensor's size (default: 1e-3)")
+    given = options.parse(parser, arguments)
+    chosen, limits = subject(given, hollow=False), {"steps": given.steps, "tolerance": given.tolerance}
+    if difference := verify(chosen.model, read_arrays(given.data), shapes=chosen.shapes, **limits, **chosen.options):
+        raise Error(str(difference))
+    compared = "Every output and every weight's update" if chosen.options["loss"] else "Every output"
+    say(f"{compared} agrees with one device on ONNX Runtime, in {given.steps} steps, to {given.tolerance:g}.")

@@ -1,0 +1,1 @@
+"""Choosing a layout: where to cut, what to recompute, and which schedule to follow."""

@@ -1,0 +1,230 @@
+"""What any run of links would cost as a stage, estimated from one plan for a single device.
+
+A table is indexed by a stage's first link and by the link after its last.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stageline.compiler.cost import kernel_work, priced, shares
+from stageline.compiler.memory import constants, foreign_bytes, stashes
+from stageline.compiler.pieces import heads
+from stageline.compiler.placement import table_lookups
+from stageline.compiler.plan import EMBEDDINGS, OPTIMIZER, Plan, Program, Request
+from stageline.compiler.planning.chain import Chain
+from stageline.compiler.targets import Chip
+from stageline.ir.graph import Graph, Phase, Role, Value
+
+_UPDATE_OPERATIONS = 25  # for each parameter
+_NEARBY = 8  # links within which a recomputing stage looks for a narrow checkpoint
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where a stage sits in a layout."""
+
+    chip: Chip
+    slots: int  # micro-batches between its forward pass and the last that reads its stash
+    deferred: int  # and between its backward pass and its weights' gradients
+    tied: bool  # whether the weights that it shares with other stages stay on its device
+
+
+class Load(NamedTuple):
+    """Numbers, or arrays of them."""
+
+    seconds: Any  # for each micro-batch
+    update: Any  # seconds for each update
+    held: Any  # bytes that are the stage's own
+    scratch: Any  # bytes that it can share with other stages of its device
+
+
+class Timing:
+    """Seconds up to each link, for each chip."""
+
+    def __init__(self, chain: Chain, single: Plan) -> None:
+        self._parts = [
+            (program.phase is not Phase.FORWARD, kernel_work(kernel, program), shares(kernel, single.chips[0]))
+            for program in single.programs
+            for kernel in program.kernels
+        ]
+        self._chain, self._known = chain, dict[int, tuple[Chip, np.ndarray]]()
+
+    def on(self, chip: Chip) -> np.ndarray:
+        """Of the forward and of the backward pass."""
+        if id(chip) not in self._known:
+            seconds, last = np.zeros((2, len(self._chain) + 1)), len(self._chain) - 1
+            for backward, work, parts in self._parts:
+                total = priced(work, chip)
+                for name, share in parts.items():
+                    seconds[int(backward), self._chain.links.get(name, last) + 1] += total * share
+            self._known[id(chip)] = chip, seconds.cumsum(1)
+        return self._known[id(chip)][1]
+
+
+class Estimates:
+    """`graph` is the forward graph that `single` was built from."""
+
+    def __init__(
+        self,
+        chain: Chain,
+        graph: Graph,
+        single: Plan,
+        request: Request,
+        timing: Timing,
+        pieces: bool,
+        offloaded: frozenset[str],
+    ) -> None:
+        self.chain, self.request, self.timing, self.offloaded = chain, request, timing, offloaded
+        self.size = len(chain) + 1
+        self.pieces = {node.name: head.pieces for head in (heads(graph) if pieces else ()) for node in head.nodes}
+        self.again = sorted({chain.links[name] for name in self.pieces}) if single.trained else []
+        self._weigh(graph, single)
+        self._trace(graph)
+        self._measure(single)
+
+    def _weigh(self, graph: Graph, single: Plan) -> None:
+        hosted = table_lookups(graph) if EMBEDDINGS in self.offloaded else {}
+        skipped = {*hosted, *(node.operands[0].producer for node in hosted)}
+        uses = _uses(self.chain, (node for node in graph.nodes if node not in skipped))
+        uses = {value: links for value, links in uses.items() if value.role is Role.WEIGHT}
+        optimizer, trained = self.request.optimizer, set(single.trained)
+        gradient = {x: x.nbytes * (x.name in trained) for x in {*uses, *hosted.values()}}
+        state = {
+            x: x.dtype.itemsize * sum(map(math.prod, optimizer.slots(x.shape).values())) if optimizer and size else 0
+            for x, size in gradient.items()
+        }
+        away = set(gradient) if OPTIMIZER in self.offloaded else set(hosted.values())
+        streamed = {x: 5 * gradient[x] + 2 * state[x] for x in gradient}  # to clear, to square, and to update
+        self.on_host = sum(streamed[x] for x in away), sum(gradient[x] for x in away)
+
+        def owned(amounts: Mapping[Value, int]) -> np.ndarray:
+            return self.table((-1, x[0], x[0], self.size - 1, amounts[v]) for v, x in uses.items() if v not in away)
+
+        self.weights = self.touched(uses, {x: x.nbytes + gradient[x] for x in uses})
+        self.borrowed = self.touched(uses, {x: x.nbytes + gradient[x] for x in uses}, first=False)
+        self.state, self.streamed, self.trained = owned(state), owned(streamed), owned(gradient)
+        self.lent = self.leaving({x: links for x, links in uses.items() if x not in away}, gradient)
+        self.exchanged = self.touched(uses, gradient) - self.trained + self.lent
+        self.tie = max((x for x in uses if len(uses[x]) > 1), key=lambda x: x.nbytes, default=None)
+        self.tie_links = uses[self.tie] if self.tie else []
+
+    def _trace(self, graph: Graph) -> None:
+        uses = _uses(self.chain, graph.nodes)
+        lives = {
+            x: sorted({self.chain.link(x.producer), *links})
+            for x, links in uses.items()
+            if x.producer and links[-1] > self.chain.link(x.producer)
+        }
+        sizes, ones = {x: x.nbytes for x in lives}, dict.fromkeys(lives, 1)
+        self.received, self.sent = self.touched(lives, sizes, first=False), self.leaving(lives, sizes)
+        self.messages = self.touched(lives, ones, first=False) + self.leaving(lives, ones)
+        self.crossing = self.sent[0]
+        windows = np.lib.stride_tricks.sliding_window_view(
+            np.pad(self.crossing[1:-1] if self.size > 2 else np.zeros(1), _NEARBY + 1, "edge"), 2 * _NEARBY + 1
+        )
+        self.narrow = np.cumsum(windows.min(1))  # up to each link
+
+    def _measure(self, single: Plan) -> None:
+        stashed = {x for values in stashes(single.programs).values() for x in values}
+        saved, fixed = defaultdict(set), defaultdict(set)
+        working = np.zeros(self.size)
+        for program in single.programs:
+            for kernel, live in zip(program.kernels, self._live(program, stashed), strict=True):
+                links = [self.chain.link(node) for node in kernel.nodes]
+                np.maximum.at(working, links, live + foreign_bytes(kernel))
+                for value in constants(kernel, program):
+                    fixed[value].add(links[0])
+                for node, link in zip(kernel.nodes, links, strict=True) if program.phase is not Phase.FORWARD else ():
+                    for value in stashed.intersection(map(program.base, node.operands)):
+                        saved[value].add(link)
+        in_pieces = {x for x in saved if x.producer and x.producer.name in self.pieces}
+        for value in in_pieces:
+            working[list(saved[value])] += self._bytes(value)
+        self.saved = self.touched({x: sorted(links) for x, links in saved.items() if x not in in_pieces})
+        self.constants = self.touched({x: sorted(links) for x, links in fixed.items()})
+        self.working = _greatest(working)
+        self.widest = _greatest(np.append(np.diagonal(self.saved, 1), 0))
+
+    def _bytes(self, value: Value) -> float:
+        return value.nbytes / (self.pieces.get(value.producer.name, 1) if value.producer else 1)
+
+    def _live(self, program: Program, stashed: set[Value]) -> Iterable[float]:
+        """The bytes of scratch space in use at each kernel."""
+        last = {program.base(x): step for step, kernel in enumerate(program.kernels) for x in kernel.inputs}
+        change = np.zeros(len(program.kernels) + 1)
+        for step, kernel in enumerate(program.kernels):
+            for value in (x for x in kernel.outputs if x not in stashed):
+                change[step] += self._bytes(value)
+                change[last.get(value, step) + 1] -= self._bytes(value)
+        return change.cumsum()[:-1]
+
+    def table(self, blocks: Iterable[tuple[int, int, int, int, float]]) -> np.ndarray:
+        """Each block (a, b, c, d, amount) counts for the stages [i, j) with a < i <= b and c < j <= d."""
+        corners = np.zeros((self.size + 1, self.size + 1))
+        rows = np.array(list(blocks), float).reshape(-1, 5)
+        (a, b, c, d), amounts = rows[:, :4].T.astype(int) + 1, rows[:, 4]
+        for first, second, sign in ((a, c, 1), (b, c, -1), (a, d, -1), (b, d, 1)):
+            np.add.at(corners, (first, second), sign * amounts)
+        return corners.cumsum(0).cumsum(1)[:-1, :-1]
+
+    def touched(
+        self, uses: Mapping[Value, list[int]], amounts: Mapping[Value, int] | None = None, first: bool = True
+    ) -> np.ndarray:
+        """The total of the values that a stage uses. Without `first`, of those that an earlier stage uses too."""
+        return self.table(
+            (before, link, link, self.size - 1, amounts[value] if amounts else value.nbytes)
+            for value, links in uses.items()
+            for before, link in itertools.pairwise([-1] * first + links)
+        )
+
+    def leaving(self, uses: Mapping[Value, list[int]], amounts: Mapping[Value, int]) -> np.ndarray:
+        """The total of the values that a stage is the first to use, and not the last."""
+        return self.table((-1, links[0], links[0], links[-1], amounts[value]) for value, links in uses.items())
+
+    def stage(self, i: Any, j: Any, seat: Seat, recomputing: bool) -> Load:
+        chip, at, training = seat.chip, (i, j), bool(self.request.optimizer)
+        forward, backward = self.timing.on(chip)
+        seconds = (1 + recomputing) * (forward[j] - forward[i]) + backward[j] - backward[i]
+        for link in self.again if not recomputing else ():
+            seconds = seconds + ((i <= link) & (link < j)) * (forward[link + 1] - forward[link])
+        received, sent = self.received[at], self.sent[at]
+        moving = (received + sent) * (1 / chip.link + 2 / chip.bandwidth) / 2 + self.messages[at] * chip.dispatch
+        seconds = seconds + moving * (1 + training)
+
+        update = self.streamed[at] * chip.prices["far bytes"]
+        update = update + self.trained[at] / 4 * _UPDATE_OPERATIONS * chip.prices["operations"]
+        held = self.weights[at] + self.state[at] + self.constants[at] + 2 * (received + sent * training)
+        held = held - self.borrowed[at] if seat.tied else held + self.lent[at]
+        update = update + 2 * (self.exchanged[at] - seat.tied * (self.lent[at] + self.borrowed[at] / 2)) / chip.link
+
+        saved, scratch = self.saved[at], self.working[at] + received + sent
+        if recomputing:  # in as many runs as make the checkpoints and one run least
+            checkpoint = seat.slots * (self.narrow[j] - self.narrow[i]) / np.maximum(j - i, 1)
+            runs = np.clip(np.sqrt(saved / np.maximum(checkpoint, 1)), 1, np.maximum(saved / (self.widest[at] + 1), 1))
+            held = held + seat.slots * received + (runs - 1) * checkpoint + seat.deferred * saved
+            return Load(seconds, update, held, scratch + saved / runs)
+        return Load(seconds, update, held + (seat.slots + seat.deferred / 2) * saved, scratch)
+
+    def host_seconds(self) -> float:
+        """That the host adds to an update."""
+        host, (streamed, exchanged) = self.request.target.host, self.on_host
+        return streamed * host.prices["far bytes"] + exchanged / host.link
+
+
+def _uses(chain: Chain, nodes: Iterable[Any]) -> dict[Value, list[int]]:
+    found = defaultdict(set)
+    for node in nodes:
+        for value in node.operands:
+            found[value].add(chain.link(node))
+    return {value: sorted(links) for value, links in found.items()}
+
+
+def _greatest(amounts: np.ndarray) -> np.ndarray:
+    """The table of the greatest of each link's amount."""
+    return np.maximum.accumulate(np.triu(np.broadcast_to(np.roll(amounts, 1), (len(amounts),) * 2), 1), axis=1)

@@ -1,0 +1,229 @@
+"""The search. Estimates propose layouts, and the plans that are built from them decide, by their real sizes."""
+
+import bisect
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from stageline.compiler.passes import Dump, build, no_collection, read
+from stageline.compiler.placement import named_in_full, read_annotations
+from stageline.compiler.plan import AUTO, Layout, Plan, Request
+from stageline.compiler.planning.chain import fixed_chain, free_chain
+from stageline.compiler.planning.proposals import Option, Proposal, Proposer
+from stageline.compiler.planning.shortfall import fits, fullness, refusal
+from stageline.compiler.simulation import simulate
+from stageline.ir.errors import Error
+
+_LINKS, _LINKS_A_DEVICE = 256, 6
+_CORRECTIONS = 4  # times that a plan may turn out too large, before the leanest is tried
+_EFFORT = 400  # forward nodes that may be compiled in all, only to find a faster plan
+_MOST_TRIALS = 24
+_DOUBT = 1.15  # how far an estimate may be off
+_WORTHWHILE = 1.02  # what more devices must gain
+_COUNTS = sorted({size * 2**power for size in (1, 3) for power in range(11)})
+
+
+def compile_plan(request: Request, dump: Dump | None = None) -> Plan:
+    with no_collection():
+        start = read(request, dump)
+        plan = _Search(start, request).plan()
+        plan = build(start, request, plan.layout, dump) if dump else plan
+        plan.layout = named_in_full(start.graph, plan.layout)
+        return plan
+
+
+def estimated_layout(request: Request) -> Layout:
+    """The first that the search would build. Its cuts name each node, and each node's results."""
+    search = _Search(read(request), request)
+    found = [] if search.settled else search.proposals({}) or [search.leanest()[0]]
+    return named_in_full(search.start.graph, search.settled or search.proposer.layout(found[0]))
+
+
+class _Search:
+    def __init__(self, start: Plan, request: Request) -> None:
+        earlier, annotations = request.earlier, read_annotations(start.graph, request)
+        if earlier:
+            request = replace(request, offload=earlier.offloaded)
+        if request.schedule == AUTO and (earlier or not request.optimizer):
+            request = replace(request, schedule=earlier.schedule if earlier else Layout.schedule)
+        self.start, self.request, self.annotations = start, request, annotations
+        self.settled: Layout | None = None  # one whose cuts are not to be chosen
+        open_to_choice = request.devices is not None or request.target.is_limited
+        if earlier and not earlier.annotated:
+            self.settled = Layout(earlier.cuts, earlier.devices)
+        elif annotations and (earlier or not (annotations.partial and open_to_choice)):
+            self.settled = annotations.layout(start.graph)
+        elif not annotations and self.counts() == [1]:
+            self.settled = Layout()
+        self.built: set[Proposal] = set()
+
+    def counts(self) -> list[int]:
+        """The numbers of devices to try."""
+        wanted, target = self.request.devices, self.request.target
+        if given := self.settled or self.annotations:
+            return [max(given.devices) + 1]
+        if wanted == AUTO:
+            most = min(target.most or math.inf, len(target.memory) if len(target.memory) > 1 else math.inf)
+            most = target.usual if most == math.inf else most
+            return [count for count in _COUNTS if count < most] + [int(most)]
+        return [int(wanted or max(len(target.memory), 1))]
+
+    @functools.cached_property
+    def proposer(self) -> Proposer:
+        graph, annotations = self.start.graph, self.annotations
+        if self.settled:
+            chain = fixed_chain(graph, self.settled.cuts, len(self.settled.devices))
+            return Proposer(self.start, self.request, chain, self.settled.devices)
+        pinned = annotations.stages if annotations else {}
+        chain = free_chain(graph, pinned, max(_LINKS, _LINKS_A_DEVICE * max(self.counts())))
+        if len(chain) < (count := min(self.counts())):
+            raise Error(f"The model has work for at most {len(chain)} devices, so it cannot be split over {count}.")
+        return Proposer(self.start, self.request, chain, annotations.devices if annotations else None)
+
+    def plan(self) -> Plan:
+        request = self.request
+        if self.settled and (request.schedule != AUTO or len(self.settled.devices) == 1):
+            again = frozenset(range(len(self.settled.devices)) if request.recompute and request.optimizer else ())
+            schedule = "1f1b" if request.schedule == AUTO else request.schedule
+            layout = replace(self.settled, schedule=schedule, recomputed=again, pieces=bool(again))
+            plan = build(self.start, request, replace(layout, offloaded=request.offload or frozenset()))
+            if fits(plan):
+                return plan
+        return self.improved(*self.fitting())
+
+    def build(self, proposal: Proposal) -> Plan:
+        self.built.add(proposal)
+        layout = replace(self.proposer.layout(proposal), annotated=bool(self.settled and self.settled.annotated))
+        return build(self.start, self.request, layout)
+
+    def options(self, counts: list[int], saving: tuple[bool, frozenset[str]]) -> Iterator[Option]:
+        return (option for count in counts for option in self.proposer.options(count, saving))
+
+    def proposals(self, errors: dict[int, np.ndarray], counts: list[int] | None = None) -> list[Proposal]:
+        """The fastest first. `errors` has, for a number of devices, how many more bytes each took than estimated."""
+        proposer, found = self.proposer, list[Proposal]()
+        for saving in proposer.savings():
+            for option in self.options(counts or self.counts(), saving):
+                budgets = proposer.budgets(option)
+                found += filter(None, [proposer.propose(option, budgets - errors.get(len(budgets), 0))])
+            found.sort(key=self.rank)
+            if not self.request.target.is_limited or (found and not found[0].recomputed and self.is_free(found[0])):
+                break
+        return found
+
+    def is_free(self, proposal: Proposal) -> bool:
+        """Whether memory did not constrain it, so that saving some could gain nothing."""
+        unlimited = self.proposer.propose(proposal.option, np.full(max(proposal.option.devices) + 1, np.inf))
+        return unlimited is not None and self.rank(proposal) <= self.rank(unlimited) * _WORTHWHILE
+
+    def rank(self, proposal: Proposal) -> float:
+        return self.proposer.seconds(proposal) * _handicap(proposal)
+
+    def fitting(self) -> tuple[Proposal, Plan, list[Proposal]]:
+        """The first plan that fits, and the proposals that were next in line."""
+        errors: dict[int, np.ndarray] = {}
+        for _ in range(_CORRECTIONS):
+            found = self.proposals(errors) or self.on_more_devices(errors)
+            if not (found := [proposal for proposal in found if proposal not in self.built]):
+                break
+            plan = self.build(found[0])
+            if fits(plan):
+                return found[0], plan, found[1:]
+            error = self.error(found[0], plan)
+            errors[len(error)] = np.maximum(errors.get(len(error), 0), error + error.max() / 4)
+        proposal, plan = self.leanest()
+        if not fits(plan):
+            raise refusal(plan, self.fewest_devices(max(self.error(proposal, plan).max(), 0)))
+        return proposal, plan, []
+
+    def on_more_devices(self, errors: dict[int, np.ndarray]) -> list[Proposal]:
+        """Where nothing but habit limits the number."""
+        if self.request.devices != AUTO or (count := self.fewest_devices(0)) is None:
+            return []
+        return self.proposals(errors, [count])
+
+    def error(self, proposal: Proposal, plan: Plan) -> np.ndarray:
+        estimate = self.proposer.memory(proposal)
+        return np.array([device.memory.total for device in plan.devices[: len(estimate)]]) - estimate
+
+    def lean_proposals(self, count: int) -> list[tuple[float, Proposal]]:
+        """With how full their fullest device would be, the emptiest first."""
+        proposer, savings = self.proposer, self.proposer.savings()
+        options = [x for x in self.options([count], savings[-1]) if len(x.devices) <= len(proposer.chain)]
+        found = filter(None, map(proposer.leanest, options))
+        return sorted((((proposer.memory(x) / proposer.budgets(x.option)).max(), x) for x in found), key=lambda x: x[0])
+
+    def leanest(self) -> tuple[Proposal, Plan]:
+        count = max(count for count in self.counts() if count <= len(self.proposer.chain))
+        if not (found := [proposal for _, proposal in self.lean_proposals(count)]):
+            raise Error(f"The model's annotations leave no work for some of {count} devices. Ask for fewer.")
+        if self.trials() > 1:  # on a small model, recomputing may well take more than it saves
+            found.append(replace(found[0], recomputed=found[0].recomputed if self.proposer.forced else frozenset()))
+        plans = [(x, self.build(x)) for x in dict.fromkeys(found[: max(self.trials(), 1)])]
+        return min(plans, key=lambda each: fullness(each[1]))
+
+    def fewest_devices(self, error: float) -> int | None:
+        """An estimate of how many devices would do, if the number is open."""
+        target = self.request.target
+        if (
+            (self.settled and self.settled.annotated)
+            or self.annotations
+            or len(target.memory) > 1
+            or self.request.earlier
+        ):
+            return None
+        if self.settled:
+            return _Search(self.start, replace(self.request, devices=2)).fewest_from(2, error)
+        return self.fewest_from(max(self.counts()) + 1, error)
+
+    def fewest_from(self, least: int, error: float) -> int | None:
+        def enough(count: int) -> bool:
+            lean = [proposal for _, proposal in self.lean_proposals(count)[:1]]
+            return any((self.proposer.memory(x) + error <= self.proposer.budgets(x.option)).all() for x in lean)
+
+        try:
+            most = min(self.request.target.most or math.inf, len(self.proposer.chain))
+        except Error:  # it cannot be cut at all
+            return None
+        # More devices hold more micro-batches in flight, so the very most may be too many.
+        steps = [least - 1, *(count for count in _COUNTS if least <= count < most), int(most)]
+        for low, high in itertools.pairwise(steps) if least <= most else ():
+            if enough(high):
+                return low + 1 + bisect.bisect_left(range(low + 1, high), True, key=enough)
+        return None
+
+    def trials(self) -> int:
+        return min(_MOST_TRIALS, _EFFORT // max(len(self.start.graph.nodes), 1))
+
+    def improved(self, best: Proposal, plan: Plan, others: list[Proposal]) -> Plan:
+        """A small model is built on more layouts, as long as their estimates leave them a chance."""
+        if not (trials := self.trials()):
+            return plan
+        proposer, seconds = self.proposer, simulate(plan).seconds * _handicap(best)
+        error = self.error(best, plan)
+        hopeful = self.proposals({len(error): error}) if self.request.target.is_limited else []
+        ranks: dict[Proposal, float] = {}
+
+        def consider(proposals: Iterable[Proposal]) -> None:
+            for x in proposals:
+                if x not in ranks and (proposer.memory(x) <= proposer.budgets(x.option) * _DOUBT).all():
+                    ranks[x] = self.rank(x)
+
+        consider([best, *others, *hopeful, *proposer.neighbours(best)])
+        for _ in range(trials):
+            untried = [x for x in ranks if x not in self.built and ranks[x] <= ranks.get(best, math.inf) * _DOUBT]
+            if not untried:
+                break
+            trial = self.build(proposal := min(untried, key=ranks.__getitem__))
+            if fits(trial) and (time := simulate(trial).seconds * _handicap(proposal)) < seconds:
+                best, plan, seconds = proposal, trial, time
+            consider(proposer.neighbours(proposal))
+        return plan
+
+
+def _handicap(proposal: Proposal) -> float:
+    return _WORTHWHILE ** math.log2(max(proposal.option.devices) + 1)

@@ -1,0 +1,251 @@
+"""Layouts worth building, by their estimates."""
+
+import functools
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stageline.compiler.autodiff import differentiate
+from stageline.compiler.fusion import fuse
+from stageline.compiler.partition import lower, partition
+from stageline.compiler.passes import build
+from stageline.compiler.pieces import heads
+from stageline.compiler.placement import place, table_lookups
+from stageline.compiler.plan import AUTO, EMBEDDINGS, OPTIMIZER, Layout, Plan, Request
+from stageline.compiler.planning import cutting
+from stageline.compiler.planning.chain import Chain
+from stageline.compiler.planning.cutting import Borders
+from stageline.compiler.planning.estimates import Estimates, Load, Seat, Timing
+from stageline.compiler.prelude import add_prelude
+from stageline.compiler.schedules import SCHEDULES, in_flight, lanes_of, sets_weights_apart, take_turns
+from stageline.ir.graph import Phase
+
+_TABLE_ENTRIES = 3_000_000  # for all stages together: beyond it, no stage may be many times as long as the mean
+_LINKS_FOR_FOUR_ROUNDS = 32  # on each device
+
+
+@dataclass(frozen=True)
+class Option:
+    """What is settled before the cuts are."""
+
+    devices: tuple[int, ...]
+    schedule: str
+    pieces: bool = False
+    offloaded: frozenset[str] = frozenset()
+    tail: int | None = None  # where a last stage starts that returns to the first device, for a tied weight
+
+
+@dataclass(frozen=True)
+class Proposal:
+    option: Option
+    borders: Borders
+    recomputed: frozenset[int] = frozenset()
+
+
+class Proposer:
+    """`devices` is the device of each stage, if that is not to be chosen."""
+
+    def __init__(self, start: Plan, request: Request, chain: Chain, devices: tuple[int, ...] | None) -> None:
+        self.start, self.request, self.chain, self.devices = start, request, chain, devices
+        passes = [place, add_prelude, differentiate, lower, partition, fuse]
+        self.single = build(start, replace(request, micro_batches=1), Layout(), passes=passes)
+        self.training, self.timing = bool(request.optimizer), Timing(chain, self.single)
+        self.forced = bool(self.training and request.recompute)
+        self.may_recompute = self.training and request.recompute is not False
+        self.chips = functools.cache(request.target.devices)
+        self.seats, self.bubble = functools.cache(self._seats), functools.cache(self._bubble)
+        self._estimates = functools.cache(functools.partial(Estimates, chain, start.graph, self.single, request))
+
+    def estimates(self, option: Option) -> Estimates:
+        return self._estimates(self.timing, option.pieces, option.offloaded)
+
+    def layout(self, proposal: Proposal) -> Layout:
+        x = proposal.option
+        cuts = self.chain.cuts(proposal.borders)
+        return Layout(cuts, x.devices, x.schedule, proposal.recomputed, x.pieces, x.offloaded)
+
+    def savings(self) -> list[tuple[bool, frozenset[str]]]:
+        """The ways to save memory beside recomputing that the request allows, starting with none."""
+        request, graph = self.request, self.start.graph
+        cuttable = next(heads(graph), None) is not None and not (self.training and request.recompute is False)
+        movable = [OPTIMIZER] * self.training + [EMBEDDINGS] * bool(table_lookups(graph))
+        subsets = [frozenset(x) for count in range(3) for x in itertools.combinations(movable, count)]
+        pieces = [cuttable] if self.forced else [False, True][: 1 + cuttable]
+        return list(itertools.product(pieces, subsets if request.offload is None else [request.offload]))
+
+    def options(self, count: int, saving: tuple[bool, frozenset[str]]) -> Iterator[Option]:
+        """For `count` devices."""
+        request, line, links = self.request, tuple(range(count)), len(self.chain)
+        schedules = [request.schedule] if request.schedule != AUTO else ["1f1b"]
+        if request.schedule == AUTO and self.training and count > 1 and request.micro_batches > 1:
+            schedules += [name for name in SCHEDULES if name not in ("1f1b", "gpipe")]  # which is never leaner
+        for schedule in schedules:
+            option = Option(self.devices or line, schedule, *saving)
+            if schedule == "interleaved" and not self.devices and self.training and 1 < count <= links // 2:
+                rounds = [2, 4][: 1 + (links >= count * _LINKS_FOR_FOUR_ROUNDS)]
+                yield from (replace(option, devices=line * each) for each in rounds)
+                continue
+            if schedule != "interleaved" or schedules == [schedule] or len(option.devices) > count:
+                yield option
+            ties = self.estimates(option).tie_links
+            if ties and not self.devices and count > 1 and (self.training or request.target.is_limited):
+                crossing, near = self.estimates(option).crossing, range(ties[-1], max(ties[-1] - 8, count - 1), -1)
+                for tail in {*near[:1], *sorted(near, key=crossing.__getitem__)[:1]}:
+                    yield replace(option, devices=(*line, 0), tail=tail)
+
+    def _seats(self, devices: tuple[int, ...], schedule: str, returning: bool) -> list[Seat]:
+        lanes = lanes_of(schedule, devices, self.request.micro_batches, self.training)
+        apart = self.training and sets_weights_apart(schedule)
+        slots = in_flight(lanes, last=Phase.WEIGHTS if apart else Phase.BACKWARD) if self.training else Counter()
+        deferred = in_flight(lanes, Phase.BACKWARD, Phase.WEIGHTS) if apart else Counter()
+        chips, ends = self.chips(max(devices) + 1), (0, len(devices) - 1)
+        return [Seat(chips[x], slots[s], deferred[s], returning and s in ends) for s, x in enumerate(devices)]
+
+    def seats_of(self, option: Option) -> list[Seat]:
+        devices = option.devices
+        return self.seats(devices, option.schedule, len(devices) > 1 and devices[-1] == devices[0])
+
+    def _bubble(self, devices: tuple[int, ...], schedule: str) -> float:
+        """The share of the other devices' work that a device waits for in a step, if all stages are alike."""
+        count, stages = max(devices) + 1, range(len(devices))
+        if count == 1 or not self.training or (len(devices) <= count + 1 and not sets_weights_apart(schedule)):
+            return 1.0
+        batches = min(self.request.micro_batches, 2 * count)
+        lanes, crowd = lanes_of(schedule, devices, batches, training=True), Counter(devices)
+        phases = sorted({phase for lane in lanes for _, phase, _ in lane})
+        parts = dict(zip(phases, (1, 1, 1) if len(phases) == 3 else (1, 2), strict=True))
+        needs = {(s, Phase.FORWARD): [(s - 1, Phase.FORWARD)][:s] for s in stages}
+        needs |= {(s, Phase.BACKWARD): [(s + 1, Phase.BACKWARD)][: stages[-1] - s] for s in stages}
+        needs |= {(s, Phase.WEIGHTS): [] for s in stages}
+        duration = {(s, phase): part / 3 / crowd[devices[s]] for s in stages for phase, part in parts.items()}
+        return (max(take_turns(lanes, devices, needs, duration).values()) - batches) / (count - 1)
+
+    def loads(self, proposal: Proposal) -> list[Load]:
+        estimates, spans = self.estimates(proposal.option), itertools.pairwise(proposal.borders)
+        pairs = enumerate(zip(spans, self.seats_of(proposal.option), strict=True))
+        return [estimates.stage(*span, seat, stage in proposal.recomputed) for stage, (span, seat) in pairs]
+
+    def seconds(self, proposal: Proposal) -> float:
+        option, loads = proposal.option, self.loads(proposal)
+        busy = np.bincount(option.devices, [load.seconds for load in loads])
+        update = np.bincount(option.devices, [load.update for load in loads]).max()
+        waiting = self.bubble(option.devices, option.schedule) * (busy.sum() - busy.max())
+        return self.request.micro_batches * busy.max() + waiting + update + self.estimates(option).host_seconds()
+
+    def memory(self, proposal: Proposal) -> np.ndarray:
+        """Of each device."""
+        return _by_device(proposal.option.devices, self.loads(proposal))
+
+    def budgets(self, option: Option) -> np.ndarray:
+        return np.array([chip.memory for chip in self.chips(max(option.devices) + 1)], float)
+
+    def fastest(self, option: Option, budgets: np.ndarray) -> Proposal | None:
+        """The cuts that make a step shortest within these budgets."""
+        bubble, crowd = self.bubble(option.devices, option.schedule), self.crowd(option)
+        weight = max(self.request.micro_batches - bubble, 1)  # even one micro-batch gets even stages
+        loads, fills = [], []
+        for stage, (device, forms, beside) in enumerate(self.tables(option)):
+            seconds = np.full(forms[0].seconds.shape, np.inf)
+            for form in reversed(forms):
+                fits = form.held * crowd[device] + form.scratch + beside.held <= budgets[device]
+                seconds = np.where(fits, form.seconds, seconds)
+            seconds[~self.allowed(option, stage, seconds.shape)] = np.inf
+            loads.append(crowd[device] * (weight * seconds + forms[0].update) + weight * beside.seconds + beside.update)
+            typical = self.timing.on(self.seats_of(option)[stage].chip)[:, -1].sum() + 1e-12
+            fills.append(bubble * seconds * (1 + 1e-3 * seconds / typical))  # of equal sums, the most even
+        borders = cutting.fastest(loads, fills)
+        return self.fitted(self.ended(option, borders), budgets) if borders else None
+
+    def leanest(self, option: Option) -> Proposal | None:
+        """The cuts that leave the fullest device emptiest."""
+        budgets, crowd, costs = self.budgets(option), self.crowd(option), []
+        scale = np.where(budgets < math.inf, budgets / min(budgets.min(), 1e30), 1e9)
+        for stage, (device, forms, beside) in enumerate(self.tables(option)):
+            held = np.minimum.reduce([form.held * crowd[device] + form.scratch for form in forms]) + beside.held
+            costs.append(np.where(self.allowed(option, stage, held.shape), held / scale[device], np.inf))
+        borders = cutting.cheapest(costs, np.maximum)
+        return self.recomputing(self.ended(option, borders), 0 * scale) if borders else None
+
+    def crowd(self, option: Option) -> Counter[int]:
+        """How many stages share each device, of those whose cuts are sought."""
+        return Counter(option.devices[: None if option.tail is None else -1])
+
+    def ended(self, option: Option, borders: Borders) -> Proposal:
+        return Proposal(option, borders if option.tail is None else (*borders, len(self.chain)))
+
+    def tables(self, option: Option) -> Iterator[tuple[int, list[Load], Load]]:
+        """Each stage's device, its loads without and with recomputing, and that of a last stage beside it."""
+        estimates, seats, links = self.estimates(option), self.seats_of(option), option.tail or len(self.chain)
+        stages = sum(self.crowd(option).values())
+        width = links if (self.chain.pins >= 0).any() else max(_TABLE_ENTRIES // (stages * links), 3 * links // stages)
+        first = np.maximum(cutting.starts(links, min(width + 1, max(links - stages + 1, 1))), 0)
+        ends = np.broadcast_to(np.arange(links + 1)[:, None], first.shape)
+        forms = [True] if self.forced else [False, True][: 1 + (self.may_recompute and self.request.target.is_limited)]
+        loads: list[Load] = []
+        for stage, (device, seat) in enumerate(zip(option.devices[:stages], seats, strict=False)):
+            if not stage or seat != seats[stage - 1]:
+                loads = [estimates.stage(first, ends, seat, form) for form in forms]
+            beside = Load(0, 0, 0, 0)
+            if option.tail and stage == 0:
+                beside = estimates.stage(option.tail, len(self.chain), seats[-1], self.forced)
+            yield device, loads, beside
+
+    def allowed(self, option: Option, stage: int, shape: tuple[int, ...]) -> np.ndarray:
+        """Which entries have links enough, and none that is pinned to another stage."""
+        first = cutting.starts(shape[0] - 1, shape[1])
+        foreign = np.cumsum([0, *((self.chain.pins >= 0) & (self.chain.pins != stage))])[: shape[0]]
+        return (first >= 0) & (foreign[:, None] == foreign[np.maximum(first, 0)])
+
+    def fitted(self, proposal: Proposal, budgets: np.ndarray) -> Proposal | None:
+        proposal = self.recomputing(proposal, budgets)
+        return proposal if (self.memory(proposal) <= budgets).all() else None
+
+    def recomputing(self, proposal: Proposal, budgets: np.ndarray) -> Proposal:
+        """On each device that is over its budget, stages recompute: first those that save most by it."""
+        devices, stages = proposal.option.devices, range(len(proposal.option.devices))
+        if self.forced or not self.may_recompute:
+            return replace(proposal, recomputed=frozenset(stages if self.forced else ()))
+        loads, lean = (self.loads(replace(proposal, recomputed=frozenset(x))) for x in ((), stages))
+        sharing, chosen = {device: [s for s in stages if devices[s] == device] for device in set(devices)}, set()
+        for stage in sorted(stages, key=lambda s: lean[s].held - loads[s].held):
+            peers = sharing[devices[stage]]
+            before = _by_device([0] * len(peers), [loads[s] for s in peers])
+            after = _by_device([0] * len(peers), [(lean if s == stage else loads)[s] for s in peers])
+            if before > max(after, budgets[devices[stage]]):
+                loads[stage] = lean[stage]
+                chosen.add(stage)
+        return replace(proposal, recomputed=frozenset(chosen))
+
+    def propose(self, option: Option, budgets: np.ndarray) -> Proposal | None:
+        if len(option.devices) > len(self.chain):
+            return None
+        if len(option.devices) == len(self.chain) or len(option.devices) == 1:  # there are no cuts to choose
+            return self.fitted(Proposal(option, (*range(len(option.devices)), len(self.chain))), budgets)
+        return self.fastest(option, budgets)
+
+    def neighbours(self, proposal: Proposal) -> Iterator[Proposal]:
+        """With a cut or a whole stage moved, with one stage's recomputing switched, or on another schedule."""
+        option, borders, pins = proposal.option, proposal.borders, self.chain.pins
+        moves = [(cut, count, by) for cut in range(1, len(borders) - 1) for count in (1, 2) for by in (-2, -1, 1, 2)]
+        for cut, count, by in moves if self.request.micro_batches > 1 else ():
+            moved = np.array(borders)
+            moved[cut : min(cut + count, len(borders) - 1)] += by
+            if (np.diff(moved) > 0).all():
+                stages = np.repeat(np.arange(len(moved) - 1), np.diff(moved))
+                if ((pins < 0) | (pins == stages)).all():
+                    found = replace(proposal, borders=tuple(moved.tolist()))
+                    yield from (found, self.recomputing(found, self.budgets(option)))
+        if self.may_recompute and not self.forced and self.request.target.is_limited:
+            yield from (replace(proposal, recomputed=proposal.recomputed ^ {s}) for s in range(len(option.devices)))
+        if self.request.schedule == AUTO and self.training and len(option.devices) > 1:
+            yield from (replace(proposal, option=replace(option, schedule=name)) for name in SCHEDULES)
+
+
+def _by_device(devices: Sequence[int], loads: Sequence[Load]) -> np.ndarray:
+    scratch = np.zeros(max(devices) + 1)
+    np.maximum.at(scratch, list(devices), [load.scratch for load in loads])
+    return np.bincount(devices, [load.held for load in loads]) + scratch

@@ -1,0 +1,135 @@
+"""What each kind of work costs on this machine: two small models run, and prices are fitted to their kernels."""
+
+import contextlib
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Barrier, BrokenBarrierError
+
+import numpy as np
+import onnx
+
+from stageline.backends import BACKENDS
+from stageline.backends.native.toolchain import cache_folder, find_toolchain
+from stageline.builder import layers
+from stageline.builder.builder import Builder, Hollow
+from stageline.compiler.cost import kernel_work
+from stageline.compiler.optimizers import AdamW
+from stageline.compiler.plan import Request
+from stageline.compiler.reading.source import Source
+from stageline.compiler.samples import sample_shapes
+from stageline.compiler.targets import TYPICAL_CPU, TYPICAL_PRICES, Target, cores, cpu, read_target
+from stageline.ir.errors import Error
+from stageline.ir.files import PathLike, atomic
+from stageline.runtime.checkpoint import Progress
+from stageline.runtime.pipeline import Pipeline
+from stageline.runtime.runner import Runner, Shared
+from stageline.runtime.variables import Variables
+from stageline.runtime.worker import Stopwatch
+
+_VERSION = 1  # of the probes and of the kinds of work
+_ROUNDS = 5
+_MOST_NEIGHBOURS = 8  # that keep other cores busy while one is measured
+_TRUST = 0.02  # in the typical prices, which decide a kind that the probes hardly show
+
+Sample = tuple[dict[str, float], float]  # a kernel's work and its seconds
+
+
+def find_target(name: PathLike, measure: bool = False) -> Target:
+    """For "cpu" the stored measurement. If there is none, a new one or else typical figures."""
+    if not isinstance(name, str) or name != "cpu":
+        return read_target(name)
+    if (path := _file()) is None:
+        return TYPICAL_CPU
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        tables = [{kind: float(x[kind]) for kind in TYPICAL_PRICES} for x in json.loads(path.read_bytes())]
+        if len(tables) == 2 and all(0 < price < math.inf for x in tables for price in x.values()):
+            return cpu(tables[0], tables[1], measured=True)
+    return calibrate() if measure else TYPICAL_CPU
+
+
+def calibrate() -> Target:
+    """Measures anew, which takes some seconds and wants an idle machine."""
+    if (path := _file()) is None:
+        return TYPICAL_CPU
+    one = _fitted(_samples(threads=1, copies=min(cores(), _MOST_NEIGHBOURS)), TYPICAL_CPU.chips[0].prices)
+    whole = _fitted(_samples(threads=cores(), copies=1), TYPICAL_CPU.chips[1].prices) if cores() > 1 else one
+    with contextlib.suppress(Error), atomic(path) as scratch:
+        scratch.write_text(json.dumps([one, whole]))
+    return cpu(one, whole, measured=True)
+
+
+def _file() -> Path | None:
+    if toolchain := find_toolchain():
+        key = hashlib.sha256(toolchain.identity + f"{_VERSION}/{cores()}".encode()).hexdigest()
+        return cache_folder("targets") / f"cpu-{key[:32]}.json"
+    return None
+
+
+def _probes() -> Iterator[onnx.ModelProto]:
+    """Blocks of several sizes, so that the prices of arithmetic and of moving bytes can be told apart."""
+    b = Builder(weights=Hollow())
+    ids = b.input("ids", "int64", [4, 128])
+    x = layers.embedding(ids, 4096, 128)
+    for width in (128, 256, 640):
+        x = layers.layer_norm(layers.dense(x, width))
+        x = x + layers.dropout(layers.attention(x, width // 64, dropout=0.1), 0.1)
+        x = x + layers.dense(layers.dense(x, 4 * width, "gelu"), width)
+    logits = layers.dense(layers.dense(x, 128), 12288).reshape(-1, 12288)
+    yield b.model({"loss": b.op.SoftmaxCrossEntropyLoss(logits, ids.reshape(-1))})
+
+    b = Builder(weights=Hollow())
+    x = b.input("images", "float32", [4, 16, 64, 64])
+    for channels in (32, 96, 256):
+        x = layers.max_pool(b.op.Relu(layers.batch_norm(layers.conv2d(x, channels, 3, padding=1))), 2)
+    yield b.model({"loss": x.mean()})
+
+
+def _samples(threads: int, copies: int) -> list[Sample]:
+    samples: list[Sample] = []
+    for model in _probes():
+        source, together = Source(model, hollow=True), Barrier(copies)
+        with ThreadPoolExecutor(copies) as pool:
+            runs = [pool.submit(_timed, source, threads, together) for _ in range(copies)]
+            samples += [sample for run in runs for sample in run.result()]
+    return samples
+
+
+def _timed(source: Source, threads: int, together: Barrier) -> list[Sample]:
+    kind, shapes, random = BACKENDS["native"], sample_shapes(source, None), np.random.default_rng(0)
+    request = Request(source, shapes, ["loss"], [], kind.lowering, loss="loss", trainable=source.chosen(None, ""))
+    feeds = {x: random.uniform(0, 4096, (1, *shapes[x])).astype(source.feeds[x].dtype) for x in shapes}
+    pipeline, watch = Pipeline(kind, Variables(), threads), Stopwatch()
+    try:
+        runner = Runner(Shared(kind, pipeline, Progress(), AdamW()), request)
+        plan, _ = runner.run(feeds, 1, 1)
+        with contextlib.suppress(BrokenBarrierError):
+            together.wait()
+        for _ in range(_ROUNDS):
+            runner.run(feeds, 1, 1, watch)
+    finally:
+        together.abort()
+        pipeline.close()
+    return [
+        (kernel_work(kernel, program), float(np.median(np.diff(watch.kernels[kernel]))))
+        for program in plan.programs
+        for kernel in program.kernels
+    ]
+
+
+def _fitted(samples: list[Sample], typical: dict[str, float]) -> dict[str, float]:
+    """Least squares, in which a kernel counts by its time. The unknowns are multiples of the typical prices."""
+    from scipy.optimize import nnls
+
+    kinds, seconds = list(TYPICAL_PRICES), np.array([time for _, time in samples])
+    shares = np.array([[work.get(kind, 0) * typical[kind] for kind in kinds] for work, _ in samples])
+    weights = 1 / np.sqrt(np.maximum(seconds, 1e-6) * seconds.sum())
+    usual = seconds.sum() / shares.sum()
+    prior = _TRUST / usual * np.eye(len(kinds))
+    factors, _ = nnls(np.vstack([shares * weights[:, None], prior]), np.r_[seconds * weights, [_TRUST] * len(kinds)])
+    factors = np.maximum(factors, usual / 100)
+    factors *= seconds.sum() / (shares @ factors).sum()
+    return {kind: float(factor * typical[kind]) for kind, factor in zip(kinds, factors, strict=True)}

@@ -1,0 +1,98 @@
+"""From the arguments of a session, or of a plan without one, to what the compiler is asked."""
+
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+
+from stageline.backends import BACKENDS
+from stageline.compiler.hyperparameters import Optimizer
+from stageline.compiler.plan import AUTO, OFFLOADS, Request
+from stageline.compiler.reading.obstacles import check_not_quantised
+from stageline.compiler.reading.source import Source
+from stageline.compiler.schedules import SCHEDULES
+from stageline.compiler.targets import Target
+from stageline.ir.errors import Error, as_names, listed, unknown, whole_number
+from stageline.runtime.outputs import Mode, tensor_of
+
+Names = str | Iterable[str]
+Size = float | str
+_REDUCTIONS = ("weighted", "mean", "sum")
+
+
+def check_training(source: Source, loss: str | None, optimizer: Any) -> None:
+    if not isinstance(optimizer, Optimizer | None):
+        raise Error(f"optimizer must be one from sl.optim, such as sl.optim.AdamW(), not {optimizer!r}.")
+    if not isinstance(loss, str) and (optimizer or loss is not None):
+        raise Error(f"Training needs loss=, the name of a scalar tensor. The outputs are {listed(source.outputs)}.")
+    if loss is not None and loss not in source.names:
+        raise unknown("tensor", loss, source.names)
+
+
+def purpose(
+    source: Source,
+    modes: Mapping[str, Mode],
+    backend: str,
+    loss: str | None,
+    reduction: str | None,
+    trainable: Names | None,
+    freeze: Names,
+) -> Request:
+    """What is to be computed. With a `loss`, that is training."""
+    if reduction not in (None, *_REDUCTIONS):
+        raise unknown("reduction", reduction, _REDUCTIONS)
+    tensors = {name: tensor_of(name, source) for name in modes}
+    frozen = set(source.chosen(freeze or (), "freeze"))
+    trained = [name for name in source.chosen(trainable, "trainable") if name not in frozen]
+    if loss:
+        selective = trainable or frozen or (source.attached and source.attached.adapters)
+        check_not_quantised(source, loss, trained if selective else None)
+    return Request(
+        source,
+        shapes={},
+        outputs=[name for name, tensor in tensors.items() if name == tensor],
+        gradients=[tensor for name, tensor in tensors.items() if name != tensor],
+        lowering=BACKENDS[backend].lowering,
+        loss=loss,
+        trainable=trained,
+        reduction=reduction,
+    )
+
+
+def wishes(
+    source: Source,
+    target: Target,
+    devices: int | str | None,
+    schedule: str | None,
+    recompute: bool | Names | None,
+    offload: Names | None,
+) -> dict[str, Any]:
+    """The request's fields that say how."""
+    chosen = isinstance(devices, str) and devices == AUTO
+    if schedule is None:
+        schedule = AUTO if chosen or target.is_limited else "1f1b"
+    if schedule not in [*SCHEDULES, AUTO]:
+        raise unknown("schedule", schedule, [*SCHEDULES, AUTO])
+    if not chosen and devices is not None:
+        devices = whole_number("devices, unless it is 'auto',", devices)
+        if 1 < len(target.memory) != devices:
+            raise Error(f"memory lists {len(target.memory)} sizes for {devices} devices. Give one, or one for each.")
+    checkpoints: set[str] = set()
+    if not isinstance(recompute, int | np.bool_ | None):
+        for pattern in as_names("recompute, unless it is True or False,", recompute):
+            found = {pattern} & source.names or {name for name in source.names if fnmatchcase(name, pattern)}
+            if not found:
+                raise unknown("tensor to keep as a checkpoint", pattern, source.names)
+            checkpoints |= found
+    kept = None if offload is None else frozenset(as_names("offload", offload or ()))
+    for name in (kept or set()) - set(OFFLOADS):
+        raise unknown("thing to offload", name, OFFLOADS)
+    return {
+        "target": target,
+        "devices": devices,
+        "schedule": schedule,
+        "recompute": None if recompute is None else bool(recompute),
+        "checkpoints": checkpoints,
+        "offload": kept,
+    }

@@ -1,0 +1,92 @@
+"""A plan without a session: no weight is allocated, and no device need exist."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import onnx
+
+from stageline.backends import BACKENDS
+from stageline.compiler.hyperparameters import Optimizer
+from stageline.compiler.optimizers import AdamW
+from stageline.compiler.passes import no_collection
+from stageline.compiler.plan import Plan
+from stageline.compiler.planning.planner import compile_plan
+from stageline.compiler.reading.importer import NeedsValues
+from stageline.compiler.reading.source import Source
+from stageline.compiler.samples import sample_feeds, sample_shapes
+from stageline.ir import annotations, protos
+from stageline.ir.errors import unknown, whole_number
+from stageline.ir.files import PathLike, as_path
+from stageline.ir.graph import Place
+from stageline.runtime.calibration import find_target
+from stageline.runtime.export import all_arrays, save_model
+from stageline.runtime.feeds import check_shapes
+from stageline.runtime.options import Names, Size, check_training, purpose, wishes
+from stageline.runtime.outputs import read_modes
+from stageline.runtime.reports.report import Report, make_report
+from stageline.runtime.splitting import stages_of_tensors
+
+
+def plan(
+    model: onnx.ModelProto | PathLike,
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    loss: str | None = None,
+    optimizer: Optimizer | None = None,
+    outputs: Names | None = None,
+    trainable: Names | None = None,
+    freeze: Names = (),
+    devices: int | str | None = None,
+    accumulation: int = 1,
+    schedule: str | None = None,
+    recompute: bool | Names | None = None,
+    memory: Size | Sequence[Size] | None = None,
+    offload: Names | None = None,
+    target: PathLike = "cpu",
+    backend: str = "native",
+    annotated: PathLike | None = None,
+) -> Report:
+    """The report of a session with these arguments, on micro-batches of these `shapes`.
+
+    With a loss, the optimizer is AdamW unless given. The model is written to `annotated`, with the plan's placement.
+    """
+    count, optimizer = whole_number("accumulation", accumulation), optimizer or (None if loss is None else AdamW())
+    if backend not in list(BACKENDS):
+        raise unknown("backend", backend, BACKENDS)
+    source = Source(model, hollow=annotated is None)
+    check_training(source, loss, optimizer)
+    request = purpose(source, read_modes(outputs, source, count, bool(loss)), backend, loss, None, trainable, freeze)
+    sample = sample_shapes(source, shapes)
+    check_shapes(sample, source.feeds)
+    sample = {name: sample[name] for name in source.feeds_for([*request.outputs, *request.gradients, loss or ""])}
+    how = wishes(source, find_target(target, measure=True).with_memory(memory), devices, schedule, recompute, offload)
+    request = replace(request, shapes=sample, micro_batches=count, optimizer=optimizer, **how)
+    with no_collection():
+        while True:
+            try:
+                made = compile_plan(request)
+                break
+            except NeedsValues as need:
+                values = sample_feeds(source, {name: sample[name] for name in need.feeds})
+                request = replace(request, values={**request.values, **values})
+        if annotated is not None:
+            _annotate(source, made, annotated)
+        return make_report(made, request, backend, compiles=1)
+
+
+def _annotate(source: Source, made: Plan, path: PathLike) -> None:
+    """The host is no device of a file's, so its lookups go to the first stage."""
+    model, arrays = onnx.ModelProto(), all_arrays(source, source.initial)
+    model.CopyFrom(source.skeleton)
+    ordered = protos.in_running_order(model.graph.node, {*source.feeds, *arrays})
+    stages = stages_of_tensors(source, ordered, made.layout.cuts)
+    wanted: dict[str, int] = {}
+    for node in reversed(ordered):  # what no feed affects joins its first reader
+        own = [stage for name in node.output if (stage := stages.get(name, wanted.get(name))) is not None]
+        stage = min(own, default=len(made.layout.devices) - 1)
+        wanted |= {name: min(stage, wanted.get(name, stage)) for name in protos.names_read(node)}
+        annotations.erase_place(node)
+        annotations.write_place(node, Place(stage, made.layout.devices[stage]))
+    model.ClearField("configuration")
+    annotations.declare_devices(model)
+    save_model(model, source.headers, arrays, as_path(path))

@@ -1,0 +1,193 @@
+"""A plan in the user's terms: what runs where, in how much memory, and for how long."""
+
+import json
+import math
+import re
+from collections import Counter, defaultdict
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from stageline.compiler.cost import kernel_work, priced, shares
+from stageline.compiler.plan import Kind, Memory, Plan, Request, Send
+from stageline.compiler.reading.source import Source
+from stageline.compiler.simulation import Timeline, predict
+from stageline.compiler.targets import Chip
+from stageline.ir.files import PathLike, atomic
+from stageline.ir.graph import Phase, Role, Value
+from stageline.runtime.reports import page, text, trace
+from stageline.runtime.worker import Stopwatch
+
+_JSON_VERSION = 1
+
+
+@dataclass(frozen=True)
+class StageReport:
+    device: int
+    weights: tuple[str, ...]
+    parameters: int
+    recomputes: bool
+    seconds: float  # predicted, for one micro-batch
+
+
+@dataclass(frozen=True)
+class DeviceReport:
+    peak_bytes: int
+    memory: Memory  # the same, by kind
+    budget_bytes: int | None
+    sent_bytes: int  # in a step
+    idle_share: float
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    name: str
+    stage: int
+    seconds: float  # predicted, for one micro-batch
+    measured_seconds: float | None
+
+
+@dataclass(frozen=True, eq=False)
+class Report:
+    """A step is an update, or for inference a run. docs/planning.md describes each field."""
+
+    backend: str
+    target: str
+    estimate: bool  # whether the target's figures are assumed, not measured
+    schedule: str | None
+    reduction: str | None
+    micro_batches: int
+    pieces: bool
+    offloaded: tuple[str, ...]
+    step_seconds: float
+    measured_seconds: float | None
+    trainable: tuple[str, ...]
+    stages: tuple[StageReport, ...]
+    devices: tuple[DeviceReport, ...]
+    host: DeviceReport | None
+    layers: tuple[LayerReport, ...]
+    fallbacks: dict[str, int]  # operators that ONNX Runtime runs, and how many of each
+    aliases: dict[str, str]  # a readable name for each weight that has none
+    repairs: tuple[str, ...]  # what was undone of an exporter's work
+    warnings: tuple[str, ...]  # what could not be
+    compiles: int  # of plans, in the session's life
+    _plan: Plan = field(repr=False)
+    _timelines: dict[str, Timeline] = field(repr=False)
+    _stopwatch: Stopwatch | None = field(repr=False)
+
+    @property
+    def idle_share(self) -> float:
+        return sum(device.idle_share for device in self.devices) / len(self.devices)
+
+    def __str__(self) -> str:
+        return text.describe(self)
+
+    def to_json(self) -> str:
+        public = {name: part for name, part in vars(self).items() if not name.startswith("_")}
+        return json.dumps({"version": _JSON_VERSION, "idle_share": self.idle_share, **public}, default=asdict, indent=2)
+
+    def write_html(self, path: PathLike) -> None:
+        """One page that needs no other file."""
+        _write(path, page.render(self, self._plan, self._timelines))
+
+    def write_trace(self, path: PathLike) -> None:
+        """The predicted step and any measured one, for Perfetto."""
+        _write(path, trace.render(self, self._plan, self._timelines, self._stopwatch))
+
+
+def _write(path: PathLike, content: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(content, "utf-8", "backslashreplace")
+
+
+def make_report(plan: Plan, request: Request, backend: str, compiles: int, watch: Stopwatch | None = None) -> Report:
+    source, target, training = request.source, request.target, plan.reduction is not None
+    predicted = predict(plan, target)
+    timelines = {"predicted": predicted} | ({"measured": _measured(plan, watch)} if watch else {})
+    layers = _layers(plan, source, plan.chips_of(target), watch)
+    devices = [_device(plan, number, predicted) for number in range(len(plan.devices))]
+    kernels = [x for each in filter(None, (plan, plan.prelude)) for program in each.programs for x in program.kernels]
+    return Report(
+        backend=backend,
+        target=target.name,
+        estimate=not target.measured,
+        schedule=plan.layout.schedule if training else None,
+        reduction=plan.reduction,
+        micro_batches=plan.micro_batches,
+        pieces=bool(plan.pieces),
+        offloaded=tuple(sorted(plan.layout.offloaded)) if plan.host is not None else (),
+        step_seconds=predicted.seconds,
+        measured_seconds=timelines["measured"].seconds if watch else None,
+        trainable=tuple(plan.trained),
+        stages=_stages(plan, layers),
+        devices=tuple(devices[: plan.host]),
+        host=None if plan.host is None else devices[plan.host],
+        layers=layers,
+        fallbacks=dict(Counter(node.op for kernel in kernels if kernel.kind is Kind.FOREIGN for node in kernel.nodes)),
+        aliases={name: others[0] for name, others in source.aliases.items() if others[0] != name},
+        repairs=tuple(source.notes),
+        warnings=tuple(source.warnings if training else ()),
+        compiles=compiles,
+        _plan=plan,
+        _timelines=timelines,
+        _stopwatch=watch,
+    )
+
+
+def _measured(plan: Plan, watch: Stopwatch) -> Timeline:
+    """The last step, from the moment at which the host began it."""
+    counts = [len(device.instructions) for device in plan.devices]
+    spans = [watch.instructions[n][len(watch.instructions[n]) - count :] for n, count in enumerate(counts)]
+    began = min(each[0][0] for each in spans if each) - watch.prelude
+    spans = [[(start - began, end - began) for start, end in each] for each in spans]
+    return Timeline(spans, max(each[-1][1] for each in spans if each), began)
+
+
+def _device(plan: Plan, number: int, timeline: Timeline) -> DeviceReport:
+    device, budget = plan.devices[number], plan.chips[number].memory
+    sent = sum(x.value.nbytes for x in device.instructions if isinstance(x, Send) and x.target != number)
+    idle = 1 - timeline.busy(plan, number) / timeline.seconds if timeline.seconds else 0.0
+    return DeviceReport(device.memory.total, device.memory, int(budget) if budget < math.inf else None, sent, idle)
+
+
+def _stages(plan: Plan, layers: tuple[LayerReport, ...]) -> tuple[StageReport, ...]:
+    read: dict[int, dict[Value, None]] = defaultdict(dict)
+    for program in (program for program in plan.programs if program.phase is Phase.FORWARD):
+        read[program.stage] |= dict.fromkeys(x for x in program.inputs if x.role is Role.WEIGHT)
+    seconds: dict[int, float] = defaultdict(float)
+    for layer in layers:
+        seconds[layer.stage] += layer.seconds
+    return tuple(
+        StageReport(
+            device, tuple(x.name for x in read[n]), sum(x.size for x in read[n]), n in plan.recomputed, seconds[n]
+        )
+        for n, device in enumerate(plan.passing)
+    )
+
+
+def _layers(plan: Plan, source: Source, chips: list[Chip], watch: Stopwatch | None) -> tuple[LayerReport, ...]:
+    """A node belongs to the layer of the last weight that was read before it, or by it."""
+    rows: list[list[Any]] = []
+    row_of: dict[tuple[int, str], list[Any]] = {}
+    for node in (node for node in plan.graph.nodes if node.place.phase is Phase.FORWARD):
+        weight = next((x.name for x in node.operands if x.role is Role.WEIGHT), None)
+        name = _layer_name(source.aliases.get(weight, [weight])[0]) if weight else rows[-1][0] if rows else "inputs"
+        if not rows or rows[-1][:2] != [name, node.stage]:
+            rows.append([name, node.stage, 0.0, 0.0 if watch else None])
+        row_of.setdefault((node.stage, node.name), rows[-1])
+    last = {row[1]: row for row in rows}
+    for program in (program for program in plan.programs if program.phase.repeats and program.stage in last):
+        for kernel in program.kernels:
+            seconds = priced(kernel_work(kernel, program), chips[program.device])
+            spans = watch.kernels[kernel][-plan.micro_batches :] if watch else []
+            for name, share in shares(kernel, chips[program.device]).items():
+                row = row_of.get((program.stage, name), last[program.stage])
+                row[2] += share * seconds
+                if spans:
+                    row[3] += share * sum(end - start for start, end in spans) / len(spans)
+    return tuple(LayerReport(*row) for row in rows if row[2])
+
+
+def _layer_name(weight: str) -> str:
+    """Up to the end of the first part that has a number, or else without the last part."""
+    found = re.match(r"[^\d]*\d[^/.]*(?=[/.])", weight) or re.match(r".+(?=[/.][^/.]*$)", weight)
+    return "/".join((found[0] if found else weight).split("/")[: None if found and found[0][-1].isdigit() else 2])

@@ -1,0 +1,96 @@
+"""A report as text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from stageline.ir.printing import format_bytes, format_seconds
+
+if TYPE_CHECKING:
+    from stageline.runtime.reports.report import DeviceReport, Report
+
+Table = Sequence[tuple[str, ...]]  # the first row is the heading
+_MOST_ROWS = 64
+
+
+def describe(report: Report) -> str:
+    parts = [layout(report), _aligned(stages(report)), _aligned(devices(report)), timing(report)]
+    if report.fallbacks and report.backend != "onnxruntime":
+        parts.append("On ONNX Runtime: " + ", ".join(f"{count} {op}" for op, count in report.fallbacks.items()))
+    return "\n\n".join([*parts, *report.repairs, *report.warnings])
+
+
+def layout(report: Report) -> str:
+    summary = f"{_count(len(report.stages), 'stage')} on {_count(len(report.devices), 'device')}"
+    summary += f", {report.backend} backend"
+    if report.reduction:
+        summary += f", {report.schedule} schedule, {report.reduction} reduction"
+        summary += f", training {_count(len(report.trainable), 'weight')}"
+    summary += "\nWide products and their losses take a few rows at a time." * report.pieces
+    kept = {"optimizer": "the optimizer's state", "embeddings": "the embeddings"}
+    return summary + f"\nThe host keeps {' and '.join(map(kept.__getitem__, report.offloaded))}." * bool(
+        report.offloaded
+    )
+
+
+def timing(report: Report) -> str:
+    batches = f"{report.micro_batches:,} micro-batch{'es' * (report.micro_batches > 1)}"
+    line = f"A step of {batches} takes {format_seconds(report.step_seconds)} on {report.target} ({basis(report)})"
+    line += f", and devices are idle for {report.idle_share:.0%} of it."
+    if report.measured_seconds is not None:
+        line += f" Measured on this machine, it took {format_seconds(report.measured_seconds)}."
+    return line
+
+
+def basis(report: Report) -> str:
+    return "estimate, from figures that were not measured" if report.estimate else "predicted"
+
+
+def stages(report: Report) -> Table:
+    time = f"time ({basis(report).partition(',')[0]})"
+    return [("stage", "device", "parameters", time, "recomputes", "weights")] + [
+        (
+            str(number),
+            device_name(report, stage.device),
+            f"{stage.parameters:,}",
+            format_seconds(stage.seconds),
+            "yes" if stage.recomputes else "no",
+            _span([report.aliases.get(name, name) for name in stage.weights]),
+        )
+        for number, stage in enumerate(report.stages)
+    ]
+
+
+def device_name(report: Report, number: int) -> str:
+    return str(number) if number < len(report.devices) else "host"
+
+
+def devices(report: Report) -> Table:
+    everyone = [*report.devices, *filter(None, [report.host])]
+    kinds = [kind for kind in vars(everyone[0].memory) if any(getattr(x.memory, kind) for x in everyone)]
+
+    def row(number: int, x: DeviceReport) -> tuple[str, ...]:
+        sizes = (format_bytes(getattr(x.memory, kind)) for kind in kinds)
+        peak = format_bytes(x.peak_bytes) + (f" of {format_bytes(x.budget_bytes)}" if x.budget_bytes else "")
+        return device_name(report, number), *sizes, peak, format_bytes(x.sent_bytes), f"{x.idle_share:.0%}"
+
+    peak = "peak (estimate)" if report.estimate and report.target != "cpu" else "peak"
+    return [("device", *kinds, peak, "sends", "idle"), *(row(*each) for each in enumerate(everyone))]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _span(names: Sequence[str]) -> str:
+    """The first and last name, cut to their outer scopes."""
+    scopes = list(dict.fromkeys("/".join(name.split("/")[:-1][:3]) or name for name in names))
+    return ", ".join(scopes) if len(scopes) < 3 else f"{scopes[0]} ... {scopes[-1]}"
+
+
+def _aligned(rows: Table) -> str:
+    if len(rows) > _MOST_ROWS + 2:
+        rows = [*rows[: _MOST_ROWS // 2], ("...",) * len(rows[0]), *rows[-_MOST_ROWS // 2 :]]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,151 @@
+"""Checking a layout against the plainest one: a single device, with every operator on ONNX Runtime."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from stageline.compiler.optimizers import SGD
+from stageline.compiler.plan import grad
+from stageline.compiler.reading.source import Source
+from stageline.compiler.samples import sample_batches, sample_shapes
+from stageline.ir import protos
+from stageline.ir.dtypes import is_float
+from stageline.ir.errors import Error, unknown, whole_number
+from stageline.ir.files import PathLike
+from stageline.runtime.session import Session
+
+Arrays = dict[str, np.ndarray]
+_PLAIN = {"devices": 1, "backend": "onnxruntime"}
+_SHARED = ("trainable", "freeze", "seed", "reduction")  # arguments that change the result
+_NOISE = 1e-3  # of the largest change of any weight: a change below it is rounding, as in a gradient that should be 0
+
+
+@dataclass(frozen=True)
+class Difference:
+    """`error` is the largest difference, as a share of the tensor's largest element on one device."""
+
+    tensor: str
+    step: int
+    error: float
+
+    def __str__(self) -> str:
+        return (
+            f"In step {self.step + 1}, the first tensor that differs is {self.tensor}, by {self.error:.3g} of its size."
+        )
+
+
+def verify(
+    model: onnx.ModelProto | PathLike,
+    data: Mapping[str, Any] | None = None,
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    loss: str | None = None,
+    steps: int = 3,
+    accumulation: int = 1,
+    tolerance: float = 1e-3,
+    **layout: Any,
+) -> Difference | None:
+    """Runs a session with the arguments `layout` beside a plain one. Returns the first tensor that differs, if any.
+
+    `data` has examples along the first axis, which `shapes` cuts into micro-batches. Without it they are made up.
+    """
+    if isinstance(tolerance, bool) or not isinstance(tolerance, int | float) or not 0 <= tolerance < 1:
+        raise Error(f"tolerance must be at least 0 and below 1, not {tolerance!r}.")
+    source, count = Source(model, hollow=True), whole_number("accumulation", accumulation)
+    batches = _batches(source, data, shapes, whole_number("steps", steps), count)
+
+    def session(options: Mapping[str, Any], **more: Any) -> Session:
+        optimizer = SGD(0.01, max_grad_norm=1.0) if loss else None
+        return Session(model, **{"loss": loss, "optimizer": optimizer, "accumulation": count, **options, **more})
+
+    plain = _PLAIN | {name: layout[name] for name in (*_SHARED, "optimizer", "outputs") if name in layout}
+    with session(layout) as chosen, session(plain) as reference:
+        for step, feeds in enumerate(batches):
+            before = reference.weights()
+            chosen.set_weights(before)  # so that rounding does not add up over the steps
+            found = _first(chosen.run(feeds), reference.run(feeds), step, tolerance)
+            if found := found or _first_weight(chosen.weights(), reference.weights(), before, step, tolerance):
+                break
+        else:
+            return None
+
+    # Fetching every tensor changes what is fused and held, which is why it is only a second look.
+    names = _tensors(source, loss, reference, feeds, lambda outputs: session(plain, outputs=outputs))
+    with (
+        session(layout, outputs=names, memory=None, target="cpu") as chosen,
+        session(plain, outputs=names) as reference,
+    ):
+        for each in (chosen, reference):
+            each.set_weights(before)
+            each._shared.progress.step = step  # which the random masks depend on
+        return _first(chosen.run(feeds), reference.run(feeds), step, tolerance) or found
+
+
+def _tensors(source: Source, loss: str | None, reference: Session, feeds: Arrays, opened: Any) -> list[str]:
+    """In the order in which they are made: every tensor of the forward pass, and then their gradients."""
+    nodes = protos.nodes_needed(source.nodes, [*source.outputs, *filter(None, [loss])])
+    names = [node.output[0] for _, node in nodes if node.output[0]]
+    with opened(names) as session:
+        arrays = session.run(feeds)
+    floats = [name for name in names if isinstance(arrays[name], np.ndarray) and is_float(arrays[name].dtype)]
+    learnt = set(reference.report().trainable)
+    for _, node in nodes:
+        learnt.update(() if learnt.isdisjoint(protos.names_read(node)) else node.output)
+    return names + [grad(name) for name in reversed(floats) if name in learnt]
+
+
+def _first(actual: Arrays, expected: Arrays, step: int, tolerance: float) -> Difference | None:
+    errors = ((name, _error(actual[name], array)) for name, array in expected.items())
+    return next((Difference(repr(name), step, error) for name, error in errors if not error <= tolerance), None)
+
+
+def _first_weight(actual: Arrays, expected: Arrays, before: Arrays, step: int, tolerance: float) -> Difference | None:
+    """Compares changes, less the rounding of the weights that they were added to."""
+    changes = {name: expected[name].astype(float) - before[name] for name in before}
+    noise = _NOISE * max((_size(change) for change in changes.values()), default=0)
+    for name, change in changes.items():
+        rounding = 2 * float(np.spacing(np.abs(before[name]).max(initial=0)))
+        difference = _size(actual[name].astype(float) - expected[name])
+        if not (error := max(difference - rounding, 0) / (max(_size(change), noise) or 1)) <= tolerance:
+            return Difference(f"the update of {name!r}", step, error)
+    return None
+
+
+def _error(actual: Any, expected: Any) -> float:
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    if actual.shape != expected.shape:
+        return np.inf
+    if expected.dtype.hasobject and expected.size and not isinstance(expected.flat[0], str | bytes | dict):
+        return max(map(_error, actual.flat, expected.flat))
+    if not is_float(expected.dtype):
+        return float(np.mean(actual != expected)) if expected.size else 0.0
+    actual, expected = actual.astype(float), expected.astype(float)
+    differing = (actual != expected) & ~(np.isnan(actual) & np.isnan(expected))
+    return _size(actual[differing] - expected[differing]) / (_size(expected[np.isfinite(expected)]) or 1)
+
+
+def _size(array: np.ndarray) -> float:
+    return float(np.abs(array).max(initial=0))
+
+
+def _batches(
+    source: Source, data: Mapping[str, Any] | None, shapes: Mapping[str, Sequence[int]] | None, steps: int, count: int
+) -> list[Arrays]:
+    arrays = {name: np.asarray(array) for name, array in (data or {}).items()}
+    for name, array in arrays.items():
+        if name not in source.feeds:
+            raise unknown("input", name, source.feeds)
+        if not array.ndim or not len(array):
+            raise Error(f"The data for {name!r} must have examples along its first axis.")
+    sample = sample_shapes(source, shapes)
+    sample = sample_shapes(
+        source, {name: (*sample[name][:1], *x.shape[1:]) for name, x in arrays.items()} | dict(shapes or {})
+    )
+    feeds = sample_batches(source, sample, steps * count)
+    for name, array in arrays.items():
+        rows = np.arange(steps * count * sample[name][0]) % len(array)
+        feeds[name] = array[rows].reshape(steps * count, -1, *array.shape[1:])
+    return [{name: x[step * count : (step + 1) * count] for name, x in feeds.items()} for step in range(steps)]
