@@ -1,12 +1,13 @@
 """PyTorch modules as ONNX models that train as the modules do, and trained weights back into them."""
 
 import contextlib
+import copy
 import inspect
 import io
 import logging
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,18 +17,19 @@ from onnx import helper
 from stageline.ir import annotations, protos
 from stageline.ir.errors import Error, as_names, listed, unknown
 from stageline.ir.graph import Place
-from stageline.ir.operators import DETACH, DOMAIN, VERSION
+from stageline.ir.operators import DOMAIN
 from stageline.runtime.session import Session
 
 try:
     import torch
+
+    from stageline.compat.tracing import Faithful
 except ImportError:
     raise Error("Importing PyTorch modules needs torch and onnxscript: pip install 'stageline[torch]'.") from None
 
 __all__ = ["copy_weights", "from_module"]
 
 _PREFIX = "module."  # of the wrapped module's tensors and scopes
-_DETACH = DETACH.replace(".", "::")
 
 
 def from_module(
@@ -45,6 +47,8 @@ def from_module(
     """
     if not isinstance(module, torch.nn.Module):
         raise Error(f"from_module takes a torch.nn.Module, not {type(module).__name__}.")
+    if isinstance(module, torch.jit.ScriptModule):
+        raise Error("from_module cannot take TorchScript. Open the file from torch.onnx.export(..., dynamo=False).")
     starts, submodules = as_names("stages", stages), dict(module.named_modules(remove_duplicate=False))
     for name in (name for name in starts if not name or name not in submodules):
         raise unknown("submodule", name, filter(None, submodules))
@@ -53,6 +57,12 @@ def from_module(
         raise unknown("tensor input", name, call.tensors)
     usual = {name: range(x.ndim)[: 1 if x.is_floating_point() else 2] for name, x in call.tensors.items()}
     model = _exported(call, [usual, {}] if dynamic_axes is None else [dynamic_axes])
+    if call.faithful.noisy:
+        warnings.warn(
+            f"{listed(call.faithful.noisy, 3)} will draw random numbers in evaluate, predict and exports too. "
+            "Noise that is only for training needs a submodule of its own, with no children.",
+            stacklevel=2,
+        )
     _name_weights(model.graph, module)
     _place(model, starts)
     if any(entry.domain == DOMAIN for entry in model.opset_import):  # so that any runtime can inline it
@@ -90,20 +100,29 @@ class _Call(torch.nn.Module):
         self.positional = [*known, *(f"input_{number}" for number in range(len(known), len(positional)))][
             : len(positional)
         ]
-        given = dict(example) if isinstance(example, Mapping) else dict(zip(self.positional, positional, strict=True))
-        self.arguments = {name: torch.tensor(x) if isinstance(x, np.ndarray) else x for name, x in given.items()}
-        # Copies, because the exporter takes one tensor that is passed twice for one input.
-        self.tensors = {name: x.detach().clone() for name, x in self.arguments.items() if isinstance(x, torch.Tensor)}
+        self.arguments = dict(
+            example if isinstance(example, Mapping) else zip(self.positional, positional, strict=True)
+        )
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.faithful = Faithful(module)
+        _replaced("", self.arguments, self.keep)
         if not self.tensors:
             raise Error("example_inputs must hold a tensor: give one, a tuple of arguments, or a dict of keywords.")
 
+    def keep(self, name: str, x: Any) -> None:
+        """A copy, because the exporter takes one tensor that is passed twice for one input."""
+        if name in self.tensors:
+            raise Error(f"Two of the example inputs would be named {name!r}. Rename one.")
+        self.tensors[name] = torch.tensor(x) if isinstance(x, np.ndarray) else x.detach().clone()
+
     def results(self, tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
-        arguments = self.arguments | dict(zip(self.tensors, tensors, strict=True))
+        named = dict(zip(self.tensors, tensors, strict=True))
+        arguments = _replaced("", self.arguments, lambda name, _: named[name])
         first = [arguments.pop(name) for name in self.positional]
         return dict(_flattened("", self.module(*first, **arguments)))
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with torch.enable_grad(), _Faithful():
+        with torch.enable_grad(), self.faithful.hooks(), self.faithful:
             return tuple(self.results(tensors).values())
 
     def try_out(self, tensors: Sequence[torch.Tensor]) -> list[str]:
@@ -117,19 +136,20 @@ class _Call(torch.nn.Module):
                     buffer.copy_(content)
 
 
-class _Faithful(torch.overrides.TorchFunctionMode):
-    """Watches each call while the module is traced, and mends two things that the exporter gets wrong."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if function is torch.nn.functional.scaled_dot_product_attention:
-            return result.clone(memory_format=torch.contiguous_format)  # its two passes disagree on the strides
-        inputs = [x for item in args for x in (item if isinstance(item, tuple | list) else [item])]
-        learnt = any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
-        if learnt and isinstance(result, torch.Tensor) and result.is_floating_point() and not result.requires_grad:
-            # Where a gradient stops, as at `detach` and under `no_grad`, the exporter would let it through.
-            return torch.onnx.ops.symbolic(_DETACH, [result], dtype=result.dtype, shape=result.shape, version=VERSION)
-        return result
+def _replaced(name: str, item: Any, change: Callable[[str, Any], Any]) -> Any:
+    """The item with each tensor in it changed, at any depth. They are named as `_flattened` names them."""
+    if isinstance(item, torch.Tensor | np.ndarray):
+        return change(name, item)
+    if isinstance(item, MutableMapping):
+        changed = copy.copy(item)
+        for key, part in item.items():
+            changed[key] = _replaced(f"{name}_{key}" if name else str(key), part, change)
+        return changed
+    if hasattr(item, "_asdict"):
+        return type(item)(**_replaced(name, item._asdict(), change))
+    if isinstance(item, tuple | list):
+        return type(item)([_replaced(f"{name}_{number}", part, change) for number, part in enumerate(item)])
+    return item
 
 
 def _flattened(name: str, result: Any) -> Iterator[tuple[str, torch.Tensor]]:

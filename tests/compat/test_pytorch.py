@@ -89,6 +89,100 @@ def test_a_random_mt5_matches_transformers_on_two_devices():
     assert len(follow(module, model, batches, lambda batch: module(**batch).loss, steps=10).report().devices) == 2
 
 
+class Nested(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.LSTMCell(3, 2)
+
+    def forward(self, batch, state):
+        return {"loss": (self.cell(batch["x"], state)[0] * batch["scale"]).sum()}
+
+
+def test_tensors_inside_tuples_and_dicts_are_inputs():
+    def arguments(x, hidden, cell):
+        return {"x": x, "scale": 2}, (hidden, cell)
+
+    torch.manual_seed(0)
+    module = Nested()
+    model = from_module(module, arguments(torch.ones(2, 3), torch.zeros(2, 2), torch.zeros(2, 2)))
+    batch = {"batch_x": torch.randn(5, 3), "state_0": torch.randn(5, 2), "state_1": torch.randn(5, 2)}
+    follow(module, model, [batch], lambda batch: module(*arguments(*batch.values()))["loss"])
+
+
+class StochasticDepth(nn.Module):
+    def forward(self, x):
+        return x * x.new_empty(x.shape[0], 1, 1, 1).bernoulli_(0.5) / 0.5 if self.training else x
+
+
+@pytest.mark.parametrize("noise", [nn.Dropout2d(inplace=True), nn.AlphaDropout(), StochasticDepth()], ids=str)
+def test_every_kind_of_dropout_is_off_outside_training(noise, tmp_path):
+    module, x = nn.Sequential(nn.Conv2d(2, 4, 1), noise), torch.randn(16, 2, 2, 2)
+    model, labels = sl.with_loss(from_module(module, x), "mse"), torch.zeros(16, 4, 2, 2)
+    with sl.Session(model, loss="loss", optimizer=sl.optim.SGD(0)) as session:
+        assert len({float(session.run({"input": x, "labels": labels})["loss"]) for _ in range(3)}) == 3
+        assert_close(session.predict(x)["output"], module.eval()(x))
+        session.export(tmp_path / "model.onnx")
+    assert_close(stock_onnxruntime(tmp_path / "model.onnx", {"input": x.numpy()})["output"], module(x))
+
+
+def test_noise_that_cannot_be_switched_off_is_warned_of():
+    class Noisy(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x + torch.randn_like(x) * self.training)
+
+    with pytest.warns(UserWarning, match="'Noisy' will draw random numbers"):
+        from_module(Noisy(nn.Linear(2, 2)), torch.ones(2, 2))
+
+
+def test_layer_drop_is_exported_if_its_chance_is_zero():
+    def make(chance):
+        sizes = {"hidden_size": 8, "ffn_dim": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 20}
+        return tf.OPTForCausalLM(tf.OPTConfig(**sizes, dropout=0.0, layerdrop=chance, enable_bias=False)).train()
+
+    torch.manual_seed(0)
+    module, ids = make(0.0), torch.randint(2, 20, (2, 5))
+    batch = {"input_ids": ids, "labels": ids}
+    follow(module, from_module(module, batch), [batch], lambda batch: module(**batch).loss)
+    with pytest.raises(sl.Error, match=r"LayerDrop. Set its chance to 0 instead of 0\.1"):
+        from_module(make(0.1), batch)
+
+
+class Translator(nn.Transformer):
+    def forward(self, x, y):
+        mask = self.generate_square_subsequent_mask(y.shape[1])
+        return {"loss": super().forward(x, y, tgt_mask=mask, src_key_padding_mask=x[..., 0] > 1).sin().mean()}
+
+
+def test_pytorchs_own_transformer_with_a_causal_mask():
+    torch.manual_seed(0)
+    module = Translator(4, 2, 1, 1, 8, dropout=0.0, batch_first=True)
+    batch = {"x": torch.randn(2, 5, 4), "y": torch.randn(2, 3, 4)}
+    follow(module, from_module(module, batch), [batch], lambda batch: module(**batch)["loss"])
+
+
+class Bags(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.even, self.uneven = nn.EmbeddingBag(9, 3, padding_idx=0), nn.EmbeddingBag(9, 3, include_last_offset=True)
+        self.weighted = nn.EmbeddingBag(9, 3, mode="sum")
+
+    def forward(self, ids, offsets):
+        flat = ids.flatten()
+        parts = self.even(ids), self.uneven(flat, offsets), self.weighted(flat, offsets, flat.float().cos())
+        return {"loss": torch.cat(parts).exp().mean()}
+
+
+def test_embedding_bags_take_other_offsets_at_each_step_and_export(tmp_path):
+    torch.manual_seed(0)
+    module, ids = Bags(), torch.tensor([[1, 0, 2], [0, 0, 0], [3, 3, 8]])
+    batches = [{"ids": ids, "offsets": torch.tensor(offsets)} for offsets in ([0, 2, 5, 9], [0, 0, 4, 4, 9])]
+    model = from_module(module, batches[0])
+    assert all(node.op_type != "Loop" for node in model.graph.node)
+    follow(module, model, batches, lambda batch: module(**batch)["loss"]).export(tmp_path / "bags.onnx")
+    feeds = {name: x.numpy() for name, x in batches[1].items()}
+    assert_close(stock_onnxruntime(tmp_path / "bags.onnx", feeds)["loss"], module(**batches[1])["loss"])
+
+
 class Branching(nn.Module):
     def forward(self, x):
         return x if x.sum() > 0 else -x
