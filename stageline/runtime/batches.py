@@ -100,6 +100,8 @@ def _fitted(content: Any, feed: Value) -> np.ndarray:
     array = content if isinstance(content, np.ndarray) else checked_array("data for", content, feed.name, feed.dtype)
     if array.ndim == 1 and feed.shape[1:] == (1,):  # one number for each example
         return array[:, None]
+    if array.shape[1:] == (1,) and len(feed.shape) == 1:
+        return array[:, 0]
     if not (feed.opaque or agree(array.shape, (None, *feed.shape[1:])[: len(feed.shape)])):
         raise Error(f"The data for {feed} has shape {list(array.shape)}. Only its first axis may differ.")
     return array

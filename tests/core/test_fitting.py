@@ -159,3 +159,9 @@ def test_mistakes_are_named_before_any_weight_changes(attempt, message):
         with pytest.raises(sl.Error, match=message):
             attempt(session)
         assert session.step == 0
+
+
+def test_labels_may_be_a_column():
+    with trainer(network()) as session:
+        expected = F.cross_entropy(logits_of(torch_weights(session), X), torch.tensor(Y))
+        assert_close(session.evaluate((X, Y[:, None]))["loss"], expected)
