@@ -24,7 +24,7 @@ OTHERWISE = {
     **dict.fromkeys([*SEQUENCES, "SequenceEmpty", "SequenceMap"], LISTS),
     **dict.fromkeys(["Loop", "Scan"], ("unrolled if its trips are known, else ONNX Runtime", "if unrolled")),
     **dict.fromkeys(["Constant", "Shape", "Size"], ("while compiling", "")),
-    "Compress": ("native if its condition is known, else ONNX Runtime", "if native"),
+    "Compress": ("native if its condition is known, else ONNX Runtime", "if native, or row by row"),
     "Dropout": ("native", "yes"),
     "If": ("inlined if its condition is known, else ONNX Runtime", "yes"),
 }

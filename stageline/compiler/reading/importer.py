@@ -19,10 +19,11 @@ from stageline.compiler.reading.halves import widen
 from stageline.compiler.reading.microsoft import FUSED
 from stageline.compiler.reading.old_forms import OLD_FORMS, OLD_SCAN
 from stageline.compiler.reading.randomness import DRAWN, draw, dropout
+from stageline.compiler.reading.selections import Selections
 from stageline.compiler.reading.sequences import SEQUENCES, as_list, as_tensor
 from stageline.compiler.reading.unrolling import Unroller
 from stageline.compiler.reading.usual_forms import USUAL_FORMS
-from stageline.compiler.rewriting import Rewriter
+from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
 from stageline.compiler.simplify import batch_moments
 from stageline.ir import modes, protos
 from stageline.ir.dtypes import OBJECT, UINT32, widened
@@ -70,6 +71,7 @@ def import_model(plan: Plan, request: Request) -> None:
     for output, name in wanted.items():
         with importer.b.at(Place(), name):
             plan.graph.outputs[output] = as_tensor(importer.b, importer.find(name)).value
+    importer.settle_selections()
 
 
 def _check_operators(nodes: Sequence[onnx.NodeProto], opset: int) -> None:
@@ -93,7 +95,8 @@ class _Importer:
         for name, weight in self.source.weights.items():
             self.outer[name] = self.b.declare(name, widened(weight.dtype), weight.shape, Role.WEIGHT)
         self.key = self.b.declare(KEY, UINT32, (2,), Role.FEED)
-        self.unroller = Unroller(self.b)
+        self.unroller, self.selections = Unroller(self.b), Selections()
+        self.postponed: dict[Value, list[Value]] = {}  # boxes that have stand-ins, and what they are made from
 
     def find(self, name: str) -> Any:
         if name not in self.tensors:
@@ -129,7 +132,7 @@ class _Importer:
 
         results = self.control_flow(op, inputs, attrs, captured, stream) or self.expand(node, inputs, attrs, stream)
         if results is None or any(name and result is None for name, result in itertools.zip_longest(outputs, results)):
-            results = self.emit(op, inputs, attrs, captured, outputs)
+            results = self.emit(node, inputs, attrs, captured, outputs, stream)
         if self.request.optimizer and outputs[0] in self.source.padding and _is_static(rows := results[0]):
             padded = (inputs[1] == self.source.padding[outputs[0]])[..., None]
             results = [self.b.op.Where(padded, self.b.call(DETACH, rows), rows)]
@@ -141,19 +144,43 @@ class _Importer:
                 self.tensors[name] = self.tapped(name, result.astype(widened(result.dtype))) if is_tensor else result
 
     def emit(
-        self, op: str, inputs: list[Any], attrs: dict[str, Any], captured: dict[str, Any], outputs: list[str]
+        self,
+        node: onnx.NodeProto,
+        inputs: list[Any],
+        attrs: dict[str, Any],
+        captured: dict[str, Any],
+        outputs: list[str],
+        stream: int,
     ) -> Sequence[Tensor]:
-        """The node as it is."""
+        """The node as it is. To train or evaluate, also on the stand-ins for what a mask selects."""
+        op = protos.full_name(node)
         values = {name: as_tensor(self.b, x).value for name, x in captured.items()}
         for body in (body for body in attrs.values() if isinstance(body, onnx.GraphProto)):
             if not self.request.optimizer:
                 modes.switch_off_dropout(body, {name for name, value in values.items() if value.const is None})
         inputs = [None if x is None else as_tensor(self.b, x) for x in inputs]
         name = next(filter(None, outputs))
-        results = self.b.emit(op, inputs, attrs, count=len(outputs), name=name, captured=values)
-        if any(result.value.opaque for result in results):
-            self.specialise([x.value for x in inputs if x is not None])
+        results: Sequence[Tensor] = self.b.emit(op, inputs, attrs, count=len(outputs), name=name, captured=values)
+
+        def apply(others: list[Any]) -> Sequence[Tensor]:
+            return self.expand(node, others, attrs, stream) or self.b.emit(op, others, attrs, count=len(outputs))
+
+        if self.request.optimizer or self.request.totals:
+            results = self.selections.follow(op, inputs, attrs, results, apply)
+        operands = [x.value for x in inputs if x is not None]
+        for box in (result.value for result in results if result.value.opaque):
+            if box in self.selections.padded:
+                self.postponed[box] = operands
+            else:
+                self.specialise(operands)
         return results
+
+    def settle_selections(self) -> None:
+        """A selection that is still read as a box is treated as any other."""
+        if self.selections.padded:
+            drop_dead_nodes(self.plan.graph)
+            for box in (value for node in self.plan.graph.nodes for value in node.outputs if value in self.postponed):
+                self.specialise(self.postponed[box])
 
     def control_flow(
         self, op: str, inputs: list[Any], attrs: dict[str, Any], captured: dict[str, Any], stream: int
