@@ -1,5 +1,7 @@
 """What exporters do to a model that harms training, and what becomes of it."""
 
+import contextlib
+
 import numpy as np
 import onnx
 import pytest
@@ -196,3 +198,52 @@ def test_old_operators_keep_their_meaning(opset, body):
     model, x = parsed(opset, f"g (float[2, 2, 3, 4] x) => (float[a, b, c, d] y) {{ {body} }}"), normal(2, 2, 3, 4)
     expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})[0]
     assert_close(sl.Session(model).run({"x": x})["y"], expected)
+
+
+class Tempered(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.power, self.scale = nn.Parameter(torch.tensor([1.5, 2, 3])), nn.Parameter(torch.tensor(0.3))
+
+    def forward(self, x):
+        return (super().forward(x).abs() + 1).pow(self.power).mean() * self.scale.exp()
+
+
+@exporters
+def test_a_learnt_exponent_trains_and_a_folded_function_of_a_parameter_is_warned_of(dynamo, tmp_path):
+    module, x = Tempered(), torch.randn(2, 3)
+    path = exported(module, x, tmp_path / "model.onnx", dynamo)
+    with pytest.warns(UserWarning, match="stored functions of 'scale'") if dynamo else contextlib.nullcontext():
+        session = training(path)
+    session.run({"x": x})
+    module(x).backward()
+    assert_close(session.weights()["power"], module.power - module.power.grad)
+
+
+class Autoencoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inward, self.gru = nn.Linear(4, 6), nn.GRU(6, 6, batch_first=True)
+        self.start = nn.Parameter(torch.randn(1, 1, 6))
+
+    def forward(self, x):
+        h = self.gru(self.inward(x), self.start.expand(1, x.shape[0], 6).contiguous())[0]
+        return (F.linear(h, self.inward.weight.T) - x).square().mean()
+
+
+@exporters
+def test_a_matrix_used_both_ways_and_a_learnt_first_state_are_one_weight_each(dynamo, tmp_path):
+    torch.manual_seed(0)
+    module, x = Autoencoder(), torch.randn(2, 5, 4)
+    with training(exported(module, x, tmp_path / "model.onnx", dynamo)) as session:
+        session.run({"x": x})
+        session.export(tmp_path / "tuned.onnx")
+    module(x).backward()
+    torch.optim.SGD(module.parameters(), 1.0).step()
+    assert_close(stock_onnxruntime(tmp_path / "tuned.onnx", {"x": x.numpy()})["loss"], module(x))
+
+
+def test_channel_dropout_that_has_no_mode_is_warned_of(tmp_path):
+    module = Normalised().append(nn.Dropout2d())
+    with pytest.warns(UserWarning, match="will draw random numbers in evaluation"):
+        training(exported(module, torch.randn(2, 2, 3, 3), tmp_path / "model.onnx", dynamo=True))

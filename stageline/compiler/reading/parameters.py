@@ -30,6 +30,7 @@ _SETTINGS = {
     "SoftmaxCrossEntropyLoss": (2,),
     "NegativeLogLikelihoodLoss": (2,),
 }
+_LEARNABLE = ("Pow", "Clip")  # modules may learn these settings, and TorchScript keeps fixed ones as nodes
 
 
 def parameter_names(
@@ -38,10 +39,11 @@ def parameter_names(
     """The float initializers that are not settings or fixed tables, nor scalars unless their exporter says so."""
     fed = protos.fed_names(nodes, feeds)
     settings: set[str] = set()
+    scripted = provenance.from_pytorch and not provenance.origins
     for node in reversed(nodes):  # what a setting is computed from is a setting too
         if node.op_type not in ("Shape", "Size") and not settings.isdisjoint(node.output):
             settings.update(name for name in node.input if name and name not in fed)
-        for position in _SETTINGS.get(node.op_type, ()):
+        for position in () if scripted and node.op_type in _LEARNABLE else _SETTINGS.get(node.op_type, ()):
             settings.update(name for name in node.input[position : position + 1] if name and name not in fed)
     # Exporters store the zero state that a recurrence starts from.
     states = (name for node in nodes if node.op_type in ("RNN", "GRU", "LSTM") for name in node.input[5:7])

@@ -5,6 +5,11 @@ from collections.abc import Iterable
 
 import onnx
 
+# A folded tensor is named after the last call that made it. These do more than rearrange.
+_COMPUTED = re.compile(
+    r"(add|r?sub|mul|div|neg|abs|pow|r?sqrt|exp|log|sigmoid|tanh|softplus|softmax|clamp|einsum|matmul|linear)(_\d+)?"
+)
+
 
 class Provenance:
     """The dynamo exporter lists the module's tensors, and notes what it folded. Other files give nothing here."""
@@ -29,6 +34,10 @@ class Provenance:
     def is_folded(self, name: str) -> bool:
         """Whether the exporter computed this initializer from the module's parameters."""
         return name.startswith("onnx::") or (name not in self.parameters and bool(self.parameters_behind(name)))
+
+    def is_computed(self, name: str) -> bool:
+        """Whether the initializer is the result of arithmetic on parameters."""
+        return self.is_folded(name) and bool(_COMPUTED.fullmatch(name))
 
     def call(self, node: onnx.NodeProto) -> str:
         """The PyTorch call that the node came from, as text."""

@@ -15,6 +15,7 @@ from stageline.ir.errors import listed
 
 _RECURRENT = ("RNN", "GRU", "LSTM")  # whose weights exporters only join and reorder
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", *_RECURRENT)
+_MASK_DRAWS = ("Bernoulli", "RandomUniform", "RandomUniformLike")
 
 
 class Repairs:
@@ -37,6 +38,7 @@ class Repairs:
             self.restore_batch_statistics()
         self.readers = protos.readers(graph.node)
         self.tie_transposed_embeddings()
+        self.tie_folded_transposes()
         self.tie_repeated_rows()
         if not marked:
             self.warn()
@@ -141,11 +143,33 @@ class Repairs:
                     self.notes.append(f"{name} is {table} transposed, so they are one weight.")
                     break
 
+    def tie_folded_transposes(self) -> None:
+        """A matrix that is multiplied by both ways round, as in a tied autoencoder, is stored both ways."""
+        names = [name for name in self.foreign() if self.arrays[name].ndim == 2]
+        behind = {name: self.provenance.parameters_behind(name) for name in names}
+        # With no record, only a named matrix in a MatMul can be the original: a Linear's is folded, or in a Gemm.
+        plain = {x for x in names if not self.provenance.is_folded(x) and self.read_by(x, ("MatMul",), 1)}
+        for name in filter(self.provenance.is_folded, names):
+            flipped, taken = self.arrays[name].T, {*self.copies, *(copy.weight for copy in self.copies.values())}
+            for other in () if name in taken or _is_uniform(flipped) else names:
+                related = behind[other] == behind[name] if behind[name] else other in plain
+                if related and other != name and other not in self.copies and _same(self.arrays[other], flipped):
+                    self.copies[name] = Copy(other, (1, 0))
+                    self.notes.append(f"{name} is {other} transposed, so they are one weight.")
+                    break
+
     def tie_repeated_rows(self) -> None:
         """At fixed sizes, a lookup or an expansion of a parameter is stored as a table. Equal rows are one row."""
         for name in self.foreign():
             table = self.arrays[name]
-            if not self.provenance.is_folded(name) or _is_uniform(table) or self.multiplied(name) or is_table(table):
+            tied = name in self.copies or any(copy.weight == name for copy in self.copies.values())
+            if (
+                tied
+                or not self.provenance.is_folded(name)
+                or _is_uniform(table)
+                or self.multiplied(name)
+                or is_table(table)
+            ):
                 continue
             choices = [(*_distinct_rows(table, axis), axis) for axis in range(table.ndim) if table.shape[axis] > 1]
             rows, indices, axis = min(choices, key=lambda choice: choice[0].size, default=(table, table, 0))
@@ -155,7 +179,8 @@ class Repairs:
                 self.notes.append(f"{name} repeats {len(rows)} rows of a parameter, which are the weight {name}/rows.")
 
     def multiplied(self, name: str, ops: tuple[str, ...] = _PRODUCTS) -> bool:
-        return any(node.op_type in ops for node in self.readers[name])
+        """A recurrence's later inputs are its first state."""
+        return any(node.op_type in ops and name in node.input[:4] for node in self.readers[name])
 
     def warn(self) -> None:
         nodes = list(protos.all_nodes(self.graph.node))
@@ -172,6 +197,13 @@ class Repairs:
                 f"The exporter computed {listed(mixed, 3)} from several parameters each. They train as tables of "
                 "their own; to train the parameters, export again with optimize=False."
             )
+        self.warn_of_single_parameters({name: parts[0] for name, parts in folded.items() if len(set(parts)) == 1})
+        drawn = [node.name or node.output[0] for node in nodes if node.op_type in _MASK_DRAWS]
+        if drawn and self.provenance.from_pytorch:
+            self.warnings.append(
+                f"{listed(drawn, 3)} will draw random numbers in evaluation and exports too. If that is channel "
+                "dropout or stochastic depth, use from_module or export in eval mode."
+            )
         ops = {node.op_type for node in nodes}
         attends = any(
             node.op_type.endswith("Attention") or (node.op_type == "Softmax" and self.readers[node.output[0]])
@@ -183,6 +215,15 @@ class Repairs:
                 "keep it."
             )
 
+    def warn_of_single_parameters(self, origins: dict[str, str]) -> None:
+        """`origins` has the one parameter that each of some initializers is, or was made from."""
+        computed = [name for name in origins if self.provenance.is_computed(name)]
+        if changed := dict.fromkeys(origins[name] for name in computed):
+            self.warnings.append(
+                f"The exporter stored functions of {listed(changed, 3)}, which train in their place unless they are "
+                "scalars. To train the parameters, export again with optimize=False."
+            )
+
     def holds_batch_norm(self, node: onnx.NodeProto) -> bool:
         if node.op_type not in ("Conv", "ConvTranspose", "Gemm"):
             return False
@@ -192,6 +233,10 @@ class Repairs:
 
 def _constant(name: str, array: np.ndarray) -> onnx.NodeProto:
     return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(array))
+
+
+def _same(first: np.ndarray, second: np.ndarray) -> bool:
+    return np.array_equal(first[:1], second[:1]) and np.array_equal(first, second)
 
 
 def _is_uniform(array: np.ndarray) -> bool:
