@@ -25,6 +25,7 @@ Head = Callable[[Builder, Mapping[str, Tensor]], Tensor | Mapping[str, Tensor]]
 
 KINDS = ("cross_entropy", "dense_cross_entropy", "binary_cross_entropy", "mse", "rmse", "l1", "mae")
 _SQUASHES = {"cross_entropy": "Softmax", "dense_cross_entropy": "Softmax", "binary_cross_entropy": "Sigmoid"}
+_MOVES = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _BY_CLASS = (losses.cross_entropy, losses.accuracy)
 
 
@@ -118,11 +119,15 @@ def _built_in(
         raise Error(f"{x.value} cannot have a loss, since only floats have gradients. Choose an earlier tensor.")
     if losses.BY_NAME[kind] in _BY_CLASS and not -x.ndim <= axis < x.ndim:
         raise Error(f"{x.value} has no axis {axis} for the classes.")
+    if losses.BY_NAME[kind] in _BY_CLASS and (x.shape[axis] == 1 or (x.ndim == 1 and not isinstance(x.shape[0], int))):
+        raise Error(f"{x.value} has one score for each example, so its loss may be binary_cross_entropy or mse.")
     # The cross-entropies take logits, and a model that gives probabilities would be squashed twice.
-    if (squash := _maker(original.graph, output)) and squash.op_type == _SQUASHES.get(kind):
-        if squash.op_type == "Softmax" and (own := _softmax_axis(original, squash) % x.ndim) != axis % x.ndim:
+    squash, moves = _maker(original.graph, output)
+    if squash and squash.op_type == _SQUASHES.get(kind):
+        logits = _moved(tensors[squash.input[0]], moves, tensors)
+        own = _softmax_axis(original, squash, moves, x.ndim) if squash.op_type == "Softmax" else None
+        if own is not None and own != axis % x.ndim:
             raise Error(f"{output!r} is a softmax over axis {own}, so say that the classes are on that axis.")
-        logits = tensors[squash.input[0]]
         logits = b.tensor(replace(logits.value, shape=x.shape, opaque=None))
     if kind == "cross_entropy":
         y = b.input(labels, "int64", _label_shape(tuple(x.shape[i] for i in range(x.ndim) if i != axis % x.ndim)))
@@ -144,14 +149,37 @@ def _label_shape(shape: Shape) -> Shape:
     return (*shape[:1], *(size if isinstance(size, int) else None for size in shape[1:]))
 
 
-def _maker(graph: onnx.GraphProto, name: str) -> onnx.NodeProto | None:
+def _maker(graph: onnx.GraphProto, name: str) -> tuple[onnx.NodeProto | None, list[onnx.NodeProto]]:
+    """The node that computes the tensor's numbers, and those that then rearrange them."""
     node = next((node for node in graph.node if name in node.output), None)
-    return _maker(graph, node.input[0]) if node and node.op_type == "Identity" else node
+    if not node or node.op_type not in ("Identity", "Cast", *_MOVES):
+        return node, []
+    maker, moves = _maker(graph, node.input[0])
+    return maker, [*moves, node] if node.op_type in _MOVES else moves
 
 
-def _softmax_axis(model: onnx.ModelProto, node: onnx.NodeProto) -> int:
+def _moved(x: Tensor, moves: list[onnx.NodeProto], tensors: Mapping[str, Tensor]) -> Tensor:
+    for node in moves:
+        if node.op_type == "Transpose":
+            x = x.op.Transpose(x, perm=_order(node) or None)
+        else:
+            x = x.op.Reshape(x, x.op.Shape(tensors[node.output[0]]))
+    return x
+
+
+def _order(transpose: onnx.NodeProto) -> list[int]:
+    return [axis for attribute in transpose.attribute for axis in attribute.ints]
+
+
+def _softmax_axis(model: onnx.ModelProto, node: onnx.NodeProto, moves: list[onnx.NodeProto], rank: int) -> int | None:
+    """After the moves, unless one reshapes."""
+    if any(move.op_type != "Transpose" for move in moves):
+        return None
     opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
-    return next((x.i for x in node.attribute if x.name == "axis"), 1 if opset < 13 else -1)
+    axis = next((x.i for x in node.attribute if x.name == "axis"), 1 if opset < 13 else -1) % rank
+    for move in moves:
+        axis = (_order(move) or list(reversed(range(rank)))).index(axis)
+    return axis
 
 
 def _append(draft: Draft, head: onnx.ModelProto) -> None:

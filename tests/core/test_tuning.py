@@ -8,7 +8,7 @@ import onnx
 import pytest
 import torch
 from onnx import helper, numpy_helper
-from oracles import assert_close, exported_mlp, normal, stock_onnxruntime
+from oracles import assert_close, exported_mlp, normal, parsed, stock_onnxruntime
 from torch.nn import functional
 
 import stageline as sl
@@ -68,6 +68,25 @@ def test_probabilities_are_not_squashed_twice(kind, last):
     model, (labels, oracle) = exported_mlp(11, last), LOSSES[kind]
     expected = oracle(torch_logits(leaves(arrays_of(model))), torch.tensor(labels))
     assert_close(stock_onnxruntime(sl.with_loss(model, kind), {"x": X, "labels": labels})["loss"], expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "shape"),
+    [
+        ("binary_cross_entropy", "p = Sigmoid(x) s = Constant<value = int64[1] {-1}>() y = Reshape(p, s)", "M"),
+        ("cross_entropy", "p = Softmax<axis = 1>(x) t = Transpose<perm = [0, 2, 1]>(p) y = Cast<to = 1>(t)", "N, 2, 3"),
+    ],
+)
+def test_nor_are_probabilities_that_were_rearranged(kind, body, shape):
+    model, x = parsed(17, f"g (float[N, 3, 2] x) => (float[{shape}] y) {{ {body} }}"), torch.tensor(normal(4, 3, 2))
+    if kind == "cross_entropy":
+        expected = functional.cross_entropy(x, labels := x.argmin(1))
+    else:
+        expected = functional.binary_cross_entropy_with_logits(x.flatten(), labels := (x.flatten() > 1).float())
+        with pytest.raises(sl.Error, match="one score for each example"):
+            sl.with_loss(model, "cross_entropy")
+    feeds = {"x": x.numpy(), "labels": labels.numpy()}
+    assert_close(stock_onnxruntime(sl.with_loss(model, kind), feeds)["loss"], expected)
 
 
 @pytest.mark.parametrize("axis", [1, -1])
