@@ -189,7 +189,8 @@ def _exported(call: _Call, attempts: Sequence[Mapping[str, Sequence[int]]]) -> o
         cause = cause.__cause__
     reason = re.sub(r"\x1b\[\d+m", "", str(cause)).strip().partition("\n")[0]
     advice = " Python's `if` and `for` must not depend on the content of tensors." if "data-dependent" in reason else ""
-    raise Error(f"{kind} {problem}: {type(cause).__name__}: {reason}{advice}") from failure
+    label = "" if isinstance(cause, Error) else f"{type(cause).__name__}: "
+    raise Error(f"{kind} {problem}: {label}{reason}{advice}") from failure
 
 
 @contextlib.contextmanager

@@ -70,6 +70,8 @@ class Faithful(torch.overrides.TorchFunctionMode):
         self.draws = [0]
         with contextlib.ExitStack() as stack:
             for name, module in self.root.named_modules():
+                if isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
+                    continue
                 stack.enter_context(module.register_forward_pre_hook(self.before, with_kwargs=True))
                 after = functools.partial(self.after, name or type(module).__name__)
                 stack.enter_context(module.register_forward_hook(after, with_kwargs=True, prepend=True))
