@@ -9,7 +9,7 @@ from stageline.compiler.plan import Plan, Request
 from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
 from stageline.compiler.simplify import SIMPLIFY
 from stageline.ir.graph import Graph, Node, Value, readers
-from stageline.ir.operators import CROSS_ENTROPY
+from stageline.ir.operators import CROSS_ENTROPY, VIEWS
 
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Tanh", "Cast")
 _MOST_PIECES, _LEAST_ROWS = 16, 16
@@ -80,15 +80,14 @@ def _in_pieces(plan: Plan, head: Head) -> dict[Value, Value]:
     b, product = Rewriter(plan.graph, SIMPLIFY), head.nodes[0]
     parts: dict[Value, list[Tensor]] = {}
     with b.at(product.place, product.name):
-        x, matrix = map(b.tensor, product.operands)
-        x = x.reshape(head.rows, -1)
+        x = b.tensor(product.operands[0]).reshape(head.rows, -1)
     for start, end in itertools.pairwise(head.rows * i // head.pieces for i in range(head.pieces + 1)):
         wide: dict[Value, Tensor] = {}
         for node in head.nodes:
             with b.at(node.place, node.name):
                 inputs = [wide[value] if value in wide else b.tensor(value) for value in node.operands]
                 if node is product:
-                    result = x[start:end] @ matrix
+                    result = x[start:end] @ _viewed_anew(b, product.operands[1])
                 elif node.op == "Reshape":
                     result = inputs[0]
                 elif node.op in _ELEMENTWISE:
@@ -110,6 +109,16 @@ def _in_pieces(plan: Plan, head: Head) -> dict[Value, Value]:
         with b.at(value.producer.place, value.producer.name):
             replaced[value] = b.op.Concat(*each, axis=0).reshape(value.shape).value
     return replaced
+
+
+def _viewed_anew(b: Rewriter, value: Value) -> Tensor:
+    """With a view of its own, each piece adds its gradient straight to the weight's."""
+    view = value.producer
+    if not view or view.op not in VIEWS:
+        return b.tensor(value)
+    return b.call(
+        view.op, _viewed_anew(b, view.operands[0]), *(x and b.tensor(x) for x in view.inputs[1:]), **view.attrs
+    )
 
 
 def _in_running_order(old: list[Node], new: list[Node]) -> list[Node]:

@@ -4,16 +4,18 @@ They take an array for each stage, whose entry [j, w] is about that stage if it 
 entry is infinite if the stage cannot have them.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 _MOST_BOUNDS = 40
-_MOST_ENTRIES = 50_000_000  # that all of one search's programmes go through
+_MOST_ENTRIES = 3_000_000  # that all of one search's programmes go through
 
 Borders = tuple[int, ...]
 
 
+@functools.lru_cache(8)
 def starts(links: int, width: int) -> np.ndarray:
     """The first link of each entry. It is negative where there are too few links."""
     return np.arange(links + 1)[:, None] - np.arange(1, width + 1)

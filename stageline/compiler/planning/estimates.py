@@ -6,7 +6,7 @@ A table is indexed by a stage's first link and by the link after its last.
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from stageline.compiler.plan import EMBEDDINGS, OPTIMIZER, Plan, Program, Reques
 from stageline.compiler.planning.chain import Chain
 from stageline.compiler.targets import Chip
 from stageline.ir.graph import Graph, Phase, Role, Value
+from stageline.ir.operators import VIEWS
 
 _UPDATE_OPERATIONS = 25  # for each parameter
 _NEARBY = 8  # links within which a recomputing stage looks for a narrow checkpoint
@@ -44,52 +45,60 @@ class Load(NamedTuple):
     scratch: Any  # bytes that it can share with other stages of its device
 
 
-class Timing:
-    """Seconds up to each link, for each chip."""
+class Baseline:
+    """What all estimates start from: the forward graph, and the plan that was built from it for a single device."""
 
-    def __init__(self, chain: Chain, single: Plan) -> None:
+    def __init__(self, chain: Chain, graph: Graph, single: Plan) -> None:
+        self.chain, self.graph, self.single = chain, graph, single
+        self._tables: dict[bytes, np.ndarray] = {}
         self._parts = [
             (program.phase is not Phase.FORWARD, kernel_work(kernel, program), shares(kernel, single.chips[0]))
             for program in single.programs
             for kernel in program.kernels
         ]
-        self._chain, self._known = chain, dict[int, tuple[Chip, np.ndarray]]()
+        self._known: dict[int, tuple[Chip, np.ndarray]] = {}
 
-    def on(self, chip: Chip) -> np.ndarray:
-        """Of the forward and of the backward pass."""
+    def seconds(self, chip: Chip) -> np.ndarray:
+        """Up to each link, of the forward and of the backward pass."""
         if id(chip) not in self._known:
-            seconds, last = np.zeros((2, len(self._chain) + 1)), len(self._chain) - 1
+            seconds, last = np.zeros((2, len(self.chain) + 1)), len(self.chain) - 1
             for backward, work, parts in self._parts:
                 total = priced(work, chip)
                 for name, share in parts.items():
-                    seconds[int(backward), self._chain.links.get(name, last) + 1] += total * share
+                    seconds[int(backward), self.chain.links.get(name, last) + 1] += total * share
             self._known[id(chip)] = chip, seconds.cumsum(1)
         return self._known[id(chip)][1]
 
+    def table(self, blocks: Iterable[tuple[int, int, int, int, float]]) -> np.ndarray:
+        """Each block (a, b, c, d, amount) counts for the stages [i, j) with a < i <= b and c < j <= d."""
+        rows = np.array(list(blocks), float).reshape(-1, 5)
+        if (key := rows.tobytes()) not in self._tables:
+            corners = np.zeros((len(self.chain) + 2,) * 2)
+            (a, b, c, d), amounts = rows[:, :4].T.astype(int) + 1, rows[:, 4]
+            for first, second, sign in ((a, c, 1), (b, c, -1), (a, d, -1), (b, d, 1)):
+                np.add.at(corners, (first, second), sign * amounts)
+            for above, row in itertools.pairwise(corners):  # far faster than a cumulative sum down the columns
+                row += above
+            self._tables[key] = corners.cumsum(1, out=corners)[:-1, :-1]
+        return self._tables[key]
+
 
 class Estimates:
-    """`graph` is the forward graph that `single` was built from."""
-
-    def __init__(
-        self,
-        chain: Chain,
-        graph: Graph,
-        single: Plan,
-        request: Request,
-        timing: Timing,
-        pieces: bool,
-        offloaded: frozenset[str],
-    ) -> None:
-        self.chain, self.request, self.timing, self.offloaded = chain, request, timing, offloaded
+    def __init__(self, baseline: Baseline, request: Request, pieces: bool, offloaded: frozenset[str]) -> None:
+        self.baseline, self.request, self.offloaded, self.table = baseline, request, offloaded, baseline.table
+        chain, graph, single = baseline.chain, baseline.graph, baseline.single
+        self.chain = chain
+        self.hosted = table_lookups(graph) if EMBEDDINGS in offloaded else {}
         self.size = len(chain) + 1
         self.pieces = {node.name: head.pieces for head in (heads(graph) if pieces else ()) for node in head.nodes}
         self.again = sorted({chain.links[name] for name in self.pieces}) if single.trained else []
+        self._known: dict[tuple[int, int, int, bool], Callable[[Seat, bool], Load]] = {}
         self._weigh(graph, single)
         self._trace(graph)
         self._measure(single)
 
     def _weigh(self, graph: Graph, single: Plan) -> None:
-        hosted = table_lookups(graph) if EMBEDDINGS in self.offloaded else {}
+        hosted = self.hosted
         skipped = {*hosted, *(node.operands[0].producer for node in hosted)}
         uses = _uses(self.chain, (node for node in graph.nodes if node not in skipped))
         uses = {value: links for value, links in uses.items() if value.role is Role.WEIGHT}
@@ -116,11 +125,11 @@ class Estimates:
 
     def _trace(self, graph: Graph) -> None:
         uses = _uses(self.chain, graph.nodes)
-        lives = {
-            x: sorted({self.chain.link(x.producer), *links})
-            for x, links in uses.items()
-            if x.producer and links[-1] > self.chain.link(x.producer)
-        }
+        for node in graph.nodes:  # the host does not take a view of what it has looked up
+            if node.op in VIEWS and node.operands[0].producer in self.hosted:
+                uses[node.operands[0]] = uses.pop(node.output, uses[node.operands[0]])
+        born = {x: -1 if x.producer in self.hosted else self.chain.link(x.producer) for x in uses if x.producer}
+        lives = {x: sorted({link, *uses[x]}) for x, link in born.items() if uses[x][-1] > link}
         sizes, ones = {x: x.nbytes for x in lives}, dict.fromkeys(lives, 1)
         self.received, self.sent = self.touched(lives, sizes, first=False), self.leaving(lives, sizes)
         self.messages = self.touched(lives, ones, first=False) + self.leaving(lives, ones)
@@ -164,15 +173,6 @@ class Estimates:
                 change[last.get(value, step) + 1] -= self._bytes(value)
         return change.cumsum()[:-1]
 
-    def table(self, blocks: Iterable[tuple[int, int, int, int, float]]) -> np.ndarray:
-        """Each block (a, b, c, d, amount) counts for the stages [i, j) with a < i <= b and c < j <= d."""
-        corners = np.zeros((self.size + 1, self.size + 1))
-        rows = np.array(list(blocks), float).reshape(-1, 5)
-        (a, b, c, d), amounts = rows[:, :4].T.astype(int) + 1, rows[:, 4]
-        for first, second, sign in ((a, c, 1), (b, c, -1), (a, d, -1), (b, d, 1)):
-            np.add.at(corners, (first, second), sign * amounts)
-        return corners.cumsum(0).cumsum(1)[:-1, :-1]
-
     def touched(
         self, uses: Mapping[Value, list[int]], amounts: Mapping[Value, int] | None = None, first: bool = True
     ) -> np.ndarray:
@@ -187,29 +187,40 @@ class Estimates:
         """The total of the values that a stage is the first to use, and not the last."""
         return self.table((-1, links[0], links[0], links[-1], amounts[value]) for value, links in uses.items())
 
-    def stage(self, i: Any, j: Any, seat: Seat, recomputing: bool) -> Load:
-        chip, at, training = seat.chip, (i, j), bool(self.request.optimizer)
-        forward, backward = self.timing.on(chip)
-        seconds = (1 + recomputing) * (forward[j] - forward[i]) + backward[j] - backward[i]
-        for link in self.again if not recomputing else ():
-            seconds = seconds + ((i <= link) & (link < j)) * (forward[link + 1] - forward[link])
-        received, sent = self.received[at], self.sent[at]
+    def stages(self, i: Any, j: Any, chip: Chip, tied: bool) -> Callable[[Seat, bool], Load]:
+        """The loads of the stages from links i to j, as a function of their seat and of whether they recompute."""
+        at, training = (i, j), bool(self.request.optimizer)
+        forward, backward = self.baseline.seconds(chip)
+        received, sent, saved = self.received[at], self.sent[at], self.saved[at]
         moving = (received + sent) * (1 / chip.link + 2 / chip.bandwidth) / 2 + self.messages[at] * chip.dispatch
-        seconds = seconds + moving * (1 + training)
+        once = forward[j] - forward[i] + backward[j] - backward[i] + moving * (1 + training)
+        twice = once + forward[j] - forward[i]
+        for link in self.again:
+            once = once + ((i <= link) & (link < j)) * (forward[link + 1] - forward[link])
 
+        lent, borrowed = self.lent[at], self.borrowed[at]
         update = self.streamed[at] * chip.prices["far bytes"]
         update = update + self.trained[at] / 4 * _UPDATE_OPERATIONS * chip.prices["operations"]
+        update = update + 2 * np.maximum(self.exchanged[at] - tied * (lent + borrowed / 2), 0) / chip.link
         held = self.weights[at] + self.state[at] + self.constants[at] + 2 * (received + sent * training)
-        held = held - self.borrowed[at] if seat.tied else held + self.lent[at]
-        update = update + 2 * (self.exchanged[at] - seat.tied * (self.lent[at] + self.borrowed[at] / 2)) / chip.link
+        held, scratch = held + (-borrowed if tied else lent), self.working[at] + received + sent
+        checkpoint = np.maximum((self.narrow[j] - self.narrow[i]) / np.maximum(j - i, 1), 1)
+        most = np.maximum(saved / (self.widest[at] + 1), 1)
 
-        saved, scratch = self.saved[at], self.working[at] + received + sent
-        if recomputing:  # in as many runs as make the checkpoints and one run least
-            checkpoint = seat.slots * (self.narrow[j] - self.narrow[i]) / np.maximum(j - i, 1)
-            runs = np.clip(np.sqrt(saved / np.maximum(checkpoint, 1)), 1, np.maximum(saved / (self.widest[at] + 1), 1))
-            held = held + seat.slots * received + (runs - 1) * checkpoint + seat.deferred * saved
-            return Load(seconds, update, held, scratch + saved / runs)
-        return Load(seconds, update, held + (seat.slots + seat.deferred / 2) * saved, scratch)
+        def load(seat: Seat, recomputing: bool) -> Load:
+            if not recomputing:
+                return Load(once, update, held + (seat.slots + seat.deferred / 2) * saved, scratch)
+            # As many runs as make the checkpoints and one run least.
+            runs = np.minimum(np.maximum(np.sqrt(saved / (seat.slots * checkpoint)), 1), most)
+            kept = seat.slots * (received + (runs - 1) * checkpoint) + seat.deferred * saved
+            return Load(twice, update, held + kept, scratch + saved / runs)
+
+        return load
+
+    def stage(self, i: int, j: int, seat: Seat, recomputing: bool) -> Load:
+        if (key := (i, j, id(seat.chip), seat.tied)) not in self._known:
+            self._known[key] = self.stages(i, j, seat.chip, seat.tied)
+        return self._known[key](seat, recomputing)
 
     def host_seconds(self) -> float:
         """That the host adds to an update."""

@@ -60,6 +60,7 @@ class _Search:
         elif not annotations and self.counts() == [1]:
             self.settled = Layout()
         self.built: set[Proposal] = set()
+        self.rank = functools.cache(lambda proposal: self.proposer.seconds(proposal) * _handicap(proposal))
 
     def counts(self) -> list[int]:
         """The numbers of devices to try."""
@@ -108,6 +109,8 @@ class _Search:
         proposer, found = self.proposer, list[Proposal]()
         for saving in proposer.savings():
             for option in self.options(counts or self.counts(), saving):
+                if found and proposer.least_seconds(option) > min(map(self.rank, found)):
+                    continue
                 budgets = proposer.budgets(option)
                 found += filter(None, [proposer.propose(option, budgets - errors.get(len(budgets), 0))])
             found.sort(key=self.rank)
@@ -119,9 +122,6 @@ class _Search:
         """Whether memory did not constrain it, so that saving some could gain nothing."""
         unlimited = self.proposer.propose(proposal.option, np.full(max(proposal.option.devices) + 1, np.inf))
         return unlimited is not None and self.rank(proposal) <= self.rank(unlimited) * _WORTHWHILE
-
-    def rank(self, proposal: Proposal) -> float:
-        return self.proposer.seconds(proposal) * _handicap(proposal)
 
     def fitting(self) -> tuple[Proposal, Plan, list[Proposal]]:
         """The first plan that fits, and the proposals that were next in line."""

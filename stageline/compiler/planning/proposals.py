@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,12 +19,12 @@ from stageline.compiler.plan import AUTO, EMBEDDINGS, OPTIMIZER, Layout, Plan, R
 from stageline.compiler.planning import cutting
 from stageline.compiler.planning.chain import Chain
 from stageline.compiler.planning.cutting import Borders
-from stageline.compiler.planning.estimates import Estimates, Load, Seat, Timing
+from stageline.compiler.planning.estimates import Baseline, Estimates, Load, Seat
 from stageline.compiler.prelude import add_prelude
 from stageline.compiler.schedules import SCHEDULES, in_flight, lanes_of, sets_weights_apart, take_turns
 from stageline.ir.graph import Phase
 
-_TABLE_ENTRIES = 3_000_000  # for all stages together: beyond it, no stage may be many times as long as the mean
+_TABLE_ENTRIES = 400_000  # for all stages together: beyond it, no stage may be many times as long as the mean
 _LINKS_FOR_FOUR_ROUNDS = 32  # on each device
 
 
@@ -52,16 +52,16 @@ class Proposer:
     def __init__(self, start: Plan, request: Request, chain: Chain, devices: tuple[int, ...] | None) -> None:
         self.start, self.request, self.chain, self.devices = start, request, chain, devices
         passes = [place, add_prelude, differentiate, lower, partition, fuse]
-        self.single = build(start, replace(request, micro_batches=1), Layout(), passes=passes)
-        self.training, self.timing = bool(request.optimizer), Timing(chain, self.single)
+        single = build(start, replace(request, micro_batches=1), Layout(), passes=passes)
+        self.training, self.baseline = bool(request.optimizer), Baseline(chain, start.graph, single)
         self.forced = bool(self.training and request.recompute)
         self.may_recompute = self.training and request.recompute is not False
         self.chips = functools.cache(request.target.devices)
         self.seats, self.bubble = functools.cache(self._seats), functools.cache(self._bubble)
-        self._estimates = functools.cache(functools.partial(Estimates, chain, start.graph, self.single, request))
+        self._estimates = functools.cache(functools.partial(Estimates, self.baseline, request))
 
     def estimates(self, option: Option) -> Estimates:
-        return self._estimates(self.timing, option.pieces, option.offloaded)
+        return self._estimates(option.pieces, option.offloaded)
 
     def layout(self, proposal: Proposal) -> Layout:
         x = proposal.option
@@ -85,6 +85,8 @@ class Proposer:
             schedules += [name for name in SCHEDULES if name not in ("1f1b", "gpipe")]  # which is never leaner
         for schedule in schedules:
             option = Option(self.devices or line, schedule, *saving)
+            if schedule == "interleaved" != request.schedule and request.micro_batches < count:
+                continue  # the first round would leave the ring empty
             if schedule == "interleaved" and not self.devices and self.training and 1 < count <= links // 2:
                 rounds = [2, 4][: 1 + (links >= count * _LINKS_FOR_FOUR_ROUNDS)]
                 yield from (replace(option, devices=line * each) for each in rounds)
@@ -136,6 +138,13 @@ class Proposer:
         waiting = self.bubble(option.devices, option.schedule) * (busy.sum() - busy.max())
         return self.request.micro_batches * busy.max() + waiting + update + self.estimates(option).host_seconds()
 
+    def least_seconds(self, option: Option) -> float:
+        """What no cuts could beat."""
+        rate = sum(
+            1 / (self.baseline.seconds(chip)[:, -1].sum() + 1e-12) for chip in self.chips(max(option.devices) + 1)
+        )
+        return self.request.micro_batches / rate + self.estimates(option).host_seconds()
+
     def memory(self, proposal: Proposal) -> np.ndarray:
         """Of each device."""
         return _by_device(proposal.option.devices, self.loads(proposal))
@@ -147,15 +156,17 @@ class Proposer:
         """The cuts that make a step shortest within these budgets."""
         bubble, crowd = self.bubble(option.devices, option.schedule), self.crowd(option)
         weight = max(self.request.micro_batches - bubble, 1)  # even one micro-batch gets even stages
+        typical = self.baseline.seconds(self.chips(1)[0])[:, -1].sum() + 1e-12
         loads, fills = [], []
         for stage, (device, forms, beside) in enumerate(self.tables(option)):
             seconds = np.full(forms[0].seconds.shape, np.inf)
             for form in reversed(forms):
                 fits = form.held * crowd[device] + form.scratch + beside.held <= budgets[device]
                 seconds = np.where(fits, form.seconds, seconds)
-            seconds[~self.allowed(option, stage, seconds.shape)] = np.inf
+            seconds[~self.allowed(stage, seconds.shape)] = np.inf
+            if seconds.min() == np.inf:
+                return None
             loads.append(crowd[device] * (weight * seconds + forms[0].update) + weight * beside.seconds + beside.update)
-            typical = self.timing.on(self.seats_of(option)[stage].chip)[:, -1].sum() + 1e-12
             fills.append(bubble * seconds * (1 + 1e-3 * seconds / typical))  # of equal sums, the most even
         borders = cutting.fastest(loads, fills)
         return self.fitted(self.ended(option, borders), budgets) if borders else None
@@ -166,7 +177,7 @@ class Proposer:
         scale = np.where(budgets < math.inf, budgets / min(budgets.min(), 1e30), 1e9)
         for stage, (device, forms, beside) in enumerate(self.tables(option)):
             held = np.minimum.reduce([form.held * crowd[device] + form.scratch for form in forms]) + beside.held
-            costs.append(np.where(self.allowed(option, stage, held.shape), held / scale[device], np.inf))
+            costs.append(np.where(self.allowed(stage, held.shape), held / scale[device], np.inf))
         borders = cutting.cheapest(costs, np.maximum)
         return self.recomputing(self.ended(option, borders), 0 * scale) if borders else None
 
@@ -185,19 +196,22 @@ class Proposer:
         first = np.maximum(cutting.starts(links, min(width + 1, max(links - stages + 1, 1))), 0)
         ends = np.broadcast_to(np.arange(links + 1)[:, None], first.shape)
         forms = [True] if self.forced else [False, True][: 1 + (self.may_recompute and self.request.target.is_limited)]
-        loads: list[Load] = []
+        known: dict[tuple[int, bool], Callable[[Seat, bool], Load]] = {}
         for stage, (device, seat) in enumerate(zip(option.devices[:stages], seats, strict=False)):
-            if not stage or seat != seats[stage - 1]:
-                loads = [estimates.stage(first, ends, seat, form) for form in forms]
+            if (key := (id(seat.chip), seat.tied)) not in known:
+                known[key] = estimates.stages(first, ends, seat.chip, seat.tied)
+            loads = [known[key](seat, form) for form in forms]
             beside = Load(0, 0, 0, 0)
             if option.tail and stage == 0:
                 beside = estimates.stage(option.tail, len(self.chain), seats[-1], self.forced)
             yield device, loads, beside
 
-    def allowed(self, option: Option, stage: int, shape: tuple[int, ...]) -> np.ndarray:
+    def allowed(self, stage: int, shape: tuple[int, ...]) -> np.ndarray:
         """Which entries have links enough, and none that is pinned to another stage."""
         first = cutting.starts(shape[0] - 1, shape[1])
-        foreign = np.cumsum([0, *((self.chain.pins >= 0) & (self.chain.pins != stage))])[: shape[0]]
+        if self.chain.pins.max() < 0:
+            return first >= 0
+        foreign = np.append(0, (self.chain.pins >= 0) & (self.chain.pins != stage)).cumsum()[: shape[0]]
         return (first >= 0) & (foreign[:, None] == foreign[np.maximum(first, 0)])
 
     def fitted(self, proposal: Proposal, budgets: np.ndarray) -> Proposal | None:
@@ -221,11 +235,17 @@ class Proposer:
         return replace(proposal, recomputed=frozenset(chosen))
 
     def propose(self, option: Option, budgets: np.ndarray) -> Proposal | None:
-        if len(option.devices) > len(self.chain):
+        if len(option.devices) > len(self.chain) or self.is_hopeless(option, budgets):
             return None
         if len(option.devices) == len(self.chain) or len(option.devices) == 1:  # there are no cuts to choose
             return self.fitted(Proposal(option, (*range(len(option.devices)), len(self.chain))), budgets)
         return self.fastest(option, budgets)
+
+    def is_hopeless(self, option: Option, budgets: np.ndarray) -> bool:
+        """Whether some link is too large for any device, even alone and with nothing to stash."""
+        links, seat = np.arange(len(self.chain)), Seat(self.chips(1)[0], 0, 0, tied=True)
+        alone = self.estimates(option).stages(links, links + 1, seat.chip, tied=True)(seat, False)
+        return bool(alone.held.max() > budgets.max())
 
     def neighbours(self, proposal: Proposal) -> Iterator[Proposal]:
         """With a cut or a whole stage moved, with one stage's recomputing switched, or on another schedule."""
