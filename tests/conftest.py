@@ -2,6 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from stageline.runtime import calibration
+
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 
 
@@ -30,3 +32,10 @@ def hub():
             pytest.skip(f"{name} cannot be downloaded: {error}")
 
     return download
+
+
+@pytest.fixture(autouse=True)
+def typical_cpu(monkeypatch, request):
+    """Layouts must not depend on whether this machine has been measured, or on how fast it was."""
+    if not request.node.get_closest_marker("calibrates"):
+        monkeypatch.setattr(calibration, "_file", lambda: None)

@@ -214,6 +214,10 @@ class _Merger:
             else:
                 later.append(group)
                 dependent.update(group.nodes)
+        # Hoisting a map over a product would only keep its result alive beside what that product reads.
+        maps = first.kind is Kind.LOOP and all(x.op not in (*REDUCTIONS, *EFFECTS) for x in second.nodes)
+        if maps and any(group.kind is Kind.TEMPLATE for group in later):
+            return False
         first.nodes = sorted(first.nodes + second.nodes, key=self.number.__getitem__)
         first.after |= second.after
         first.strictly_after |= second.strictly_after

@@ -1,6 +1,6 @@
 """From a schedule to each device's instructions, with every transfer derived."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 
 from stageline.compiler.cost import program_seconds
@@ -56,6 +56,17 @@ class _Routes:
         for name, value in plan.graph.outputs.items():
             self.fetched[self.maker[value]].append((value, name))
 
+    def make_room(self, runs: list[Run]) -> None:
+        """For as many messages as are on their way at once, when programs start in this order."""
+        waiting = Counter[Channel]()
+        for program in (run.program for run in runs):
+            waiting.subtract(
+                (self.maker[x].device, program.device, x) for x in self.arriving[program] if x in self.maker
+            )
+            for channel in ((program.device, target, value) for value, target in self.leaving[program]):
+                waiting[channel] += 1
+                self.room[channel] = max(self.room[channel], waiting[channel])
+
     def instructions(self, runs: list[Run], last: Collection[Phase]) -> list[list[Instruction]]:
         """For each device, its share of the runs with their transfers."""
         lists: list[list[Instruction]] = [[] for _ in self.plan.chips]
@@ -87,7 +98,7 @@ class _Routes:
             lists[reader.device].append(Recv(reader, 0, value, writer.device))
 
 
-def _passes(plan: Plan, request: Request, routes: _Routes) -> Iterator[Run]:
+def _passes(plan: Plan, request: Request, routes: _Routes) -> list[Run]:
     """The stages' passes in the order in which they would start, which settles who goes first on a shared device."""
     programs = {(program.stage, program.phase): program for program in plan.programs if program.phase.repeats}
     devices, training = plan.passing, any(phase is not Phase.FORWARD for _, phase in programs)
@@ -99,8 +110,10 @@ def _passes(plan: Plan, request: Request, routes: _Routes) -> Iterator[Run]:
     }
     shared = len(lanes) > len(set(devices))
     duration = {key: program_seconds(x, plan.chips[x.device]) if shared else 1.0 for key, x in programs.items()}
-    for stage, phase, micro in take_turns(lanes, devices, needs, duration):
-        yield Run(programs[stage, phase], micro)
+    runs = [Run(programs[stage, phase], micro) for stage, phase, micro in take_turns(lanes, devices, needs, duration)]
+    if shared:  # a sender that waited for room would keep its device from another stage's turn
+        routes.make_room(runs)
+    return runs
 
 
 def format_instruction(instruction: Instruction) -> str:

@@ -13,7 +13,7 @@ from stageline.ir.operators import TAKE
 def place(plan: Plan, request: Request) -> None:
     """Nodes are in stage order and read nothing from a later stage. Stages count from 0 without gaps."""
     graph, layout = plan.graph, plan.layout
-    stages = complete(graph, {node: layout.cuts[node.name] for node in graph.nodes if node.name in layout.cuts})
+    stages = stages_on(graph, layout)
     devices = dict(enumerate(layout.devices)) | {-1: max(layout.devices) + 1}  # the host comes before every stage
     if EMBEDDINGS in layout.offloaded:
         hosted = ancestors(node.output for node in table_lookups(graph))
@@ -30,9 +30,13 @@ def place(plan: Plan, request: Request) -> None:
     graph.nodes.sort(key=lambda node: node.stage)
 
 
+def stages_on(graph: Graph, layout: Layout) -> dict[Node, int]:
+    return complete(graph, {node: layout.cuts[node.name] for node in graph.nodes if node.name in layout.cuts})
+
+
 def named_in_full(graph: Graph, layout: Layout) -> Layout:
     """A node of the user's that was inlined has left no name of its own, but its results have."""
-    stages = complete(graph, {node: layout.cuts[node.name] for node in graph.nodes if node.name in layout.cuts})
+    stages = stages_on(graph, layout)
     results = {value.name: stage for node, stage in stages.items() for value in node.outputs}
     return replace(layout, cuts=results | {node.name: stage for node, stage in stages.items()} | dict(layout.cuts))
 

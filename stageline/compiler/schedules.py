@@ -28,10 +28,16 @@ def gpipe(devices: Sequence[int], batches: int) -> Lanes:
 
 
 def one_f_one_b(devices: Sequence[int], batches: int) -> Lanes:
-    """Backward passes start as soon as they can. A stage stashes one micro-batch for each stage from it on."""
+    """Backward passes start as soon as they can. A stage stashes one micro-batch for each stage from it on.
+
+    Before the pipeline returns to a device, they stash one more, as they may have to wait for that device.
+    """
+    stages = range(len(devices))
+    firsts = {device: stage for stage, device in reversed(list(enumerate(devices)))}
+    back = max((s for s in stages[1:] if devices[s] != devices[s - 1] and firsts[devices[s]] < s), default=0)
     return [
-        list(_alternate(_passes(stage, FORWARD, batches), _passes(stage, BACKWARD, batches), len(devices) - stage - 1))
-        for stage in range(len(devices))
+        list(_alternate(_passes(s, FORWARD, batches), _passes(s, BACKWARD, batches), stages[-1] - s + (s < back)))
+        for s in stages
     ]
 
 

@@ -28,13 +28,7 @@ class Chain:
         return {name: stages[link] for name, link in self.links.items()}
 
 
-def fixed_chain(graph: Graph, cuts: Mapping[str, int], stages: int) -> Chain:
-    """A link for each stage."""
-    placed = complete(graph, {node: cuts[node.name] for node in graph.nodes if node.name in cuts})
-    return Chain({node.name: stage for node, stage in placed.items()} | dict(cuts), np.arange(stages))
-
-
-def free_chain(graph: Graph, pinned: Mapping[Node, int], most: int) -> Chain:
+def make_chain(graph: Graph, pinned: Mapping[Node, int], most: int) -> Chain:
     """The nodes that depend on the feeds, in about `most` links at most. The others join their first reader."""
     fed, earliest = descendants(graph.nodes, graph.inputs_with(Role.FEED)), complete(graph, pinned)
     nodes = sorted((node for node in graph.nodes if node.output in fed or node in pinned), key=earliest.__getitem__)

@@ -40,6 +40,7 @@ class Load(NamedTuple):
     """Numbers, or arrays of them."""
 
     seconds: Any  # for each micro-batch
+    forward: Any  # the forward pass's part of them
     update: Any  # seconds for each update
     held: Any  # bytes that are the stage's own
     scratch: Any  # bytes that it can share with other stages of its device
@@ -194,7 +195,7 @@ class Estimates:
         received, sent, saved = self.received[at], self.sent[at], self.saved[at]
         moving = (received + sent) * (1 / chip.link + 2 / chip.bandwidth) / 2 + self.messages[at] * chip.dispatch
         once = forward[j] - forward[i] + backward[j] - backward[i] + moving * (1 + training)
-        twice = once + forward[j] - forward[i]
+        twice, first = once + forward[j] - forward[i], forward[j] - forward[i] + moving
         for link in self.again:
             once = once + ((i <= link) & (link < j)) * (forward[link + 1] - forward[link])
 
@@ -209,11 +210,11 @@ class Estimates:
 
         def load(seat: Seat, recomputing: bool) -> Load:
             if not recomputing:
-                return Load(once, update, held + (seat.slots + seat.deferred / 2) * saved, scratch)
+                return Load(once, first, update, held + (seat.slots + seat.deferred / 2) * saved, scratch)
             # As many runs as make the checkpoints and one run least.
             runs = np.minimum(np.maximum(np.sqrt(saved / (seat.slots * checkpoint)), 1), most)
             kept = seat.slots * (received + (runs - 1) * checkpoint) + seat.deferred * saved
-            return Load(twice, update, held + kept, scratch + saved / runs)
+            return Load(twice, first, update, held + kept, scratch + saved / runs)
 
         return load
 

@@ -4,15 +4,15 @@ import bisect
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from stageline.compiler.passes import Dump, build, no_collection, read
-from stageline.compiler.placement import named_in_full, read_annotations
+from stageline.compiler.placement import named_in_full, read_annotations, stages_on
 from stageline.compiler.plan import AUTO, Layout, Plan, Request
-from stageline.compiler.planning.chain import fixed_chain, free_chain
+from stageline.compiler.planning.chain import make_chain
 from stageline.compiler.planning.proposals import Option, Proposal, Proposer
 from stageline.compiler.planning.shortfall import fits, fullness, refusal
 from stageline.compiler.simulation import simulate
@@ -22,6 +22,7 @@ _LINKS, _LINKS_A_DEVICE = 256, 6
 _CORRECTIONS = 4  # times that a plan may turn out too large, before the leanest is tried
 _EFFORT = 400  # forward nodes that may be compiled in all, only to find a faster plan
 _MOST_TRIALS = 24
+_POLISHING = 80_000  # the effort of estimates that only move cuts
 _DOUBT = 1.15  # how far an estimate may be off
 _WORTHWHILE = 1.02  # what more devices must gain
 _COUNTS = sorted({size * 2**power for size in (1, 3) for power in range(11)})
@@ -77,10 +78,10 @@ class _Search:
     def proposer(self) -> Proposer:
         graph, annotations = self.start.graph, self.annotations
         if self.settled:
-            chain = fixed_chain(graph, self.settled.cuts, len(self.settled.devices))
+            chain = make_chain(graph, stages_on(graph, self.settled), _LINKS)
             return Proposer(self.start, self.request, chain, self.settled.devices)
         pinned = annotations.stages if annotations else {}
-        chain = free_chain(graph, pinned, max(_LINKS, _LINKS_A_DEVICE * max(self.counts())))
+        chain = make_chain(graph, pinned, max(_LINKS, _LINKS_A_DEVICE * max(self.counts())))
         if len(chain) < (count := min(self.counts())):
             raise Error(f"The model has work for at most {len(chain)} devices, so it cannot be split over {count}.")
         return Proposer(self.start, self.request, chain, annotations.devices if annotations else None)
@@ -130,15 +131,33 @@ class _Search:
             found = self.proposals(errors) or self.on_more_devices(errors)
             if not (found := [proposal for proposal in found if proposal not in self.built]):
                 break
-            plan = self.build(found[0])
-            if fits(plan):
-                return found[0], plan, found[1:]
-            error = self.error(found[0], plan)
+            if fits(plan := self.build(first := self.polished(found, errors))):
+                return first, plan, found
+            error = self.error(first, plan)
             errors[len(error)] = np.maximum(errors.get(len(error), 0), error + error.max() / 4)
         proposal, plan = self.leanest()
         if not fits(plan):
             raise refusal(plan, self.fewest_devices(max(self.error(proposal, plan).max(), 0)))
         return proposal, plan, []
+
+    def polished(self, found: list[Proposal], errors: dict[int, np.ndarray]) -> Proposal:
+        """The dynamic programme knows nothing of stalls. So cuts are moved for as long as the estimate falls."""
+        proposer, effort, results = self.proposer, 0, []
+
+        def is_open(x: Proposal) -> bool:
+            budgets = proposer.budgets(x.option)
+            return x not in self.built and bool((proposer.memory(x) <= budgets - errors.get(len(budgets), 0)).all())
+
+        for best in (x for x in found if self.rank(x) <= self.rank(found[0]) * _DOUBT):
+            improving = proposer.effort(best.option) < _POLISHING / 20
+            while improving and effort < _POLISHING:
+                improving = False
+                for other in proposer.neighbours(best):
+                    effort += proposer.effort(other.option)
+                    if effort < _POLISHING and self.rank(other) < self.rank(best) * (1 - 1e-6) and is_open(other):
+                        best, improving = other, True
+            results.append(best)
+        return min(results, key=self.rank)
 
     def on_more_devices(self, errors: dict[int, np.ndarray]) -> list[Proposal]:
         """Where nothing but habit limits the number."""
@@ -150,21 +169,22 @@ class _Search:
         estimate = self.proposer.memory(proposal)
         return np.array([device.memory.total for device in plan.devices[: len(estimate)]]) - estimate
 
-    def lean_proposals(self, count: int) -> list[tuple[float, Proposal]]:
-        """With how full their fullest device would be, the emptiest first."""
+    def lean_proposals(self, count: int) -> list[Proposal]:
+        """The emptiest first."""
         proposer, savings = self.proposer, self.proposer.savings()
-        options = [x for x in self.options([count], savings[-1]) if len(x.devices) <= len(proposer.chain)]
-        found = filter(None, map(proposer.leanest, options))
-        return sorted((((proposer.memory(x) / proposer.budgets(x.option)).max(), x) for x in found), key=lambda x: x[0])
+        found = filter(None, map(proposer.leanest, self.options([count], savings[-1])))
+        return sorted(found, key=self.fullness)
+
+    def fullness(self, proposal: Proposal) -> float:
+        return (self.proposer.memory(proposal) / self.proposer.budgets(proposal.option)).max()
 
     def leanest(self) -> tuple[Proposal, Plan]:
-        count = max(count for count in self.counts() if count <= len(self.proposer.chain))
-        if not (found := [proposal for _, proposal in self.lean_proposals(count)]):
+        count = max((count for count in self.counts() if count <= len(self.proposer.chain)), default=self.counts()[0])
+        if not (found := self.lean_proposals(count)):
             raise Error(f"The model's annotations leave no work for some of {count} devices. Ask for fewer.")
-        if self.trials() > 1:  # on a small model, recomputing may well take more than it saves
-            found.append(replace(found[0], recomputed=found[0].recomputed if self.proposer.forced else frozenset()))
-        plans = [(x, self.build(x)) for x in dict.fromkeys(found[: max(self.trials(), 1)])]
-        return min(plans, key=lambda each: fullness(each[1]))
+        neighbours = functools.partial(self.proposer.neighbours, lean=True)
+        start = found[0], self.build(found[0])
+        return self.best_of(start, found, neighbours, self.fullness, lambda _, plan: fullness(plan), enough=1)
 
     def fewest_devices(self, error: float) -> int | None:
         """An estimate of how many devices would do, if the number is open."""
@@ -182,7 +202,7 @@ class _Search:
 
     def fewest_from(self, least: int, error: float) -> int | None:
         def enough(count: int) -> bool:
-            lean = [proposal for _, proposal in self.lean_proposals(count)[:1]]
+            lean = self.lean_proposals(count)[:1]
             return any((self.proposer.memory(x) + error <= self.proposer.budgets(x.option)).all() for x in lean)
 
         try:
@@ -196,34 +216,47 @@ class _Search:
                 return low + 1 + bisect.bisect_left(range(low + 1, high), True, key=enough)
         return None
 
-    def trials(self) -> int:
-        return min(_MOST_TRIALS, _EFFORT // max(len(self.start.graph.nodes), 1))
-
     def improved(self, best: Proposal, plan: Plan, others: list[Proposal]) -> Plan:
-        """A small model is built on more layouts, as long as their estimates leave them a chance."""
-        if not (trials := self.trials()):
-            return plan
-        proposer, seconds = self.proposer, simulate(plan).seconds * _handicap(best)
-        error = self.error(best, plan)
-        hopeful = self.proposals({len(error): error}) if self.request.target.is_limited else []
-        ranks: dict[Proposal, float] = {}
+        proposer, error = self.proposer, self.error(best, plan)
 
-        def consider(proposals: Iterable[Proposal]) -> None:
-            for x in proposals:
-                if x not in ranks and (proposer.memory(x) <= proposer.budgets(x.option) * _DOUBT).all():
-                    ranks[x] = self.rank(x)
+        def hopeful() -> Iterator[Proposal]:
+            yield from others
+            yield from self.proposals({len(error): error}) if self.request.target.is_limited else ()
 
-        consider([best, *others, *hopeful, *proposer.neighbours(best)])
-        for _ in range(trials):
-            untried = [x for x in ranks if x not in self.built and ranks[x] <= ranks.get(best, math.inf) * _DOUBT]
-            if not untried:
+        def estimate(x: Proposal) -> float:
+            return self.rank(x) if x is best or self.fullness(x) <= _DOUBT**2 else math.inf
+
+        def seconds(x: Proposal, plan: Plan) -> float:
+            return simulate(plan).seconds * _handicap(x) if fits(plan) else math.inf
+
+        return self.best_of((best, plan), hopeful(), proposer.neighbours, estimate, seconds)[1]
+
+    def best_of(
+        self,
+        best: tuple[Proposal, Plan],
+        others: Iterable[Proposal],
+        neighbours: Callable[[Proposal], Iterable[Proposal]],
+        estimate: Callable[[Proposal], float],
+        score: Callable[[Proposal, Plan], float],
+        enough: float = 0,
+    ) -> tuple[Proposal, Plan]:
+        """A small model is built on more layouts, as long as their estimates leave them a chance of a lower score."""
+        if not (trials := min(_MOST_TRIALS, _EFFORT // max(len(self.start.graph.nodes), 1))):
+            return best
+        lowest, tried = score(*best), {best[0]}
+        estimates = {x: estimate(x) for x in (best[0], *others, *neighbours(best[0]))}
+        while len(tried) <= trials and lowest > enough:
+            if not (
+                chances := [x for x in estimates if x not in tried and estimates[x] <= estimates[best[0]] * _DOUBT]
+            ):
                 break
-            trial = self.build(proposal := min(untried, key=ranks.__getitem__))
-            if fits(trial) and (time := simulate(trial).seconds * _handicap(proposal)) < seconds:
-                best, plan, seconds = proposal, trial, time
-            consider(proposer.neighbours(proposal))
-        return plan
+            tried.add(proposal := min(chances, key=estimates.__getitem__))
+            if (found := score(proposal, plan := self.build(proposal))) < lowest:
+                best, lowest = (proposal, plan), found
+            estimates |= {x: estimate(x) for x in neighbours(proposal) if x not in estimates}
+        return best
 
 
 def _handicap(proposal: Proposal) -> float:
-    return _WORTHWHILE ** math.log2(max(proposal.option.devices) + 1)
+    """Twice the devices, or the host's help, is taken only for a clear gain."""
+    return _WORTHWHILE ** (math.log2(max(proposal.option.devices) + 1) + 5 * len(proposal.option.offloaded))

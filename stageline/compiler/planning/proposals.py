@@ -21,10 +21,20 @@ from stageline.compiler.planning.chain import Chain
 from stageline.compiler.planning.cutting import Borders
 from stageline.compiler.planning.estimates import Baseline, Estimates, Load, Seat
 from stageline.compiler.prelude import add_prelude
-from stageline.compiler.schedules import SCHEDULES, in_flight, lanes_of, sets_weights_apart, take_turns
-from stageline.ir.graph import Phase
+from stageline.compiler.schedules import (
+    BACKWARD,
+    FORWARD,
+    SCHEDULES,
+    WEIGHTS,
+    Pass,
+    in_flight,
+    lanes_of,
+    sets_weights_apart,
+    take_turns,
+)
 
 _TABLE_ENTRIES = 400_000  # for all stages together: beyond it, no stage may be many times as long as the mean
+_MOST_PLAYED = 20_000  # beyond this effort, a formula takes the place of playing the schedule
 _LINKS_FOR_FOUR_ROUNDS = 32  # on each device
 
 
@@ -56,7 +66,7 @@ class Proposer:
         self.training, self.baseline = bool(request.optimizer), Baseline(chain, start.graph, single)
         self.forced = bool(self.training and request.recompute)
         self.may_recompute = self.training and request.recompute is not False
-        self.chips = functools.cache(request.target.devices)
+        self.chips, self.lanes = functools.cache(request.target.devices), functools.lru_cache(8)(lanes_of)
         self.seats, self.bubble = functools.cache(self._seats), functools.cache(self._bubble)
         self._estimates = functools.cache(functools.partial(Estimates, self.baseline, request))
 
@@ -75,7 +85,7 @@ class Proposer:
         movable = [OPTIMIZER] * self.training + [EMBEDDINGS] * bool(table_lookups(graph))
         subsets = [frozenset(x) for count in range(3) for x in itertools.combinations(movable, count)]
         pieces = [cuttable] if self.forced else [False, True][: 1 + cuttable]
-        return list(itertools.product(pieces, subsets if request.offload is None else [request.offload]))
+        return [(x, kept) for kept in (subsets if request.offload is None else [request.offload]) for x in pieces]
 
     def options(self, count: int, saving: tuple[bool, frozenset[str]]) -> Iterator[Option]:
         """For `count` devices."""
@@ -102,8 +112,8 @@ class Proposer:
     def _seats(self, devices: tuple[int, ...], schedule: str, returning: bool) -> list[Seat]:
         lanes = lanes_of(schedule, devices, self.request.micro_batches, self.training)
         apart = self.training and sets_weights_apart(schedule)
-        slots = in_flight(lanes, last=Phase.WEIGHTS if apart else Phase.BACKWARD) if self.training else Counter()
-        deferred = in_flight(lanes, Phase.BACKWARD, Phase.WEIGHTS) if apart else Counter()
+        slots = in_flight(lanes, last=WEIGHTS if apart else BACKWARD) if self.training else Counter()
+        deferred = in_flight(lanes, BACKWARD, WEIGHTS) if apart else Counter()
         chips, ends = self.chips(max(devices) + 1), (0, len(devices) - 1)
         return [Seat(chips[x], slots[s], deferred[s], returning and s in ends) for s, x in enumerate(devices)]
 
@@ -113,18 +123,27 @@ class Proposer:
 
     def _bubble(self, devices: tuple[int, ...], schedule: str) -> float:
         """The share of the other devices' work that a device waits for in a step, if all stages are alike."""
-        count, stages = max(devices) + 1, range(len(devices))
+        count = max(devices) + 1
         if count == 1 or not self.training or (len(devices) <= count + 1 and not sets_weights_apart(schedule)):
             return 1.0
-        batches = min(self.request.micro_batches, 2 * count)
-        lanes, crowd = lanes_of(schedule, devices, batches, training=True), Counter(devices)
-        phases = sorted({phase for lane in lanes for _, phase, _ in lane})
-        parts = dict(zip(phases, (1, 1, 1) if len(phases) == 3 else (1, 2), strict=True))
-        needs = {(s, Phase.FORWARD): [(s - 1, Phase.FORWARD)][:s] for s in stages}
-        needs |= {(s, Phase.BACKWARD): [(s + 1, Phase.BACKWARD)][: stages[-1] - s] for s in stages}
-        needs |= {(s, Phase.WEIGHTS): [] for s in stages}
-        duration = {(s, phase): part / 3 / crowd[devices[s]] for s in stages for phase, part in parts.items()}
-        return (max(take_turns(lanes, devices, needs, duration).values()) - batches) / (count - 1)
+        batches, crowd = min(self.request.micro_batches, 2 * count), Counter(devices)
+        loads = [Load(1 / crowd[device], 1 / 3 / crowd[device], 0, 0, 0) for device in devices]
+        return (self.played(devices, schedule, batches, loads) - batches) / (count - 1)
+
+    def played(self, devices: tuple[int, ...], schedule: str, batches: int, loads: Sequence[Load]) -> float:
+        """How long the passes take, if each stage waits for its neighbours alone."""
+        needs: dict[Pass, list[Pass]] = {}
+        duration: dict[Pass, float] = {}
+        apart = sets_weights_apart(schedule)
+        for stage, load in enumerate(loads):
+            back = float(load.seconds - load.forward)
+            weights = min(float(load.forward), back / 2) * apart
+            needs[stage, FORWARD] = [(stage - 1, FORWARD)] * (stage > 0)
+            needs[stage, BACKWARD] = [(stage + 1, BACKWARD)] * (stage + 1 < len(loads))
+            needs[stage, WEIGHTS] = []
+            parts = {FORWARD: float(load.forward), BACKWARD: back - weights, WEIGHTS: weights}
+            duration |= {(stage, phase): part for phase, part in parts.items()}
+        return max(take_turns(self.lanes(schedule, devices, batches, self.training), devices, needs, duration).values())
 
     def loads(self, proposal: Proposal) -> list[Load]:
         estimates, spans = self.estimates(proposal.option), itertools.pairwise(proposal.borders)
@@ -135,8 +154,17 @@ class Proposer:
         option, loads = proposal.option, self.loads(proposal)
         busy = np.bincount(option.devices, [load.seconds for load in loads])
         update = np.bincount(option.devices, [load.update for load in loads]).max()
-        waiting = self.bubble(option.devices, option.schedule) * (busy.sum() - busy.max())
-        return self.request.micro_batches * busy.max() + waiting + update + self.estimates(option).host_seconds()
+        batches = min(self.request.micro_batches, 3 * len(loads))  # each further one adds the busiest device's time
+        if self.effort(option) <= _MOST_PLAYED:
+            passes = self.played(option.devices, option.schedule, batches, loads)
+        else:
+            passes = batches * busy.max() + self.bubble(option.devices, option.schedule) * (busy.sum() - busy.max())
+        rest = (self.request.micro_batches - batches) * busy.max()
+        return passes + rest + update + self.estimates(option).host_seconds()
+
+    def effort(self, option: Option) -> int:
+        """How much it takes to estimate a step, in stages times micro-batches."""
+        return len(option.devices) * (10 + min(self.request.micro_batches, 3 * len(option.devices)))
 
     def least_seconds(self, option: Option) -> float:
         """What no cuts could beat."""
@@ -174,6 +202,8 @@ class Proposer:
     def leanest(self, option: Option) -> Proposal | None:
         """The cuts that leave the fullest device emptiest."""
         budgets, crowd, costs = self.budgets(option), self.crowd(option), []
+        if fixed := self.fixed(option):
+            return self.recomputing(fixed, np.zeros(len(budgets)))
         scale = np.where(budgets < math.inf, budgets / min(budgets.min(), 1e30), 1e9)
         for stage, (device, forms, beside) in enumerate(self.tables(option)):
             held = np.minimum.reduce([form.held * crowd[device] + form.scratch for form in forms]) + beside.held
@@ -201,7 +231,7 @@ class Proposer:
             if (key := (id(seat.chip), seat.tied)) not in known:
                 known[key] = estimates.stages(first, ends, seat.chip, seat.tied)
             loads = [known[key](seat, form) for form in forms]
-            beside = Load(0, 0, 0, 0)
+            beside = Load(0, 0, 0, 0, 0)
             if option.tail and stage == 0:
                 beside = estimates.stage(option.tail, len(self.chain), seats[-1], self.forced)
             yield device, loads, beside
@@ -235,11 +265,15 @@ class Proposer:
         return replace(proposal, recomputed=frozenset(chosen))
 
     def propose(self, option: Option, budgets: np.ndarray) -> Proposal | None:
-        if len(option.devices) > len(self.chain) or self.is_hopeless(option, budgets):
+        if self.is_hopeless(option, budgets):
             return None
-        if len(option.devices) == len(self.chain) or len(option.devices) == 1:  # there are no cuts to choose
-            return self.fitted(Proposal(option, (*range(len(option.devices)), len(self.chain))), budgets)
-        return self.fastest(option, budgets)
+        return self.fitted(fixed, budgets) if (fixed := self.fixed(option)) else self.fastest(option, budgets)
+
+    def fixed(self, option: Option) -> Proposal | None:
+        """If there are no cuts to choose."""
+        pins = self.chain.pins if len(option.devices) > 1 else np.zeros(len(self.chain))
+        borders = np.searchsorted(pins, range(len(option.devices) + 1))
+        return Proposal(option, tuple(borders.tolist())) if pins.min() >= 0 else None
 
     def is_hopeless(self, option: Option, budgets: np.ndarray) -> bool:
         """Whether some link is too large for any device, even alone and with nothing to stash."""
@@ -247,18 +281,19 @@ class Proposer:
         alone = self.estimates(option).stages(links, links + 1, seat.chip, tied=True)(seat, False)
         return bool(alone.held.max() > budgets.max())
 
-    def neighbours(self, proposal: Proposal) -> Iterator[Proposal]:
+    def neighbours(self, proposal: Proposal, lean: bool = False) -> Iterator[Proposal]:
         """With a cut or a whole stage moved, with one stage's recomputing switched, or on another schedule."""
         option, borders, pins = proposal.option, proposal.borders, self.chain.pins
+        budgets = np.zeros(max(option.devices) + 1) if lean else self.budgets(option)
         moves = [(cut, count, by) for cut in range(1, len(borders) - 1) for count in (1, 2) for by in (-2, -1, 1, 2)]
-        for cut, count, by in moves if self.request.micro_batches > 1 else ():
+        for cut, count, by in moves if lean or self.request.micro_batches > 1 else ():  # or stages would grow uneven
             moved = np.array(borders)
             moved[cut : min(cut + count, len(borders) - 1)] += by
             if (np.diff(moved) > 0).all():
                 stages = np.repeat(np.arange(len(moved) - 1), np.diff(moved))
                 if ((pins < 0) | (pins == stages)).all():
                     found = replace(proposal, borders=tuple(moved.tolist()))
-                    yield from (found, self.recomputing(found, self.budgets(option)))
+                    yield from (found, self.recomputing(found, budgets))
         if self.may_recompute and not self.forced and self.request.target.is_limited:
             yield from (replace(proposal, recomputed=proposal.recomputed ^ {s}) for s in range(len(option.devices)))
         if self.request.schedule == AUTO and self.training and len(option.devices) > 1:

@@ -18,6 +18,7 @@ from stageline.runtime.reports import page, text, trace
 from stageline.runtime.worker import Stopwatch
 
 _JSON_VERSION = 1
+_RECENT = 4  # layers that may go on after others have begun. Later, as with a tied head, the name starts a new one.
 
 
 @dataclass(frozen=True)
@@ -165,15 +166,19 @@ def _stages(plan: Plan, layers: tuple[LayerReport, ...]) -> tuple[StageReport, .
 
 
 def _layers(plan: Plan, source: Source, chips: list[Chip], watch: Stopwatch | None) -> tuple[LayerReport, ...]:
-    """A node belongs to the layer of the last weight that was read before it, or by it."""
+    """A node belongs to the layer of the weight that it reads, or else to that of its largest input."""
     rows: list[list[Any]] = []
     row_of: dict[tuple[int, str], list[Any]] = {}
+    layer_of: dict[Value, str] = {}
     for node in (node for node in plan.graph.nodes if node.place.phase is Phase.FORWARD):
         weight = next((x.name for x in node.operands if x.role is Role.WEIGHT), None)
-        name = _layer_name(source.aliases.get(weight, [weight])[0]) if weight else rows[-1][0] if rows else "inputs"
-        if not rows or rows[-1][:2] != [name, node.stage]:
-            rows.append([name, node.stage, 0.0, 0.0 if watch else None])
-        row_of.setdefault((node.stage, node.name), rows[-1])
+        known = [x for x in reversed(node.operands) if x in layer_of]
+        name = layer_of[max(known, key=lambda x: x.size)] if known else rows[-1][0] if rows else "inputs"
+        name = _layer_name(source.aliases.get(weight, [weight])[0]) if weight else name
+        layer_of |= dict.fromkeys(node.outputs, name)
+        row = next((row for row in reversed(rows[-_RECENT:]) if row[:2] == [name, node.stage]), None)
+        rows += [] if row else [row := [name, node.stage, 0.0, 0.0 if watch else None]]
+        row_of.setdefault((node.stage, node.name), row)
     last = {row[1]: row for row in rows}
     for program in (program for program in plan.programs if program.phase.repeats and program.stage in last):
         for kernel in program.kernels:

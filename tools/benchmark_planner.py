@@ -1,0 +1,119 @@
+"""How well plans predict this machine: step time on one and two devices, and resident memory.
+
+python tools/benchmark_planner.py [time] [memory] [--rounds N]
+"""
+
+import argparse
+import gc
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import stageline as sl
+from stageline import layers
+from stageline.compiler.reading.source import Source
+from stageline.compiler.samples import sample_batches
+from stageline.models.catalogue import built_in
+from stageline.runtime.calibration import calibrate
+
+
+def resnet18(batch, size):
+    b = sl.Builder()
+
+    def unit(x, channels, kernel, stride):
+        return layers.batch_norm(layers.conv2d(x, channels, kernel, stride=stride, padding=kernel // 2, bias=False))
+
+    x = layers.max_pool(
+        b.op.Relu(unit(b.input("images", "float32", [batch, 3, size, size]), 64, 7, 2)), 3, stride=2, padding=1
+    )
+    for number, channels in enumerate(np.repeat([64, 128, 256, 512], 2).tolist()):
+        with b.scope(f"block{number}"):
+            stride = channels // x.shape[1]
+            y = unit(b.op.Relu(unit(x, channels, 3, stride)), channels, 3, 1)
+            x = b.op.Relu(y + (x if stride == 1 else unit(x, channels, 1, stride)))
+    loss = b.op.SoftmaxCrossEntropyLoss(layers.dense(x.mean((2, 3)), 1000), b.input("labels", "int64", [batch]))
+    return b.model({"loss": loss}), {"images": [batch, 3, size, size], "labels": [batch]}
+
+
+MODELS = {
+    "BERT tiny, 8 x 8 x 128": lambda: (*built_in("bert-tiny", {}, 8, 128, hollow=False), 8),
+    "BERT mini, 8 x 4 x 128": lambda: (*built_in("bert-mini", {}, 4, 128, hollow=False), 8),
+    "BERT base, 4 x 2 x 128": lambda: (*built_in("bert-base", {}, 2, 128, hollow=False), 4),
+    "GPT mini, 4 x 2 x 256": lambda: (*built_in("gpt-mini", {}, 2, 256, hollow=False), 4),
+    "GPT small, 4 x 1 x 128": lambda: (*built_in("gpt-small", {}, 1, 128, hollow=False), 4),
+    "ResNet-18, 4 x 8 x 64": lambda: (*resnet18(8, 64), 4),
+    "ResNet-18, 4 x 4 x 224": lambda: (*resnet18(4, 224), 4),
+}
+
+
+def opened(model, shapes, accumulation, **options):
+    feeds = sample_batches(Source(model, hollow=True), shapes, accumulation)
+    session = sl.Session(model, loss="loss", optimizer=sl.optim.AdamW(1e-5), accumulation=accumulation, **options)
+    return session, feeds
+
+
+def step_times(rounds):
+    calibrate()
+    print(f"{'micro-batches x rows x size':28} devices  predicted  measured  error")
+    for name, make in MODELS.items():
+        model, shapes, accumulation = make()
+        for devices in (1, 2):
+            session, feeds = opened(model, shapes, accumulation, devices=devices)
+            with session:
+                times = []
+                for _ in range(rounds + 1):
+                    start = time.perf_counter()
+                    session.run(feeds)
+                    times.append(time.perf_counter() - start)
+                predicted, measured = session.report().step_seconds, statistics.median(times[1:])
+            print(
+                f"{name:28} {devices:7} {predicted:8.3f} s {measured:7.3f} s {predicted / measured - 1:+6.1%}",
+                flush=True,
+            )
+
+
+def resident():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+
+def growth(devices, memory):
+    """From before the session opens, to the highest point of two steps."""
+    model, shapes = built_in("bert-base", {}, 8, 128, hollow=False)
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")  # which resets the high-water mark
+    before = resident()
+    session, feeds = opened(model, shapes, 2 * devices, devices=devices, memory=memory)
+    with session:
+        for _ in range(2):
+            session.run(feeds)
+        highest = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+        report = session.report()
+    planned, grown = sum(x.peak_bytes for x in (*report.devices, report.host) if x), highest - before
+    budget = memory or "none"
+    print(f"{devices:7} {budget:>7} {planned / 1e6:7,.0f} MB {grown / 1e6:6,.0f} MB {planned / grown - 1:+6.1%}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["time", "memory"])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--growth", nargs=2, help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.growth:
+        return growth(int(given.growth[0]), given.growth[1] or None)
+    if "time" in given.parts:
+        step_times(given.rounds)
+    if "memory" in given.parts:
+        print("BERT base, rows of 8 x 128\ndevices  budget    planned    growth  error", flush=True)
+        for layout in (("1", ""), ("2", ""), ("1", "2GB"), ("2", "1.2GB")):  # each in a process of its own
+            subprocess.run([sys.executable, __file__, "--growth", *layout], check=True)
+    return None
+
+
+if __name__ == "__main__":
+    main()
