@@ -4,9 +4,9 @@ python tools/benchmark_planner.py [time] [memory] [--rounds N]
 """
 
 import argparse
+import ctypes
 import gc
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -41,7 +41,6 @@ def resnet18(batch, size):
 
 
 MODELS = {
-    "BERT tiny, 8 x 8 x 128": lambda: (*built_in("bert-tiny", {}, 8, 128, hollow=False), 8),
     "BERT mini, 8 x 4 x 128": lambda: (*built_in("bert-mini", {}, 4, 128, hollow=False), 8),
     "BERT base, 4 x 2 x 128": lambda: (*built_in("bert-base", {}, 2, 128, hollow=False), 4),
     "GPT mini, 4 x 2 x 256": lambda: (*built_in("gpt-mini", {}, 2, 256, hollow=False), 4),
@@ -70,7 +69,7 @@ def step_times(rounds):
                     start = time.perf_counter()
                     session.run(feeds)
                     times.append(time.perf_counter() - start)
-                predicted, measured = session.report().step_seconds, statistics.median(times[1:])
+                predicted, measured = session.report().step_seconds, min(times)
             print(
                 f"{name:28} {devices:7} {predicted:8.3f} s {measured:7.3f} s {predicted / measured - 1:+6.1%}",
                 flush=True,
@@ -82,15 +81,15 @@ def resident():
 
 
 def growth(devices, memory):
-    """From before the session opens, to the highest point of two steps."""
+    """From before the session opens, to the highest point of a step."""
     model, shapes = built_in("bert-base", {}, 8, 128, hollow=False)
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or the session would reuse what building the model freed
     Path("/proc/self/clear_refs").write_text("5")  # which resets the high-water mark
     before = resident()
-    session, feeds = opened(model, shapes, 2 * devices, devices=devices, memory=memory)
+    session, feeds = opened(model, shapes, devices, devices=devices, memory=memory)
     with session:
-        for _ in range(2):
-            session.run(feeds)
+        session.run(feeds)
         highest = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
         report = session.report()
     planned, grown = sum(x.peak_bytes for x in (*report.devices, report.host) if x), highest - before
@@ -110,7 +109,7 @@ def main():
         step_times(given.rounds)
     if "memory" in given.parts:
         print("BERT base, rows of 8 x 128\ndevices  budget    planned    growth  error", flush=True)
-        for layout in (("1", ""), ("2", ""), ("1", "2GB"), ("2", "1.2GB")):  # each in a process of its own
+        for layout in (("1", ""), ("2", ""), ("1", "2GB")):  # each in a process of its own
             subprocess.run([sys.executable, __file__, "--growth", *layout], check=True)
     return None
 

@@ -49,7 +49,7 @@ def layout_parser(command: str, about: str) -> argparse.ArgumentParser:
     about = "in every stage, or in none (default: where memory is short)"
     add("--recompute", type=flag, help=about, **options.arity(switch=True, many=False))
     add("--checkpoint", action="append", metavar="GLOB", help="recompute between these tensors")
-    add("--offload", action="append", choices=[*OFFLOADS, "none"], help="keep on the host (default: if it pays)")
+    add("--offload", action="append", choices=[*OFFLOADS, "none"], help="keep on the host (default: as needed)")
     add("--backend", choices=BACKENDS, default="native")
     return parser
 

@@ -67,7 +67,15 @@ def node_work(node: Node, kind: Kind) -> dict[str, float]:
         return {product: operations, "operand bytes": sum(value.nbytes for value in values)}
     if kind is Kind.FOREIGN:
         elements = 0 if node.op in VIEWS[:1] else sum(value.size for value in values)
-        return {"convolution": operations, "foreign elements": elements}
+        if operations and not node.is_dynamic:  # the weights are packed again for each image, or each time step
+            packed = node.operands[0].shape[0] * node.operands[1].nbytes
+            return {
+                "convolution": operations,
+                "operand bytes": packed,
+                "foreign elements": elements - node.operands[1].size,
+            }
+        windows = math.prod(node.attrs.get("kernel_shape", [0])) * sum(value.size for value in node.outputs)
+        return {"convolution": operations, "foreign elements": elements + windows}
     if node.op in (TAKE, PUT, STORE):
         rows = node.output if node.op == TAKE else node.operands[0 if node.op == PUT else 2]
         return {"rows": node.operands[1].size, "far bytes" if rows.nbytes > _NEAR else "near bytes": 2 * rows.nbytes}

@@ -12,7 +12,7 @@ from stageline.compiler.plan import AUTO, OFFLOADS, Request
 from stageline.compiler.reading.obstacles import check_not_quantised
 from stageline.compiler.reading.source import Source
 from stageline.compiler.schedules import SCHEDULES
-from stageline.compiler.targets import Target
+from stageline.compiler.targets import Cpu, Target
 from stageline.ir.errors import Error, as_names, listed, unknown, whole_number
 from stageline.runtime.outputs import Mode, tensor_of
 
@@ -85,7 +85,8 @@ def wishes(
             if not found:
                 raise unknown("tensor to keep as a checkpoint", pattern, source.names)
             checkpoints |= found
-    kept = None if offload is None else frozenset(as_names("offload", offload or ()))
+    # A CPU's devices share the host's memory, so there it would only look like a saving.
+    kept = None if offload is None and not isinstance(target, Cpu) else frozenset(as_names("offload", offload or ()))
     for name in (kept or set()) - set(OFFLOADS):
         raise unknown("thing to offload", name, OFFLOADS)
     return {

@@ -145,7 +145,9 @@ def test_the_host_keeps_the_optimizers_state_or_the_embeddings():
     assert (stateless.optimizer, stateless.weights, host.optimizer) == (0, whole.weights, whole.optimizer)
     rest, host = held("embeddings")
     assert whole.weights - rest.weights == host.weights == (4000 + 256) * 32 * 4
-    assert sl.plan(chain([512] * 9), loss="loss", memory="20MB").offloaded == ("optimizer",)
+    assert sl.plan(chain([512] * 9), loss="loss", memory="20MB", target="ipu-mk2").offloaded == ("optimizer",)
+    with pytest.raises(sl.Error, match="does not fit"):  # a CPU has no other memory
+        sl.plan(chain([512] * 9), loss="loss", memory="20MB")
 
 
 def test_a_later_shape_recomputes_or_is_refused_and_the_session_goes_on():

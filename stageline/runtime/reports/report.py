@@ -177,7 +177,8 @@ def _layers(plan: Plan, source: Source, chips: list[Chip], watch: Stopwatch | No
         name = _layer_name(source.aliases.get(weight, [weight])[0]) if weight else name
         layer_of |= dict.fromkeys(node.outputs, name)
         row = next((row for row in reversed(rows[-_RECENT:]) if row[:2] == [name, node.stage]), None)
-        rows += [] if row else [row := [name, node.stage, 0.0, 0.0 if watch else None]]
+        if row is None:
+            rows.append(row := [name, node.stage, 0.0, 0.0 if watch else None])
         row_of.setdefault((node.stage, node.name), row)
     last = {row[1]: row for row in rows}
     for program in (program for program in plan.programs if program.phase.repeats and program.stage in last):
