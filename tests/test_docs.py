@@ -8,7 +8,9 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/layers.md", "docs/bert.md", "docs/gpt-t5.md", "docs/planning.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/layers.md", "docs/bert.md", "docs/gpt-t5.md", "docs/planning.md"]
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -7,9 +7,11 @@ import argparse
 import ctypes
 import gc
 import os
+import statistics
 import subprocess
 import sys
-import time
+import timeit
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +20,10 @@ import stageline as sl
 from stageline import layers
 from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_batches
+from stageline.compiler.simulation import predict
+from stageline.compiler.targets import cores, cpu
 from stageline.models.catalogue import built_in
-from stageline.runtime.calibration import calibrate
+from stageline.runtime.calibration import Probes
 
 
 def resnet18(batch, size):
@@ -57,23 +61,28 @@ def opened(model, shapes, accumulation, **options):
 
 
 def step_times(rounds):
-    calibrate()
+    """A shared machine's speed drifts within seconds, so the calibration's probes run between the steps."""
+    probes = Probes(whole=False), Probes(whole=True)
     print(f"{'micro-batches x rows x size':28} devices  predicted  measured  error")
     for name, make in MODELS.items():
         model, shapes, accumulation = make()
         for devices in (1, 2):
             session, feeds = opened(model, shapes, accumulation, devices=devices)
+            kinds = [probes[1]] if devices == 1 else probes[: 1 + (cores() > 2)]
             with session:
+                session.run(feeds)
                 times = []
-                for _ in range(rounds + 1):
-                    start = time.perf_counter()
-                    session.run(feeds)
-                    times.append(time.perf_counter() - start)
-                predicted, measured = session.report().step_seconds, min(times)
-            print(
-                f"{name:28} {devices:7} {predicted:8.3f} s {measured:7.3f} s {predicted / measured - 1:+6.1%}",
-                flush=True,
-            )
+                for _ in range(rounds):
+                    for kind in kinds:
+                        kind.run()
+                    times.append(timeit.timeit(partial(session.run, feeds), number=1))
+                prices = [kind.prices() for kind in kinds]
+                predicted = predict(session.report()._plan, cpu(prices[0], prices[-1], measured=True)).seconds
+            measured = statistics.median(times)
+            error = predicted / measured - 1
+            print(f"{name:28} {devices:7} {predicted:8.3f} s {measured:7.3f} s {error:+6.1%}", flush=True)
+    for kind in probes:
+        kind.close()
 
 
 def resident():
@@ -100,7 +109,7 @@ def growth(devices, memory):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["time", "memory"])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--growth", nargs=2, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.growth:

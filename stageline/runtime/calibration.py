@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from threading import Barrier, BrokenBarrierError
 
 import numpy as np
 import onnx
@@ -31,8 +30,9 @@ from stageline.runtime.variables import Variables
 from stageline.runtime.worker import Stopwatch
 
 _VERSION = 1  # of the probes and of the kinds of work
-_ROUNDS = 5
-_MOST_NEIGHBOURS = 8  # that keep other cores busy while one is measured
+_ROUNDS = 7
+_WORDS = 4096
+_MOST_NEIGHBOURS = 4  # single cores that are measured side by side
 _TRUST = 0.02  # in the typical prices, which decide a kind that the probes hardly show
 
 Sample = tuple[dict[str, float], float]  # a kernel's work and its seconds
@@ -55,8 +55,11 @@ def calibrate() -> Target:
     """Measures anew, which takes some seconds and wants an idle machine."""
     if (path := _file()) is None:
         return TYPICAL_CPU
-    one = _fitted(_samples(threads=1, copies=min(cores(), _MOST_NEIGHBOURS)), TYPICAL_CPU.chips[0].prices)
-    whole = _fitted(_samples(threads=cores(), copies=1), TYPICAL_CPU.chips[1].prices) if cores() > 1 else one
+    with contextlib.closing(Probes(whole=False)) as single, contextlib.closing(Probes(whole=True)) as shared:
+        for _ in range(_ROUNDS):  # in turn, so that a slow moment does not spoil all of a kernel's times
+            single.run()
+            shared.run()
+        one, whole = single.prices(), shared.prices()
     with contextlib.suppress(Error), atomic(path) as scratch:
         scratch.write_text(json.dumps([one, whole]))
     return cpu(one, whole, measured=True)
@@ -69,11 +72,11 @@ def _file() -> Path | None:
     return None
 
 
-def _probes() -> Iterator[onnx.ModelProto]:
+def _models() -> Iterator[onnx.ModelProto]:
     """Blocks of several sizes, so that the prices of arithmetic and of moving bytes can be told apart."""
     b = Builder(weights=Hollow())
     ids = b.input("ids", "int64", [4, 128])
-    x = layers.embedding(ids, 4096, 128)
+    x = layers.embedding(ids, _WORDS, 128)
     for width in (128, 256, 640):
         x = layers.layer_norm(layers.dense(x, width))
         x = x + layers.dropout(layers.attention(x, width // 64, dropout=0.1), 0.1)
@@ -88,36 +91,43 @@ def _probes() -> Iterator[onnx.ModelProto]:
     yield b.model({"loss": x.mean()})
 
 
-def _samples(threads: int, copies: int) -> list[Sample]:
-    samples: list[Sample] = []
-    for model in _probes():
-        source, together = Source(model, hollow=True), Barrier(copies)
-        with ThreadPoolExecutor(copies) as pool:
-            runs = [pool.submit(_timed, source, threads, together) for _ in range(copies)]
-            samples += [sample for run in runs for sample in run.result()]
-    return samples
+class Probes:
+    """The models on a device of all cores, or else on several devices of one core, side by side."""
 
+    def __init__(self, whole: bool) -> None:
+        self.chip, self.kind = TYPICAL_CPU.chips[whole], BACKENDS["native"]
+        copies = 1 if whole else min(cores(), _MOST_NEIGHBOURS)
+        sources = [Source(model, hollow=True) for model in _models()]
+        self.groups = [[self._runner(source) for _ in range(copies)] for source in sources]
+        self.watch, self.pool = Stopwatch(), ThreadPoolExecutor(copies)
 
-def _timed(source: Source, threads: int, together: Barrier) -> list[Sample]:
-    kind, shapes, random = BACKENDS["native"], sample_shapes(source, None), np.random.default_rng(0)
-    request = Request(source, shapes, ["loss"], [], kind.lowering, loss="loss", trainable=source.chosen(None, ""))
-    feeds = {x: random.uniform(0, 4096, (1, *shapes[x])).astype(source.feeds[x].dtype) for x in shapes}
-    pipeline, watch = Pipeline(kind, Variables(), threads), Stopwatch()
-    try:
-        runner = Runner(Shared(kind, pipeline, Progress(), AdamW()), request)
-        plan, _ = runner.run(feeds, 1, 1)
-        with contextlib.suppress(BrokenBarrierError):
-            together.wait()
-        for _ in range(_ROUNDS):
-            runner.run(feeds, 1, 1, watch)
-    finally:
-        together.abort()
-        pipeline.close()
-    return [
-        (kernel_work(kernel, program), float(np.median(np.diff(watch.kernels[kernel]))))
-        for program in plan.programs
-        for kernel in program.kernels
-    ]
+    def _runner(self, source: Source) -> Runner:
+        shapes, trainable = sample_shapes(source, None), source.chosen(None, "trainable")
+        request = Request(source, shapes, ["loss"], [], self.kind.lowering, loss="loss", trainable=trainable)
+        pipeline = Pipeline(self.kind, Variables(), self.chip.threads)
+        return Runner(Shared(self.kind, pipeline, Progress(), AdamW()), request)
+
+    def run(self) -> None:
+        def step(runner: Runner) -> None:
+            random, declared = np.random.default_rng(0), runner.feeds.values()
+            feeds = {x.name: random.uniform(0, _WORDS, (1, *x.shape)).astype(x.dtype) for x in declared}
+            runner.run(feeds, 1, 1, self.watch)
+
+        for runners in self.groups:
+            list(self.pool.map(step, runners))
+
+    def prices(self) -> dict[str, float]:
+        """From the runs since it was last asked."""
+        plans = [runner.shared.latest for runners in self.groups for runner in runners]
+        kernels = [(x, program) for plan in filter(None, plans) for program in plan.programs for x in program.kernels]
+        times, self.watch = self.watch.kernels, Stopwatch()
+        samples = [(kernel_work(x, program), float(np.median(np.diff(times[x])))) for x, program in kernels]
+        return _fitted(samples, self.chip.prices)
+
+    def close(self) -> None:
+        self.pool.shutdown()
+        for runner in (runner for runners in self.groups for runner in runners):
+            runner.shared.pipeline.close()
 
 
 def _fitted(samples: list[Sample], typical: dict[str, float]) -> dict[str, float]:

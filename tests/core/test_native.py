@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import threadpoolctl
 from oracles import assert_all_close, assert_close, mlp, mlp_feeds, normal, stock_onnxruntime
 
 import stageline as sl
-from stageline.backends.native import expressions
+from stageline.backends.native import blas, expressions
 from stageline.runtime import pipeline
 
 SPECIAL = np.array([0, -0.0, np.inf, -np.inf, np.nan, 1e-30, 1e30, -1e30, 88.7, 88.8, -87, 0.5, 1.5, 2.5], np.float32)
@@ -138,3 +139,12 @@ def test_without_a_c_compiler_everything_runs_on_onnx_runtime(monkeypatch):
         session = sl.Session(mlp())
     assert session.report().backend == "onnxruntime"
     assert_all_close(session.run(mlp_feeds(1)), expected)
+
+
+def test_blas_is_held_to_one_thread_whichever_thread_runs_a_session():
+    def counts():
+        with blas.single_threaded():
+            return {library.get_num_threads() for library in blas._libraries()}
+
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(counts).result() == counts() == other.submit(counts).result() == {1}

@@ -39,6 +39,13 @@ def _libraries() -> list[Any]:
     return [library for library in found if "scipy.libs" in library.filepath or "scipy/" in library.filepath] or found
 
 
+def _set_threads(library: Any, count: int) -> None:
+    """threadpoolctl heeds only the first thread that ever asked, so OpenBLAS is told directly."""
+    names = ("scipy_openblas_set_num_threads", "openblas_set_num_threads")
+    direct = next(filter(None, (getattr(library.dynlib, name, None) for name in names)), None)
+    (direct or library.set_num_threads)(count)
+
+
 @contextmanager
 def single_threaded() -> Iterator[None]:
     """The thread count is the whole process's, so the first to come sets it and the last to leave restores it."""
@@ -47,7 +54,7 @@ def single_threaded() -> Iterator[None]:
         if not _users:
             _threads_before[:] = [library.get_num_threads() for library in _libraries()]
             for library in _libraries():
-                library.set_num_threads(1)
+                _set_threads(library, 1)
         _users += 1
     try:
         yield
@@ -55,4 +62,4 @@ def single_threaded() -> Iterator[None]:
         with _lock:
             _users -= 1
             for library, threads in zip(_libraries(), [] if _users else _threads_before, strict=False):
-                library.set_num_threads(threads)
+                _set_threads(library, threads)
