@@ -193,6 +193,8 @@ def _call(rule: Callable[..., Any], /, *arguments: Any, **attrs: Any) -> Any:
 
 def _fit(gradient: Tensor, value: Value) -> Tensor:
     """Sums the gradient over the axes along which `value` was broadcast, and spreads it along those it lacks."""
+    if gradient.shape == value.shape:
+        return gradient
     extra = gradient.ndim - len(value.shape)
     padded = (1,) * extra + value.shape
     if extra >= 0:

@@ -41,8 +41,8 @@ class Rewriter(Emitter):
                 value.opaque = protos.type_proto(value).SerializeToString()
                 value.dtype, value.shape = OBJECT, ()
         rules = [table[node.op] for table in self._tables if node.op in table and not node.is_dynamic]
-        arguments = [value and self.tensor(value) for value in (*(node.outputs[:1] or [None]), *node.inputs)]
         for rule in rules:
+            arguments = [value and self.tensor(value) for value in (*(node.outputs[:1] or [None]), *node.inputs)]
             first_new = len(self.graph.nodes)
             with self.at(node.place, node.name):
                 results = rule(*arguments, **node.attrs)
@@ -143,6 +143,8 @@ def _redirect(node: Node, replaced: dict[Value, Value]) -> None:
 def _fold(node: Node, opset: int) -> list[np.ndarray] | None:
     """The node's results, if they are known already and cheaper to keep than to compute."""
     operands = node.operands
+    if node.op not in ("Shape", "Size") and any(value.const is None for value in operands):
+        return None
     if any(value.opaque for value in operands) or any(value.opaque and value.dtype == OBJECT for value in node.outputs):
         return None
     if node.op == "Shape":
@@ -151,7 +153,7 @@ def _fold(node: Node, opset: int) -> list[np.ndarray] | None:
         return [np.array(operands[0].size, np.int64)]
     if node.op == "Constant" and "value" in node.attrs:
         return [node.attrs["value"]]
-    if any(value.const is None for value in operands) or node.captured or not is_pure(node):
+    if node.captured or not is_pure(node):
         return None
     most = max(_SMALL, sum(value.size for value in operands))
     static = [

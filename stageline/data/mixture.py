@@ -5,7 +5,7 @@ one per length. So rather than list them all, each round solves for a few, then 
 """
 
 import numpy as np
-from scipy.optimize import nnls
+import scipy
 
 Recipe = tuple[int, ...]  # lengths that sum to the capacity
 
@@ -27,7 +27,7 @@ def best_mixture(histogram: dict[int, int], capacity: int, depth: int) -> list[t
         recipes = sorted({*mixture, *_richest_recipes(weights * shortfall, min(depth, _DEEPEST))})
         matrix = np.stack([weights * np.bincount(recipe, minlength=capacity + 1) for recipe in recipes], axis=1)
         before = misfit
-        repeats, misfit = nnls(matrix, wanted, maxiter=30 * len(recipes))
+        repeats, misfit = scipy.optimize.nnls(matrix, wanted, maxiter=30 * len(recipes))
         mixture = {recipe: count for recipe, count in zip(recipes, repeats, strict=True) if count > 0}
         shortfall = wanted - matrix @ repeats
         if misfit < 1 or misfit > (1 - _LEAST_GAIN) * before:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import scipy
 
 from stageline.backends import BACKENDS
 from stageline.backends.native.toolchain import cache_folder, find_toolchain
@@ -132,14 +133,14 @@ class Probes:
 
 def _fitted(samples: list[Sample], typical: dict[str, float]) -> dict[str, float]:
     """Least squares, in which a kernel counts by its time. The unknowns are multiples of the typical prices."""
-    from scipy.optimize import nnls
-
     kinds, seconds = list(TYPICAL_PRICES), np.array([time for _, time in samples])
     shares = np.array([[work.get(kind, 0) * typical[kind] for kind in kinds] for work, _ in samples])
     weights = 1 / np.sqrt(np.maximum(seconds, 1e-6) * seconds.sum())
     usual = seconds.sum() / shares.sum()
     prior = _TRUST / usual * np.eye(len(kinds))
-    factors, _ = nnls(np.vstack([shares * weights[:, None], prior]), np.r_[seconds * weights, [_TRUST] * len(kinds)])
+    factors, _ = scipy.optimize.nnls(
+        np.vstack([shares * weights[:, None], prior]), np.r_[seconds * weights, [_TRUST] * len(kinds)]
+    )
     factors = np.maximum(factors, usual / 100)
     factors *= seconds.sum() / (shares @ factors).sum()
     return {kind: float(factor * typical[kind]) for kind, factor in zip(kinds, factors, strict=True)}

@@ -1,7 +1,7 @@
 """A quick look at what a BERT knows: filling in [MASK]."""
 
 import numpy as np
-import scipy.special
+import scipy
 
 from stageline.ir.errors import Error, whole_number
 from stageline.ir.files import PathLike
