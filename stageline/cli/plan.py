@@ -49,7 +49,7 @@ def main(arguments: Sequence[str]) -> None:
         return
     say(str(report))
     if report.micro_batches < len(report.devices):
-        say("A pipeline needs several micro-batches for each device to stay busy. Try --accumulation.")
+        say("A pipeline needs several micro-batches for each device to stay busy. Raise --accumulation.")
     if written:
         say(f"Wrote {', '.join(written)}.")
 
