@@ -6,7 +6,7 @@ import torch
 from oracles import BACKENDS, assert_all_close, assert_close, mlp, mlp_feeds, normal, stock_onnxruntime
 
 import stageline as sl
-from stageline.compiler.passes import PASSES
+from stageline.compiler.passes import BUILDING, READING
 
 PIPELINE = [(0, 0), (1, 1), (2, 2)]
 
@@ -113,7 +113,7 @@ def test_an_empty_batch():
 
 def test_every_pass_prints():
     dumps = training().passes()
-    assert list(dumps) == [step.__name__ for step in PASSES]
+    assert list(dumps) == [step.__name__ for step in (*READING, *BUILDING)]
     assert "first: f32[4,8] = Tanh(MatMul)  @stage0" in dumps["place"]
     assert "Gelu(" in dumps["differentiate"] and "Gelu(" not in dumps["lower"]
     assert "send first #0 to device 2" in dumps["schedule"]
