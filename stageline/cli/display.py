@@ -12,6 +12,7 @@ from rich.progress import Progress
 
 from stageline.cli import printable
 from stageline.models.common.listening import Listener
+from stageline.runtime.world import world
 
 _WINDOW = 10  # updates that the shown numbers are averaged over
 _SECONDS_PER_LINE = 5
@@ -27,7 +28,8 @@ _FORMATS = {
 
 
 def say(text: str) -> None:
-    print(printable(text), flush=True)
+    if world().rank == 0:
+        print(printable(text), flush=True)
 
 
 def _formatted(numbers: Mapping[str, float]) -> list[str]:
@@ -38,7 +40,10 @@ class Display(Listener):
     def __init__(self) -> None:
         console = Console()
         self.bar = Progress(
-            "{task.description}", console=console, refresh_per_second=4, disable=not console.is_terminal
+            "{task.description}",
+            console=console,
+            refresh_per_second=4,
+            disable=not console.is_terminal or world().rank > 0,
         )
         self.recent: deque[Mapping[str, float]] = deque(maxlen=_WINDOW)
         self.shown_at = -math.inf

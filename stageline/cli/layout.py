@@ -42,9 +42,11 @@ def layout_parser(command: str, about: str) -> argparse.ArgumentParser:
     add_shapes(parser)
     add = parser.add_argument_group("the layout").add_argument
     add("--devices", metavar="N", help="devices in the pipeline, or auto (default: as annotated, or 1)")
+    add("--replicas", type=int, default=1, metavar="R", help="copies of the pipeline (default: 1)")
+    add("--shard-optimizer", action="store_true", help="keep each weight's optimizer state on one replica only")
     add("--memory", metavar="SIZE", help="of each device, such as 900MB, or a list such as 2GB,1GB")
     add("--target", default="cpu", metavar="T", help=f"cpu, {', '.join(CHIPS)}, or a JSON file (default: cpu)")
-    add("--accumulation", type=int, default=1, metavar="A", help="micro-batches in a step (default: 1)")
+    add("--accumulation", type=int, default=1, metavar="A", help="each replica's micro-batches in a step (default: 1)")
     add("--schedule", choices=[*SCHEDULES, AUTO], help="default: auto if memory is limited, else 1f1b")
     about = "in every stage, or in none (default: where memory is short)"
     add("--recompute", type=flag, help=about, **options.arity(switch=True, many=False))
@@ -79,6 +81,9 @@ def subject(given: argparse.Namespace, hollow: bool) -> Subject:
         "memory": given.memory if given.memory is None else given.memory.split(","),
         "recompute": given.checkpoint or given.recompute,
         "offload": given.offload and [name for name in given.offload if name != "none"],
-        **{name: getattr(given, name) for name in ("target", "accumulation", "schedule", "backend")},
+        **{
+            name: getattr(given, name)
+            for name in ("target", "replicas", "shard_optimizer", "accumulation", "schedule", "backend")
+        },
     }
     return Subject(model, shapes | dict(given.shape), chosen)

@@ -56,7 +56,9 @@ def main(arguments: Sequence[str]) -> None:
 
 def _profiled(chosen: Subject) -> Report:
     source = Source(chosen.model, hollow=True)
-    feeds = sample_batches(source, sample_shapes(source, chosen.shapes), chosen.options["accumulation"])
+    feeds = sample_batches(
+        source, sample_shapes(source, chosen.shapes), chosen.options["accumulation"] * chosen.options["replicas"]
+    )
     with Session(chosen.model, **chosen.options) as session:
         session.run(feeds)  # which touches every page
         return session.profile(feeds)

@@ -4,7 +4,20 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 
 from stageline.compiler.cost import program_seconds
-from stageline.compiler.plan import Channel, Device, Fetch, Instruction, Load, Plan, Program, Recv, Request, Run, Send
+from stageline.compiler.plan import (
+    Channel,
+    Device,
+    Fetch,
+    Instruction,
+    Load,
+    Plan,
+    Program,
+    Recv,
+    Request,
+    Run,
+    Send,
+    Share,
+)
 from stageline.compiler.schedules import lanes_of, take_turns
 from stageline.ir.graph import Phase, Role, Value
 from stageline.ir.operators import EFFECTS
@@ -46,7 +59,7 @@ class _Routes:
         for program in plan.programs:
             for value in program.inputs:
                 if not value.is_variable and (frame(program), value) not in present:
-                    present.add((frame(program), value))
+                    present.update([(frame(program), value)] if program.replica is None else [])
                     self.arriving[program].append(value)
                     if value.role is Role.RESULT:
                         maker = self.maker[value]
@@ -72,6 +85,7 @@ class _Routes:
         lists: list[list[Instruction]] = [[] for _ in self.plan.chips]
         for run in runs:
             lists[run.program.device] += self.around(run)
+        self.share_variables(lists, written_in=last)
         self.copy_variables(lists, written_in=last)
         return lists
 
@@ -83,6 +97,16 @@ class _Routes:
         yield run
         yield from (Send(program, micro, value, target) for value, target in self.leaving[program])
         yield from (Fetch(program, micro, value, name) for value, name in self.fetched[program])
+
+    def share_variables(self, lists: list[list[Instruction]], written_in: Collection[Phase]) -> None:
+        """Replicas add up what their passes accumulated, and hand on the weights that only one of them updated."""
+        shared: dict[tuple[int, int | None], tuple[Program, dict[Value, None]]] = {}
+        for program in self.plan.programs if self.plan.replicas > 1 else ():
+            if program.phase in written_in and (program.phase.repeats or program.replica is not None):
+                values = shared.setdefault((program.device, program.replica), (program, {}))[1]
+                values |= dict.fromkeys(x for x in written_variables(program) if x not in self.plan.keepers)
+        for (device, root), (program, values) in shared.items():
+            lists[device] += [Share(program, 0, tuple(values), root)] if values else []
 
     def copy_variables(self, lists: list[list[Instruction]], written_in: Collection[Phase]) -> None:
         """Brings other devices' copies up to date: a tied weight's partial gradients, or the weight itself."""
@@ -127,5 +151,11 @@ def format_instruction(instruction: Instruction) -> str:
             return f"recv {value.name}{micro} from device {source}"
         case Send(value=value, target=target):
             return f"send {value.name}{micro} to device {target}"
+        case Share(values=values, root=root):
+            return (
+                f"sum {len(values)} tensors over the replicas"
+                if root is None
+                else f"take {len(values)} weights from replica {root}"
+            )
         case Fetch(name=name):
             return f"fetch {name}{micro}"

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable
 
 from stageline.compiler.autodiff import is_accumulator
 from stageline.compiler.instructions import frame
-from stageline.compiler.plan import Device, Extent, Kernel, Kind, Memory, Plan, Program, Request, Run
+from stageline.compiler.plan import BUCKET, Device, Extent, Kernel, Kind, Memory, Plan, Program, Request, Run, Share
 from stageline.ir.dtypes import is_addressable
 from stageline.ir.errors import Error
 from stageline.ir.graph import Role, Value
@@ -38,14 +38,18 @@ def allocate(plan: Plan, request: Request) -> None:
         scratch, stashed = _lay_out(device, own)
         kernels = [(kernel, program) for program in own for kernel in program.kernels]
         state = [value for value in device.variables if value.role is Role.STATE]
+        kept = Counter[int | None]()  # by the replica that has it, if only one does
+        for value in (value for value in state if not is_accumulator(value)):
+            kept[plan.keepers.get(value)] += value.nbytes
+        bucket = max((min(x.nbytes, BUCKET) for x in device.instructions if isinstance(x, Share)), default=0)
         device.memory = Memory(
             weights=_bytes(value for value in device.variables if value.role is Role.WEIGHT),
             gradients=_bytes(value for value in state if is_accumulator(value)),
-            optimizer=_bytes(value for value in state if not is_accumulator(value)),
+            optimizer=kept.pop(None, 0) + max(kept.values(), default=0),
             constants=_bytes({x for kernel, program in kernels for x in constants(kernel, program)}),
             stashes=stashed,
             scratch=scratch,
-            messages=messages[number],
+            messages=messages[number] + 3 * bucket,  # this one packed, the one before, and parts of it
             workspace=threads * max((request.lowering.workspace(kernel) for kernel, _ in kernels), default=0)
             + max((foreign_bytes(kernel) for kernel, _ in kernels), default=0),
         )

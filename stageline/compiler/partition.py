@@ -27,9 +27,10 @@ def partition(plan: Plan, request: Request) -> None:
     for node in graph.nodes:
         groups[node.place].append(node)
     plan.programs = [
-        Program(nodes[0].stage, at.phase, graph.devices[nodes[0].stage], nodes) for at, nodes in groups.items()
+        Program(nodes[0].stage, at.phase, graph.devices[nodes[0].stage], nodes, at.replica)
+        for at, nodes in groups.items()
     ]
-    plan.programs.sort(key=lambda program: (program.phase, program.stage))
+    plan.programs.sort(key=lambda program: (program.phase, program.replica is not None, program.stage))
 
     leaving = set(graph.outputs.values())
     for program in plan.programs:

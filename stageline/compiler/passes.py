@@ -49,6 +49,7 @@ def build(
     """The plan for one layout. `start` is left as it is, for the next."""
     plan = Plan(**{name: copy.copy(part) for name, part in vars(start).items()})
     plan.graph, plan.layout, plan.micro_batches = copied(start.graph), layout, request.micro_batches
+    plan.replicas = request.target.replicas
     _run(passes, plan, request, dump)
     if plan.prelude:
         plan.prelude.chips = [request.target.host]

@@ -78,7 +78,8 @@ class Request:
     outputs: Sequence[str]
     gradients: Sequence[str]  # the tensors whose gradients are outputs too
     lowering: Lowering
-    micro_batches: int = 1  # of an update, or of a whole run for inference
+    micro_batches: int = 1  # of each replica in an update, or in a whole run for inference
+    shard_optimizer: bool = False  # whether each weight's state is kept by one replica
     devices: int | str | None = None  # or AUTO
     schedule: str = "1f1b"  # or AUTO
     loss: str | None = None
@@ -126,6 +127,7 @@ class Program:
     phase: Phase
     device: int
     nodes: list[Node]
+    replica: int | None = None  # if only one runs it
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     kernels: list[Kernel] = field(default_factory=list)
@@ -142,7 +144,9 @@ class Program:
         return self.views[value].base if value in self.views else value
 
     def __repr__(self) -> str:
-        return f"stage {self.stage} {self.phase.name.lower()}"
+        return f"stage {self.stage} {self.phase.name.lower()}" + f" on replica {self.replica}" * (
+            self.replica is not None
+        )
 
 
 @dataclass(frozen=True)
@@ -188,7 +192,23 @@ class Fetch:
     name: str
 
 
-Instruction = Load | Recv | Run | Send | Fetch
+@dataclass(frozen=True)
+class Share:
+    """Makes variables equal on this device of every replica: their sum, or else the copy of the replica `root`."""
+
+    program: Program
+    micro: int
+    values: tuple[Value, ...]
+    root: int | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(value.nbytes for value in self.values)
+
+
+BUCKET = 8 * 2**20  # the most bytes that replicas share at a time
+
+Instruction = Load | Recv | Run | Send | Fetch | Share
 
 
 Channel = tuple[int, int, Value]  # from which device to which, and what
@@ -269,6 +289,8 @@ class Plan:
     graph: Graph
     layout: Layout = Layout()
     micro_batches: int = 1
+    replicas: int = 1  # copies of the devices, which all replay the same lists
+    keepers: dict[Value, int] = field(default_factory=dict)  # the one replica that has some optimizer state
     chips: list[Chip] = field(default_factory=list)  # of each device
     host: int | None = None  # the last device stands for the host, if that keeps anything
     recomputed: set[int] = field(default_factory=set)  # stages, as the graph numbers them

@@ -1,12 +1,13 @@
 """Replaying a plan's own instruction lists with no tensors: to see that they finish, and how long they would take."""
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from stageline.compiler.cost import program_seconds
 from stageline.compiler.instructions import format_instruction
-from stageline.compiler.plan import Channel, Instruction, Plan, Recv, Request, Run, Send
+from stageline.compiler.plan import BUCKET, Channel, Instruction, Plan, Recv, Request, Run, Send, Share
 from stageline.compiler.targets import Chip, Target
 from stageline.ir.errors import Error
 
@@ -53,7 +54,12 @@ def predict(plan: Plan, target: Target) -> Timeline:
     if plan.prelude:
         duration = _durations(plan.prelude, [target.host])
         prelude = sum(duration(0, instruction) for instruction in plan.prelude.devices[0].passes)
-    return simulate(plan, plan.chips_of(target), before=plan.micro_batches * prelude)
+    return simulate(plan, plan.chips_of(target), before=plan.micro_batches * plan.replicas * prelude)
+
+
+def shared_bytes(share: Share, replicas: int) -> int:
+    """That each replica sends on average. For a sum, that is its parts to the others and then its own part's sum."""
+    return share.nbytes * (replicas - 1) * (2 if share.root is None else 1) // replicas
 
 
 def _durations(plan: Plan, chips: Sequence[Chip]) -> Duration:
@@ -62,7 +68,12 @@ def _durations(plan: Plan, chips: Sequence[Chip]) -> Duration:
     def duration(device: int, instruction: Instruction) -> float:
         chip = chips[device]
         if isinstance(instruction, Run):
-            return chip.dispatch + seconds[instruction.program]
+            return chip.dispatch + seconds[instruction.program] * (instruction.program.replica in (None, 0))
+        if isinstance(instruction, Share):
+            moved, rounds = shared_bytes(instruction, plan.replicas), 2 * math.ceil(instruction.nbytes / BUCKET)
+            return moved * (1 / chip.link + 1 / chip.bandwidth) + rounds * (
+                chip.latency + plan.replicas * chip.dispatch
+            )
         size = instruction.value.nbytes
         if isinstance(instruction, Recv):  # which copies it out of the mailbox
             return chip.dispatch + 2 * size / chip.bandwidth

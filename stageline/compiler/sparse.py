@@ -37,10 +37,10 @@ def lookups(graph: Graph, tables: Sequence[str]) -> dict[str, list[Value]]:
     return {name: each for name, each in found.items() if any(value.size for value in each)}
 
 
-def row_settings(table: Value, indices: np.ndarray) -> dict[str, np.ndarray]:
+def row_settings(graph: Graph, table: str, indices: np.ndarray) -> dict[str, np.ndarray]:
     """The update's distinct rows. The shape is fixed, so the first of them fills up what is left."""
-    rows, name = np.unique(indices % table.shape[0]), rows_name(table.name)
-    filled = np.full(min(indices.size, table.shape[0]), rows[0])
+    rows, name = np.unique(indices % graph.inputs[table].shape[0]), rows_name(table)
+    filled = np.full(graph.inputs[name].size, rows[0])
     filled[: len(rows)] = rows
     return {name: filled, f"{name}/count": np.array(len(rows))}
 

@@ -61,10 +61,14 @@ class Target:
     usual: int = 16  # the most that devices="auto" takes, if there is no `most`
     measured: bool = False  # whether the figures come from running on it
     memory: Sequence[float] = ()  # the user's budgets, in place of the chips' own
+    replicas: int = 1
 
     def devices(self, count: int) -> list[Chip]:
-        if self.most is not None and count > self.most:
-            raise Error(f"The plan needs {count} devices, and the target {self.name!r} has {self.most}.")
+        """Those of one replica."""
+        if self.most is not None and count * self.replicas > self.most:
+            raise Error(
+                f"The plan needs {count * self.replicas} devices, and the target {self.name!r} has {self.most}."
+            )
         if 1 < len(self.memory) < count:
             raise Error(f"The plan needs {count} devices, and `memory` lists {len(self.memory)}.")
         chips = self._chips(count)
@@ -92,8 +96,8 @@ class Cpu(Target):
     """Its devices share its cores. `chips` are a device of one core among busy others, and a device of all cores."""
 
     def _chips(self, count: int) -> list[Chip]:
-        shares = core_shares(count)
-        chips = {threads: self._chip(threads, max(1, count / cores())) for threads in set(shares)}
+        shares = core_shares(count * self.replicas)[-count:]
+        chips = {threads: self._chip(threads, max(1, count * self.replicas / cores())) for threads in set(shares)}
         return [chips[threads] for threads in shares]
 
     def _chip(self, threads: int, crowding: float) -> Chip:

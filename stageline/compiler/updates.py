@@ -32,6 +32,10 @@ def _coefficient_name(globs: tuple[str, ...], name: str) -> str:
     return f"stageline/optimizer{list(globs)}/{name}"
 
 
+def _kept_name(momentum: float) -> str:
+    return f"stageline/kept/{momentum}"
+
+
 def settings(
     plan: Plan,
     optimizer: Optimizer,
@@ -42,7 +46,7 @@ def settings(
 ) -> dict[str, Any]:
     """What the host feeds to an update, after `step` updates of which `applied` were not skipped.
 
-    `known` is what the prelude gave for the update's micro-batches.
+    `known` is what the prelude gave for the update's `micro_batches`, which are those of all replicas.
     """
     common = optimizer.settings(step)
     values: dict[str, Any] = {
@@ -55,7 +59,10 @@ def settings(
         divisor = max(total, count.floor) + count.offset
         values[count.name] = micro_batches / divisor if divisor and total else 0.0
     for name in plan.sparse:
-        values |= row_settings(plan.graph.inputs[name], known[rows_name(name)])
+        values |= row_settings(plan.graph, name, known[rows_name(name)])
+    for momentum in {statistic.momentum for statistic in plan.statistics}:
+        counts = [len(range(replica, micro_batches, plan.replicas)) for replica in range(plan.replicas)]
+        values[_kept_name(momentum)] = np.mean(momentum ** np.array(counts))
     for globs in plan.groups:
         coefficients = optimizer.coefficients(optimizer.settings(step, globs), applied + 1)
         values.update({_coefficient_name(globs, name): number for name, number in coefficients.items()})
@@ -70,8 +77,9 @@ def add_updates(plan: Plan, request: Request) -> None:
         update.clear()
         squares = [update.squared_norm(device) for device in update.owned]
         with update.at(next(iter(update.owned)), Phase.NORM if len(squares) > 1 else Phase.REDUCE, "norm"):
-            total = _total(squares)
-        finite = [update.step(device, total) for device in update.owned]
+            norm = update.b.op.Sqrt(_total(squares)) * setting(update.b, UNSCALE)
+        plan.graph.outputs[NORM] = norm.value
+        finite = [update.step(device, norm) for device in update.owned]
         update.follow(moments, next(iter(update.owned)), finite[0])
     drop_dead_nodes(plan.graph)
 
@@ -91,15 +99,15 @@ class _Update:
         for name in plan.trained:
             owner = min(self.accumulators[name], key=self.stages.__getitem__)
             self.owned.setdefault(owner if keeper is None else keeper, []).append(name)
-            looked_up = plan.sparse.get(name, 0) * request.micro_batches
+            looked_up = plan.sparse.get(name, 0) * request.micro_batches * plan.replicas
             self.access[name] = Rows(self.b, self.graph.inputs[name], looked_up) if looked_up else Whole()
         self.groups = optimizer.groups_of(
             plan.trained, lambda glob: request.source.chosen(glob, "the optimizer's groups")
         )
         plan.groups = list(dict.fromkeys(self.groups.values()))
 
-    def at(self, device: int, phase: Phase, name: str) -> AbstractContextManager[None]:
-        return self.b.at(Place(self.stages[device], phase=phase), name)
+    def at(self, device: int, phase: Phase, name: str, replica: int | None = None) -> AbstractContextManager[None]:
+        return self.b.at(Place(self.stages[device], phase=phase, replica=replica), name)
 
     def gradient(self, name: str) -> Tensor:
         return _total(map(self.access[name].read, self.accumulators[name].values()))
@@ -115,14 +123,12 @@ class _Update:
             gradients = (self.access[name].once(self.gradient(name)) for name in self.owned[device])
             return _total((gradient**2).sum().astype(FLOAT64) for gradient in gradients)
 
-    def step(self, device: int, squared_norm: Tensor) -> Tensor:
+    def step(self, device: int, norm: Tensor) -> Tensor:
         """Updates the device's weights. Returns whether all gradients were finite."""
         b, optimizer, names = self.b, self.optimizer, self.owned[device]
         with self.at(device, Phase.UPDATE, "clip"):
-            norm = b.op.Sqrt(squared_norm) * setting(b, UNSCALE)
             finite = norm < math.inf
             factor = b.op.Min(setting(b, _MAX_NORM) / (norm + 1e-6), 1) * setting(b, UNSCALE)
-            self.graph.outputs.setdefault(NORM, norm.value)
             # Scalars come first, so that each weight's step is one loop over its elements.
             coefficients = optimizer.coefficients(optimizer.settings(0), 1)
             scalars = {
@@ -133,11 +139,13 @@ class _Update:
                 for dtype in (FLOAT32, FLOAT64)
             }
             factors = {dtype: factor.astype(dtype) for dtype in (FLOAT32, FLOAT64)}
+        keepers = self.keepers(names)
         for name in names:
-            with self.at(device, Phase.UPDATE, name):
+            with self.at(device, Phase.UPDATE, name, keepers.get(name)):
                 w, access = b.tensor(self.graph.inputs[name]), self.access[name]
                 slots = optimizer.slots(w.shape).items()
                 targets = [w, *(b.declare(state_name(name, slot), w.dtype, shape, Role.STATE) for slot, shape in slots)]
+                self.plan.keepers |= {state.value: keepers[name] for state in targets[1:] if keepers}
                 old, gradient = list(map(access.read, targets)), self.gradient(name) * factors[w.dtype]
                 new = optimizer.update(scalars[self.groups[name], w.dtype], old[0], gradient, *old[1:])
                 gated = [b.op.Where(finite, *pair) for pair in zip(new, old, strict=True)]
@@ -145,8 +153,17 @@ class _Update:
                     access.write(target, content)
         return finite
 
+    def keepers(self, names: list[str]) -> dict[str, int]:
+        """The replica that updates each weight, if they share that out. Each goes to the one that has least so far."""
+        loads, chosen = [0] * self.plan.replicas, {}
+        if self.request.shard_optimizer and len(loads) > 1:
+            for name in sorted(names, key=lambda name: -self.graph.inputs[name].nbytes):
+                chosen[name] = loads.index(min(loads))
+                loads[chosen[name]] += self.graph.inputs[name].nbytes
+        return chosen
+
     def follow(self, moments: list[Value], device: int, finite: Tensor) -> None:
-        """Running statistics end where a step for each micro-batch would take them. They change with the weights."""
+        """Running statistics end where a step for each micro-batch would take them, as a mean over the replicas."""
         b, latest = self.b, dict[str, Tensor]()
         for statistic, moment in zip(self.plan.statistics, moments, strict=True):
             name, kept = statistic.weight, statistic.momentum
@@ -157,7 +174,8 @@ class _Update:
             with b.at(Place(stage, phase=Phase.BACKWARD), name):
                 b.emit(ASSIGN, [taken, taken * kept + b.tensor(moment).astype(taken.dtype) * (1 - kept)], {})
             with self.at(device, Phase.UPDATE, name):
-                latest[name] = latest.get(name, running) * kept**self.request.micro_batches + taken
+                left = setting(b, _kept_name(kept)).astype(running.dtype)
+                latest[name] = latest.get(name, running) * left + taken * (1 / self.plan.replicas)
         for name, new in latest.items():
             with self.at(device, Phase.UPDATE, name):
                 running = b.tensor(self.graph.inputs[name])

@@ -90,6 +90,7 @@ class Place:
     stage: int | None = None
     device: int | None = None
     phase: Phase = Phase.FORWARD
+    replica: int | None = None  # if only one runs it
 
 
 @dataclass(eq=False, repr=False, slots=True)

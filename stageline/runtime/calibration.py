@@ -29,6 +29,7 @@ from stageline.runtime.pipeline import Pipeline
 from stageline.runtime.runner import Runner, Shared
 from stageline.runtime.variables import Variables
 from stageline.runtime.worker import Stopwatch
+from stageline.runtime.world import world
 
 _VERSION = 1  # of the probes and of the kinds of work
 _ROUNDS = 7
@@ -43,6 +44,8 @@ def find_target(name: PathLike, measure: bool = False) -> Target:
     """For "cpu" the stored measurement. If there is none, a new one or else typical figures."""
     if not isinstance(name, str) or name != "cpu":
         return read_target(name)
+    if world().size > 1:  # all ranks must come to one plan, whatever their machines
+        return Target("cpu", TYPICAL_CPU.chips[:1], TYPICAL_CPU.host, usual=world().size)
     if (path := _file()) is None:
         return TYPICAL_CPU
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):

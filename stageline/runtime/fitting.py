@@ -21,6 +21,7 @@ from stageline.runtime.callbacks import Callback, ProgressBar
 from stageline.runtime.run_folder import RunFolder
 from stageline.runtime.runner import Runner
 from stageline.runtime.scoring import Totals
+from stageline.runtime.world import world
 
 if TYPE_CHECKING:
     from stageline.runtime.session import Session
@@ -62,7 +63,7 @@ class Fit:
                     )
                 saved = self.session.restore(latest)
                 history, start = saved.get("history", []), saved.get("start", 0)
-            if progress:
+            if progress and world().rank == 0:
                 self.callbacks = [stack.enter_context(closing(ProgressBar(epochs, length))), *self.callbacks]
             end, stopped = math.inf if steps is None else start + steps, False
             while len(history) < (epochs or math.inf) and self.session.step < end and not stopped:

@@ -1,5 +1,6 @@
 """From the arguments of a session, or of a plan without one, to what the compiler is asked."""
 
+import zlib
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
@@ -12,7 +13,7 @@ from stageline.compiler.plan import AUTO, OFFLOADS, Request
 from stageline.compiler.reading.obstacles import check_not_quantised
 from stageline.compiler.reading.source import Source
 from stageline.compiler.schedules import SCHEDULES
-from stageline.compiler.targets import Cpu, Target
+from stageline.compiler.targets import Target
 from stageline.ir.errors import Error, as_names, listed, unknown, whole_number
 from stageline.runtime.outputs import Mode, tensor_of
 
@@ -86,7 +87,7 @@ def wishes(
                 raise unknown("tensor to keep as a checkpoint", pattern, source.names)
             checkpoints |= found
     # A CPU's devices share the host's memory, so there it would only look like a saving.
-    kept = None if offload is None and not isinstance(target, Cpu) else frozenset(as_names("offload", offload or ()))
+    kept = None if offload is None and not target.host.threads else frozenset(as_names("offload", offload or ()))
     for name in (kept or set()) - set(OFFLOADS):
         raise unknown("thing to offload", name, OFFLOADS)
     return {
@@ -96,4 +97,19 @@ def wishes(
         "recompute": None if recompute is None else bool(recompute),
         "checkpoints": checkpoints,
         "offload": kept,
+    }
+
+
+def fingerprints(request: Request) -> dict[str, object]:
+    """What the ranks of a job must have in common, by the name that a user knows it by."""
+    source, target = request.source, request.target
+    arrays = {**source.constants, **source.initial}.values()
+    return {
+        "model": zlib.crc32(source.skeleton.graph.SerializeToString(deterministic=True)),
+        "weights": [zlib.crc32(x.ravel().view(np.uint8).data) for x in arrays if not x.dtype.hasobject],
+        **{name: getattr(request, name) for name in ("loss", "trainable", "reduction", "devices", "schedule")},
+        "recompute": (request.recompute, sorted(request.checkpoints)),
+        "offload": sorted(request.offload or ()),
+        "shard_optimizer": request.shard_optimizer,
+        **{name: getattr(target, name) for name in ("replicas", "memory")},
     }

@@ -1,7 +1,7 @@
 """Collecting a run's outputs, each in the mode that was asked for."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from stageline.compiler.reading.source import Source
 from stageline.ir.dtypes import HALVES, INT64, widened
 from stageline.ir.errors import Error, as_names, unknown
 from stageline.ir.graph import Value
+from stageline.runtime.world import World
 
 Mode = str | int
 
@@ -50,24 +51,41 @@ def presented(source: Source, name: str, array: np.ndarray) -> np.ndarray:
 
 
 class Outputs:
-    def __init__(self, modes: Mapping[str, Mode], values: Mapping[str, Value], count: int) -> None:
+    def __init__(self, modes: Mapping[str, Mode], values: Mapping[str, Value], count: int, replicas: int = 1) -> None:
         self._modes, self._count = modes, count
-        self.arrays: dict[str, np.ndarray] = {}
+        self.arrays: dict[str, np.ndarray] = {}  # a sum has a row for each replica, until `results`
         for name, mode in modes.items():
             value = values[name]
             if mode == "sum" and value.dtype.hasobject:
                 raise Error(f"{name!r} cannot be summed: it holds strings, or the data decides its shape.")
-            leading = () if isinstance(mode, str) else (count // mode,)
+            rows = replicas if mode == "sum" else 1 if isinstance(mode, str) else count // mode
             dtype = INT64 if mode == "sum" and value.dtype.kind in "biu" and value.dtype.itemsize < 8 else value.dtype
-            self.arrays[name] = np.zeros(leading + value.shape, dtype)
+            self.arrays[name] = np.zeros((rows, *value.shape), dtype)
 
-    def deliver(self, name: str, micro: int, array: np.ndarray) -> None:
-        mode = self._modes[name]
+    def deliver(self, name: str, micro: int, replica: int, array: np.ndarray) -> None:
+        mode, rows = self._modes[name], self.arrays[name]
         if mode == "sum":
             with np.errstate(all="ignore"):
-                self.arrays[name] += array
-        elif isinstance(mode, str):
-            if micro == self._count - 1:
-                self.arrays[name][...] = array
-        elif (micro + 1) % mode == 0:
-            self.arrays[name][micro // mode, ...] = array
+                rows[replica, ...] += array
+        elif (micro + 1) % (period := self._count if isinstance(mode, str) else mode) == 0:
+            rows[micro // period, ...] = array
+
+    def exchange(self, world: World, rank_of: Callable[[str, int], int], replica_of: Callable[[int], int]) -> None:
+        """Every rank gets the rows that others made. `rank_of` takes an output and a replica."""
+        for name, rows in self.arrays.items() if world.size > 1 else ():
+            mode = self._modes[name]
+            period = self._count if isinstance(mode, str) else mode
+            replicas = [row if mode == "sum" else replica_of((row + 1) * period - 1) for row in range(len(rows))]
+            ranks = np.array([rank_of(name, replica) for replica in replicas])
+            for rank in np.unique(ranks).tolist():
+                world.broadcast(part := rows[ranks == rank], rank)
+                rows[ranks == rank] = part
+
+    def results(self) -> dict[str, np.ndarray]:
+        def whole(mode: Mode, rows: np.ndarray) -> np.ndarray:
+            if mode == "sum" and len(rows) > 1:
+                with np.errstate(all="ignore"):
+                    rows = rows.sum(0, rows.dtype, keepdims=True)
+            return rows[0, ...] if isinstance(mode, str) else rows
+
+        return {name: whole(self._modes[name], rows) for name, rows in self.arrays.items()}

@@ -1,5 +1,7 @@
 """The devices together: a thread for each, started and stopped as one."""
 
+import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
@@ -9,32 +11,43 @@ from stageline.compiler.targets import core_shares
 from stageline.ir.errors import Error
 from stageline.ir.printing import format_bytes
 from stageline.runtime.interrupts import interrupts_deferred
-from stageline.runtime.transport import Stopped, Transport
+from stageline.runtime.transport import Address, Ranks, Routes, Stopped, Transport
 from stageline.runtime.variables import Variables
 from stageline.runtime.worker import Streams, Worker
+from stageline.runtime.world import ALONE, World
 
 
 class Pipeline:
-    def __init__(self, backend: type[Backend], variables: Variables, threads: int | None = None) -> None:
-        """Unless each is to have so many `threads`, the devices share the cores."""
-        self._backend, self._variables, self._share = backend, variables, threads
-        self._workers: list[Worker] = []
-        self._threads: list[ThreadPoolExecutor] = []
+    def __init__(
+        self, backend: type[Backend], variables: Variables, threads: int | None = None, world: World = ALONE
+    ) -> None:
+        """Unless each is to have so many `threads`, this rank's devices share its cores."""
+        self._backend, self._variables, self._share, self.ranks = backend, variables, threads, Ranks(world)
+        self._workers: dict[Address, tuple[Worker, ThreadPoolExecutor]] = {}
         self._host: Worker | None = None
+        self._routes: weakref.WeakKeyDictionary[Plan, Routes] = weakref.WeakKeyDictionary()
         self._lasting: dict[int, tuple[dict[str, int], int]] = {}  # each device's variables, and its other bytes
 
     def load(self, plan: Plan) -> None:
-        count, opset = len(plan.devices), plan.graph.opset
+        world, opset, count = self.ranks.world, plan.graph.opset, len(plan.devices) - (plan.host is not None)
+        if not self._lasting:
+            self.ranks = Ranks(world, plan.replicas, count)
+        self._routes[plan] = Routes.of(plan, self.ranks)
         self._check_room(plan)
-        shares = [self._share] if self._share else core_shares(count - (plan.host is not None))
-        for number in range(len(self._workers), count):
-            self._workers.append(Worker(number, self._backend(opset, shares[number % len(shares)]), self._variables))
-            self._threads.append(ThreadPoolExecutor(1, f"stageline-device{number}"))
-        for worker in self._workers[:count]:
-            worker.load(plan)
+        here = self._addresses(plan)
+        shares = core_shares(max(sum(number != plan.host for _, number in here), 1) * world.sharing)
+        for position, address in enumerate(here):
+            if address not in self._workers:
+                backend = self._backend(opset, self._share or shares[position * world.sharing % len(shares)])
+                thread = ThreadPoolExecutor(1, f"stageline-device{address[1]}")
+                self._workers[address] = Worker(address, plan.replicas, backend, self._variables), thread
+            self._workers[address][0].load(plan)
         if plan.prelude:
-            self._host = self._host or Worker(0, self._backend(opset, 1), self._variables)
+            self._host = self._host or Worker((0, 0), 1, self._backend(opset, 1), self._variables)
             self._host.load(plan.prelude)
+
+    def _addresses(self, plan: Plan) -> list[Address]:
+        return list(filter(self.ranks.is_here, itertools.product(range(plan.replicas), range(len(plan.devices)))))
 
     def _check_room(self, plan: Plan) -> None:
         """Variables and arenas outlast the plan that they were made for, so all plans must fit together."""
@@ -52,49 +65,58 @@ class Pipeline:
 
     def run_prelude(self, plan: Plan, streams: Streams) -> None:
         assert self._host and plan.prelude
-        self._host.replay(plan.prelude.devices[0].passes, streams, Transport({}))
+        self._host.replay(plan.prelude.devices[0].passes, streams, Transport(Routes()))
 
     def replay(self, plan: Plan, streams: Streams, updated: Callable[[], None] = lambda: None) -> None:
         """The passes can be stopped. Once they are through, the update is made whole, and `updated` is called."""
-        self._variables.serve(plan)
-        for worker, device in zip(self._workers, plan.devices if streams.stopwatch else (), strict=False):
-            worker.take_apart(device.instructions)
-        transport = Transport(plan.mailboxes)
-        self._together([device.passes for device in plan.devices], streams, transport)
+        self._variables.serve(plan, self.ranks)
+        transport, here = Transport(self._routes[plan]), {x: plan.devices[x[1]] for x in self._addresses(plan)}
+        for address in (address for address in here if streams.stopwatch and not address[0]):
+            self._workers[address][0].take_apart(here[address].instructions)
+        self._together({address: device.passes for address, device in here.items()}, streams, transport)
         with interrupts_deferred():
             if any(device.update for device in plan.devices):
-                self._together([device.update for device in plan.devices], streams, transport)
+                self._together({address: device.update for address, device in here.items()}, streams, transport)
             updated()
 
-    def _together(self, lists: list[list[Instruction]], streams: Streams, transport: Transport) -> None:
+    def _together(self, lists: dict[Address, list[Instruction]], streams: Streams, transport: Transport) -> None:
         def work(worker: Worker, instructions: Sequence[Instruction]) -> None:
             try:
                 worker.replay(instructions, streams, transport)
-            except BaseException:
+            except BaseException as error:
+                self.ranks.world.fail(str(_failure(worker, error)))
                 transport.stop()
                 raise
 
-        futures: list[Future[None]] = []
+        futures: dict[Worker, Future[None]] = {}
         try:
             with interrupts_deferred():
-                for thread, worker, instructions in zip(self._threads, self._workers, lists, strict=False):
-                    futures.append(thread.submit(work, worker, instructions))
-            wait(futures)
+                for address, instructions in lists.items():
+                    worker, thread = self._workers[address]
+                    futures[worker] = thread.submit(work, worker, instructions)
+            wait(futures.values())
         except BaseException:  # Ctrl-C. The buffers are in use until each worker's C call returns.
             with interrupts_deferred():
+                self.ranks.world.fail("It was interrupted in the middle of a step.")
                 transport.stop()
-                wait(futures)
+                wait(futures.values())
             raise
-        for number, future in enumerate(futures):
-            error = future.exception()
-            if isinstance(error, Error):
-                raise Error(f"On device {number}: {error}") from None
-            if error and not isinstance(error, Stopped):
-                raise Error(f"Device {number} failed with {type(error).__name__}: {error}") from error
+        for worker, future in futures.items():
+            if (error := future.exception()) and not isinstance(error, Stopped):
+                raise _failure(worker, error) from (None if isinstance(error, Error) else error)
+        transport.flush()
 
     def close(self) -> None:
-        for thread in self._threads:
+        for worker, thread in self._workers.values():
             thread.shutdown()
-        for worker in [*self._workers, *filter(None, [self._host])]:
             worker.close()
-        self._workers, self._threads, self._host = [], [], None
+        if self._host:
+            self._host.close()
+        self._workers, self._host = {}, None
+
+
+def _failure(worker: Worker, error: BaseException) -> Error:
+    device = f"{worker.number}" + f" of replica {worker.replica}" * (worker.replicas > 1)
+    if isinstance(error, Error):
+        return Error(f"On device {device}: {error}")
+    return Error(f"Device {device} failed with {type(error).__name__}: {error}")

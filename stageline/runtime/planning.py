@@ -37,6 +37,8 @@ def plan(
     trainable: Names | None = None,
     freeze: Names = (),
     devices: int | str | None = None,
+    replicas: int = 1,
+    shard_optimizer: bool = False,
     accumulation: int = 1,
     schedule: str | None = None,
     recompute: bool | Names | None = None,
@@ -59,8 +61,13 @@ def plan(
     sample = sample_shapes(source, shapes)
     check_shapes(sample, source.feeds)
     sample = {name: sample[name] for name in source.feeds_for([*request.outputs, *request.gradients, loss or ""])}
-    how = wishes(source, find_target(target, measure=True).with_memory(memory), devices, schedule, recompute, offload)
-    request = replace(request, shapes=sample, micro_batches=count, optimizer=optimizer, **how)
+    hardware = replace(
+        find_target(target, measure=True).with_memory(memory), replicas=whole_number("replicas", replicas)
+    )
+    how = wishes(source, hardware, devices, schedule, recompute, offload)
+    request = replace(
+        request, shapes=sample, micro_batches=count, optimizer=optimizer, shard_optimizer=bool(shard_optimizer), **how
+    )
     with no_collection():
         while True:
             try:

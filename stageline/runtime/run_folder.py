@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from stageline.ir.errors import Error
 from stageline.ir.files import RUN_MARK, PathLike
+from stageline.runtime.world import world
 
 if TYPE_CHECKING:
     from stageline.runtime.session import Session
@@ -21,10 +22,13 @@ def checkpoints_in(folder: Path) -> list[Path]:
 
 
 class RunFolder:
-    """One process at a time has it open. The lock goes when the process does, however that ends."""
+    """One job at a time has it open. The lock goes when its first rank's process does, however that ends."""
 
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
+        world().alone(self._open)
+
+    def _open(self) -> None:
         self._made_here = not self.path.exists()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -42,19 +46,22 @@ class RunFolder:
             shutil.rmtree(left, ignore_errors=True) if left.is_dir() else left.unlink()
 
     def latest(self) -> Path | None:
-        return next(reversed(checkpoints_in(self.path)), None)
+        name = world().alone(lambda: next((path.name for path in reversed(checkpoints_in(self.path))), None))
+        return name and self.path / "checkpoints" / name
 
     def save(self, session: "Session", extra: Mapping[str, Any], keep: int) -> Path:
         """Old checkpoints go only after the new one is on disk."""
         path = self.path / "checkpoints" / f"step-{session.step:08}"
-        if not path.exists():
+        if not world().alone(path.exists):
             session.save(path, extra)
-        for old in checkpoints_in(self.path)[:-keep]:
+        for old in checkpoints_in(self.path)[:-keep] if world().rank == 0 else ():
             shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial")), ignore_errors=True)
         return path
 
     def close(self) -> None:
         """A run that never got as far as a file to show leaves no folder behind."""
+        if world().rank:
+            return
         if self._made_here and all(path.name.startswith(".") for path in self.path.glob("*")):
             shutil.rmtree(self.path, ignore_errors=True)
         self._lock.close()

@@ -1,5 +1,6 @@
 """Running a model for one purpose: to train it, or to fetch some of its tensors."""
 
+import functools
 import time
 import warnings
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from stageline.compiler import updates
 from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.plan import KEY, NORM, Layout, Plan, Request
 from stageline.compiler.sparse import rows_name
+from stageline.ir.errors import Error
 from stageline.ir.graph import Shape
 from stageline.runtime import feeds as checks
 from stageline.runtime.checkpoint import Progress
@@ -43,15 +45,18 @@ class Runner:
         self.feeds = request.source.feeds_for([*request.outputs, *request.gradients, *filter(None, [request.loss])])
 
     def _load(self, plan: Plan) -> None:
+        boxed = [name for name, value in plan.graph.outputs.items() if value.dtype.hasobject]
+        if boxed and self.shared.pipeline.ranks.world.size > 1:
+            raise Error(f"{boxed[0]!r} holds strings or has a shape that the data decides, so it cannot leave a rank.")
         self.shared.pipeline.load(plan)
         self.shared.compiles += 1
         self.shared.layout = self.shared.layout or plan.layout
 
     def ask(self, shapes: Mapping[str, Shape], micro_batches: int) -> Request:
+        """For so many micro-batches of all replicas together."""
         optimizer = self.shared.optimizer if self.request.loss else None
-        return replace(
-            self.request, shapes=shapes, micro_batches=micro_batches, optimizer=optimizer, earlier=self.shared.layout
-        )
+        each = -(-micro_batches // self.request.target.replicas)
+        return replace(self.request, shapes=shapes, micro_batches=each, optimizer=optimizer, earlier=self.shared.layout)
 
     def plan(
         self, shapes: Mapping[str, Shape], micro_batches: int, arrays: Mapping[str, np.ndarray] | None = None
@@ -66,23 +71,45 @@ class Runner:
     ) -> tuple[Plan, dict[str, np.ndarray]]:
         """Takes checked feeds, each shaped [steps * accumulation, *micro-batch]."""
         count, progress = steps * accumulation, self.shared.progress
-        shapes = {name: array.shape[1:] for name, array in feeds.items()}
-        plan = self.plan(shapes, accumulation if self.request.loss else count, feeds)
-        arrays = {**feeds, KEY: checks.random_keys(progress.seed, progress.step, steps, accumulation)}
-        every: dict[str, Mode] = {name: 1 for name in plan.graph.outputs if name != NORM}
-        outputs = Outputs(every if self.modes is None else self.modes, plan.graph.outputs, count)
-        with self.shared.backend.running():
-            began = time.perf_counter()
-            found = self._screen(plan, arrays, count)
-            if stopwatch:
-                stopwatch.prelude = (time.perf_counter() - began) * plan.micro_batches / count
-            if self.request.loss:
-                for first in range(0, count, accumulation):
-                    known = {name: array[first : first + accumulation] for name, array in found.items()}
-                    self._update(plan, Streams(arrays, outputs.deliver, {}, first, stopwatch), known, accumulation)
-            else:
-                self.shared.pipeline.replay(plan, Streams(arrays, outputs.deliver, stopwatch=stopwatch))
-        return plan, outputs.arrays
+        shapes, world = {name: array.shape[1:] for name, array in feeds.items()}, self.shared.pipeline.ranks.world
+        with world.working():
+            plan = self.plan(shapes, accumulation if self.request.loss else count, feeds)
+            world.agree(
+                "a run", lambda: {"feeds' shapes": (shapes, count), "step": progress.step, **self._outline(plan)}
+            )
+            arrays = {**feeds, KEY: checks.random_keys(progress.seed, progress.step, steps, accumulation)}
+            every: dict[str, Mode] = {name: 1 for name in plan.graph.outputs if name != NORM}
+            outputs = Outputs(every if self.modes is None else self.modes, plan.graph.outputs, count, plan.replicas)
+            with self.shared.backend.running():
+                self._replay(plan, Streams(arrays, outputs.deliver, {}, range(count), stopwatch), accumulation)
+            period = accumulation if self.request.loss else count
+            outputs.exchange(
+                world, functools.partial(self._rank_of, plan), lambda micro: micro % period % plan.replicas
+            )
+        return plan, outputs.results()
+
+    def _outline(self, plan: Plan) -> dict[str, object]:
+        optimizer = self.shared.optimizer if self.request.loss else None
+        settings = optimizer and vars(optimizer.settings(self.shared.progress.step))
+        return {"plan": [(len(x.instructions), x.memory.arena) for x in plan.devices], "hyperparameters": settings}
+
+    def _rank_of(self, plan: Plan, output: str, replica: int) -> int:
+        maker = plan.graph.outputs[output].producer
+        assert maker
+        return self.shared.pipeline.ranks.of((replica, plan.graph.devices[maker.stage]))
+
+    def _replay(self, plan: Plan, streams: Streams, accumulation: int) -> None:
+        began, count = time.perf_counter(), len(streams.batches)
+        found = self._screen(plan, streams.feeds, count)
+        if streams.stopwatch:
+            streams.stopwatch.prelude = (time.perf_counter() - began) * (
+                accumulation / count if self.request.loss else 1
+            )
+        if not self.request.loss:
+            self.shared.pipeline.replay(plan, streams)
+        for first in range(0, count, accumulation) if self.request.loss else ():
+            known = {name: array[first : first + accumulation] for name, array in found.items()}
+            self._update(plan, replace(streams, batches=range(first, first + accumulation)), known, accumulation)
 
     def _screen(self, plan: Plan, arrays: Mapping[str, np.ndarray], count: int) -> dict[str, np.ndarray]:
         """Runs the prelude on the whole run, so that a bad index is refused before any weight changes."""
@@ -91,7 +118,7 @@ class Runner:
         values = plan.prelude.graph.outputs
         found = Outputs(dict.fromkeys(values, 1), values, count)
         for micro in range(count):
-            self.shared.pipeline.run_prelude(plan, Streams(arrays, found.deliver, first=micro))
+            self.shared.pipeline.run_prelude(plan, Streams(arrays, found.deliver, batches=range(micro, micro + 1)))
         for bounds in plan.bounds:
             checks.check_bounds(bounds, found.arrays[f"{bounds.name}/min"], found.arrays[f"{bounds.name}/max"])
         return {
@@ -104,17 +131,19 @@ class Runner:
         applied = progress.step - progress.skipped
         settings = updates.settings(plan, shared.optimizer, accumulation, known, progress.step, applied)
 
-        def deliver(name: str, micro: int, array: np.ndarray) -> None:
+        def deliver(name: str, micro: int, replica: int, array: np.ndarray) -> None:
             if name == NORM:
                 norm[...] = array
             else:
-                streams.deliver(name, micro, array)
+                streams.deliver(name, micro, replica, array)
 
         def updated() -> None:
+            if plan.trained:
+                shared.pipeline.ranks.world.broadcast(norm, self._rank_of(plan, NORM, 0))
             shared.gradient_norm = float(norm)
             progress.step += 1
             progress.skipped += not np.isfinite(norm)
 
         shared.pipeline.replay(plan, replace(streams, deliver=deliver, settings=settings), updated)
         if not np.isfinite(norm):
-            warnings.warn("A gradient was not finite, so an update was skipped. See `Session.skipped`.", stacklevel=4)
+            warnings.warn("A gradient was not finite, so an update was skipped. See `Session.skipped`.", stacklevel=6)

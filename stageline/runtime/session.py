@@ -32,13 +32,14 @@ from stageline.runtime.callbacks import Callback
 from stageline.runtime.checkpoint import Progress, read_checkpoint, save_checkpoint
 from stageline.runtime.export import export_model
 from stageline.runtime.fitting import Fit
-from stageline.runtime.options import Names, Size, check_training, purpose, wishes
+from stageline.runtime.options import Names, Size, check_training, fingerprints, purpose, wishes
 from stageline.runtime.outputs import Mode, presented, read_modes
 from stageline.runtime.pipeline import Pipeline
 from stageline.runtime.reports.report import Report, make_report
 from stageline.runtime.runner import Runner, Shared
 from stageline.runtime.variables import Variables
 from stageline.runtime.worker import Stopwatch
+from stageline.runtime.world import world
 
 _BATCH_SIZE = 32
 
@@ -57,6 +58,8 @@ class Session:
         trainable: str | Iterable[str] | None = None,
         freeze: str | Iterable[str] = (),
         devices: int | str | None = None,
+        replicas: int = 1,
+        shard_optimizer: bool = False,
         accumulation: int = 1,
         batches_per_step: int = 1,
         schedule: str | None = None,
@@ -67,17 +70,23 @@ class Session:
         backend: str = "native",
         seed: int = 0,
     ) -> None:
-        self._accumulation = whole_number("accumulation", accumulation)
+        self._world, replicas = world(), whole_number("replicas", replicas)
+        self._accumulation = whole_number("accumulation", accumulation) * replicas  # an update's micro-batches
         self._updates = whole_number("batches_per_step", batches_per_step)
         progress = Progress(seed=whole_number("seed", seed, least=0))
         source = self._source = Source(model)
         check_training(source, loss, optimizer)
         self._loss, self._modes = loss, read_modes(outputs, source, self._count, training=optimizer is not None)
         self._backend = choose_backend(backend)
+        hardware = replace(find_target(target).with_memory(memory), replicas=replicas)
         request = replace(
             purpose(source, self._modes, self._backend, loss if optimizer else None, reduction, trainable, freeze),
-            **wishes(source, find_target(target).with_memory(memory), devices, schedule, recompute, offload),
+            **wishes(source, hardware, devices, schedule, recompute, offload),
+            shard_optimizer=bool(shard_optimizer),
         )
+        counts = {"accumulation": accumulation, "batches_per_step": batches_per_step, "seed": seed}
+        how = {"backend": self._backend, "outputs": self._modes, "optimizer": type(optimizer).__name__}
+        self._world.agree("the start of a session", lambda: {**fingerprints(request), **counts, **how})
         for warning in source.warnings if request.loss else ():
             warnings.warn(warning, stacklevel=2)
 
@@ -86,7 +95,7 @@ class Session:
             name, array = source.initial.popitem()
             self._variables.write(name, array.astype(widened(array.dtype), copy=False))
         kind = BACKENDS[self._backend]
-        self._shared = Shared(kind, Pipeline(kind, self._variables), progress, optimizer)
+        self._shared = Shared(kind, Pipeline(kind, self._variables, world=self._world), progress, optimizer)
         self._main, self._others = Runner(self._shared, request, self._modes), dict[Any, Runner]()
         self._lock, self._process, self._closed = threading.RLock(), os.getpid(), False
         if self._static_shapes().keys() == self._main.feeds.keys():
@@ -134,7 +143,7 @@ class Session:
         return self._shared.gradient_norm
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        """Runs `batches_per_step * accumulation` micro-batches, which the first axis of each array counts."""
+        """Runs `batches_per_step * accumulation * replicas` micro-batches, which each array's first axis counts."""
         with self._in_use():
             plan, outputs, bare = self._run(feeds)
         results = {}
@@ -155,7 +164,10 @@ class Session:
         """Does what `run` does, and times every kernel. The report has the last step beside its prediction."""
         with self._in_use():
             request, watch = self._main.request, Stopwatch()
+            if self._world.size > 1:
+                raise Error("A profile times one process. Run it without mpiexec.")
             target = find_target("cpu", measure=True) if isinstance(request.target, Cpu) else request.target
+            target = replace(target, replicas=request.target.replicas)
             plan, *_ = self._run(feeds, watch)
             return make_report(plan, replace(request, target=target), self._backend, self._shared.compiles, watch)
 
@@ -281,7 +293,7 @@ class Session:
 
     def weights(self) -> dict[str, np.ndarray]:
         """A copy of every parameter, trained or not."""
-        with self._lock:
+        with self._reading("weights"):
             return {name: self._variables.read(name).astype(x.dtype) for name, x in self._source.weights.items()}
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:
@@ -308,20 +320,22 @@ class Session:
 
         Weights go in a file beside it if `external_data` is set, or if they come to 2 GB.
         """
-        with self._lock:
+        with self._reading("export"):
             declared = self._source.weights.items()
             weights = {name: self._variables.read(name).astype(x.dtype, copy=False) for name, x in declared}
-            export_model(self._source, weights, path, outputs, external_data)
+            self._world.alone(lambda: export_model(self._source, weights, path, outputs, external_data))
 
     def save(self, folder: PathLike, extra: Mapping[str, Any] | None = None) -> None:
         """Writes the weights, the optimizer's state, the step and seed, and any JSON data in `extra`."""
-        with self._lock:
+        with self._reading("save"):
             names = [*self._source.weights, *(name for name in self._state() if name in self._variables)]
             self._shared.progress.optimizer = type(self._shared.optimizer).__name__ if self._shared.optimizer else None
             if not isinstance(extra, Mapping | None):
                 raise Error(f"extra must be a dict, not {extra!r}.")
             self._shared.progress.extra = dict(extra or {})
-            save_checkpoint(folder, {name: self._variables.read(name) for name in names}, self._shared.progress)
+            read = ((name, self._variables.read(name)) for name in names)
+            tensors = {name: array for name, array in read if self._world.rank == 0}
+            self._world.alone(lambda: save_checkpoint(folder, tensors, self._shared.progress))
 
     def restore(self, folder: PathLike) -> dict[str, Any]:
         """Continues from a checkpoint, whatever layout wrote it. Returns its `extra`."""
@@ -364,6 +378,12 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @contextmanager
+    def _reading(self, purpose: str) -> Iterator[None]:
+        with self._lock, self._world.working():
+            self._world.agree(purpose, dict)
+            yield
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:

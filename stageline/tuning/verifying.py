@@ -55,6 +55,8 @@ def verify(
     if isinstance(tolerance, bool) or not isinstance(tolerance, int | float) or not 0 <= tolerance < 1:
         raise Error(f"tolerance must be at least 0 and below 1, not {tolerance!r}.")
     source, count = Source(model, hollow=True), whole_number("accumulation", accumulation)
+    count *= whole_number("replicas", layout.get("replicas", 1))
+    layout["accumulation"] = accumulation
     batches = _batches(source, data, shapes, whole_number("steps", steps), count)
 
     def session(options: Mapping[str, Any], **more: Any) -> Session:

@@ -12,7 +12,7 @@ import stageline as sl
 from stageline.builder.builder import Hollow
 from stageline.ir.printing import read_bytes
 from stageline.models import gpt
-from stageline.runtime.transport import Transport
+from stageline.runtime.transport import Routes, Transport
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -60,13 +60,15 @@ def test_a_session_allocates_what_its_plan_says(options):
 
 def test_a_full_mailbox_holds_the_sender_back():
     channel, sent = (0, 1, "x"), []
-    transport = Transport({channel: 2})
-    sender = threading.Thread(target=lambda: [sent.append(transport.send(channel, i, np.array(i))) for i in range(4)])
+    transport = Transport(Routes(mailboxes={channel: 2}))
+    sender = threading.Thread(
+        target=lambda: [sent.append(transport.send((0, 0), (0, 1), channel, i, np.array(i))) for i in range(4)]
+    )
     sender.start()
     for micro in range(4):
         sender.join(0.05)
         assert len(sent) <= micro + 2
-        transport.receive(channel, micro, into := np.array(-1))
+        transport.receive((0, 0), channel, micro, into := np.array(-1))
         assert into == micro
     sender.join()
 

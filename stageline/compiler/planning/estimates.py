@@ -109,6 +109,8 @@ class Estimates:
             x: x.dtype.itemsize * sum(map(math.prod, optimizer.slots(x.shape).values())) if optimizer and size else 0
             for x, size in gradient.items()
         }
+        if self.request.shard_optimizer:
+            state = {x: size // self.request.target.replicas for x, size in state.items()}
         away = set(gradient) if OPTIMIZER in self.offloaded else set(hosted.values())
         streamed = {x: 5 * gradient[x] + 2 * state[x] for x in gradient}  # to clear, to square, and to update
         self.on_host = sum(streamed[x] for x in away), sum(gradient[x] for x in away)
@@ -203,6 +205,8 @@ class Estimates:
         update = self.streamed[at] * chip.prices["far bytes"]
         update = update + self.trained[at] / 4 * _UPDATE_OPERATIONS * chip.prices["operations"]
         update = update + 2 * np.maximum(self.exchanged[at] - tied * (lent + borrowed / 2), 0) / chip.link
+        replicas = self.request.target.replicas
+        update = update + 2 * (1 - 1 / replicas) * self.trained[at] * (1 / chip.link + 1 / chip.bandwidth)
         held = self.weights[at] + self.state[at] + self.constants[at] + 2 * (received + sent * training)
         held, scratch = held + (-borrowed if tied else lent), self.working[at] + received + sent
         checkpoint = np.maximum((self.narrow[j] - self.narrow[i]) / np.maximum(j - i, 1), 1)

@@ -69,8 +69,9 @@ class _Search:
         if given := self.settled or self.annotations:
             return [max(given.devices) + 1]
         if wanted == AUTO:
-            most = min(target.most or math.inf, len(target.memory) if len(target.memory) > 1 else math.inf)
-            most = target.usual if most == math.inf else most
+            most = max((target.most or target.usual) // target.replicas, 1)
+            most = len(target.memory) if len(target.memory) > 1 and not target.most else most
+            most = min(most, len(target.memory)) if len(target.memory) > 1 else most
             return [count for count in _COUNTS if count < most] + [int(most)]
         return [int(wanted or max(len(target.memory), 1))]
 
@@ -206,7 +207,7 @@ class _Search:
             return any((self.proposer.memory(x) + error <= self.proposer.budgets(x.option)).all() for x in lean)
 
         try:
-            most = min(self.request.target.most or math.inf, len(self.proposer.chain))
+            most = min((self.request.target.most or math.inf) / self.request.target.replicas, len(self.proposer.chain))
         except Error:  # it cannot be cut at all
             return None
         # More devices hold more micro-batches in flight, so the very most may be too many.

@@ -20,6 +20,7 @@ from stageline.models.bert.weights import Pretrained
 from stageline.models.common.listening import Listener, Numbers, Result
 from stageline.runtime.loop import Arrays, Update
 from stageline.runtime.session import Session
+from stageline.runtime.world import world
 
 
 def squad(
@@ -90,7 +91,8 @@ class Answering(BertJob):
         ]
         logits = (np.concatenate([part[name] for part in parts]) for name in self.validation_outputs)
         candidates = squad_data.decode(self.held, *logits)
-        squad_data.write_predictions(candidates, self.settings.squad_results_dir or self.folder)
+        if world().rank == 0:
+            squad_data.write_predictions(candidates, self.settings.squad_results_dir or self.folder)
         if not any(example.answers or example.unanswerable for example in self.held.examples):
             return {}
         return squad_data.score(self.held.examples, squad_data.best_answers(candidates))

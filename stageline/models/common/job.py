@@ -23,6 +23,7 @@ from stageline.runtime.interrupts import Interrupted, one_interrupt
 from stageline.runtime.loop import Arrays, Update, train
 from stageline.runtime.run_folder import RunFolder, checkpoints_in
 from stageline.runtime.session import Session
+from stageline.runtime.world import world
 
 _MOST_SKIPPED = 50  # updates in a row whose gradients are not finite
 _START_ANEW = "To go on from its weights, give its folder as --weights to a new run."
@@ -106,15 +107,15 @@ class Job:
         with ExitStack() as self.stack:
             self.run_folder = self.stack.enter_context(closing(RunFolder(self.folder)))
             self.checkpoint = self.run_folder.latest()
-            self.check_folder()
+            world().in_turn(self.check_folder)
             model = self.open_model()
             self.open_sessions(model)
             del model
             if s.compile_only:
                 return self.result
             if not s.no_training:
-                self.write_beside()
-            self.open_logs()
+                world().alone(self.write_beside)
+            world().alone(self.open_logs)
             if s.no_training or not self.checkpoint:
                 self.evaluate()
             if not s.no_training:
@@ -142,7 +143,7 @@ class Job:
         s, origin = self.settings, self.checkpoint or self.settings.weights
         with self.advice_on_damage():
             pretrained = self.load(origin) if origin else None
-        self.open_data(pretrained)
+        world().in_turn(lambda: self.open_data(pretrained))
         self.config = self.model_config(pretrained.config if pretrained else None)
         if s.vocab_length not in (None, self.config.vocab_size) and not self.checkpoint:
             self.listener.note(
@@ -186,7 +187,9 @@ class Job:
             optimizer=recipe.optimizer(s, self.config, self.steps, self.steps_per_epoch),
             trainable=self.trainable(names),
             reduction="sum" if s.gradient_reduction_type == "sum" else "weighted",
-            accumulation=self.accumulation,
+            accumulation=self.accumulation // s.replicas,
+            replicas=s.replicas,
+            shard_optimizer=s.shard_optimizer,
             recompute=s.recompute or None,
             memory=s.memory,
             seed=s.seed,
@@ -254,7 +257,7 @@ class Job:
                     self.after(update)
                 self.save()
             except (Interrupted, BrokenPipeError):
-                if path := self.save():
+                if world().size == 1 and (path := self.save()):  # ranks would not stop at the same step
                     self.listener.note(f"Stopped, and saved {path}. Continue with --resume.")
                 raise
         last = self.result.updates.get(self.steps, {})
@@ -311,5 +314,6 @@ class Job:
             weights = self.session.weights()
             self.session.close()
             self.result.model = self.folder / "model.onnx"
-            write_onnx(self.inference_graph(weights), self.result.model, self.settings.save_initializers_externally)
+            path, apart = self.result.model, self.settings.save_initializers_externally
+            world().alone(lambda: write_onnx(self.inference_graph(weights), path, apart))
             self.listener.note(f"Wrote {self.result.model}.")

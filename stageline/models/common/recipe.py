@@ -61,16 +61,18 @@ def layout(s: Settings, layers: int) -> int | list[int]:
 
 def accumulation(s: Settings) -> int:
     """The micro-batches in an update, those of all replicas together."""
+    copies = s.replication_factor * s.replicas
     if not s.global_batch_size:
-        return (s.gradient_accumulation_factor or 4) * s.replication_factor
-    each, spare = divmod(s.global_batch_size, s.micro_batch_size * s.replication_factor)
+        return (s.gradient_accumulation_factor or 4) * copies
+    each, spare = divmod(s.global_batch_size, s.micro_batch_size * copies)
     if spare or s.gradient_accumulation_factor not in (None, each):
         factors = f"micro_batch_size ({s.micro_batch_size}) x replication_factor ({s.replication_factor})"
+        factors += f" x replicas ({s.replicas})" * (s.replicas > 1)
         times = s.gradient_accumulation_factor or "a whole number"
         raise Error(
             f"global_batch_size ({s.global_batch_size}) must be {factors} x gradient_accumulation_factor ({times})."
         )
-    return each * s.replication_factor
+    return each * copies
 
 
 def total_steps(s: Settings, steps_per_epoch: float, ahead: float = 0) -> int:

@@ -87,6 +87,8 @@ class Settings:
         (), several(count), "layers on each device, or one count for all", many=True
     )
     encoder_start_ipu: int = in_layout(0, index, "above 0, the first device holds no layers", "layer_offset")
+    replicas: int = in_layout(1, count, "copies of the pipeline, each with micro-batches of its own")
+    shard_optimizer: bool = in_layout(False, flag, "keep each weight's optimizer state on one replica only")
     schedule: str | None = in_layout(None, one_of(*SCHEDULES, AUTO), f"{', '.join(SCHEDULES)} or auto")
     recompute: bool = in_layout(False, flag, "recompute each stage in the backward pass, to save memory")
     memory: int | None = in_layout(None, size, "of each device, such as 900MB; the planner saves what it must")
@@ -96,7 +98,7 @@ class Settings:
     gradient_accumulation_factor: int | None = in_batch(
         None, count, "micro-batches in an update (default: 4)", "accumulation"
     )
-    replication_factor: int = in_batch(1, count, "replicas, which run as that much more accumulation")
+    replication_factor: int = in_batch(1, count, "Graphcore's replicas, which run as that much more accumulation")
     global_batch_size: int | None = in_batch(None, count, "rows in an update")
     gradient_reduction_type: str = in_batch("mean", one_of("mean", "runningmean", "sum"), "mean (as one batch) or sum")
     training_steps: int | None = in_batch(None, count, "updates to make", "steps")

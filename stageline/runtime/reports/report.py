@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from stageline.compiler.cost import kernel_work, priced, shares
-from stageline.compiler.plan import Kind, Memory, Plan, Request, Send
+from stageline.compiler.plan import Kind, Memory, Plan, Request, Send, Share
 from stageline.compiler.reading.source import Source
-from stageline.compiler.simulation import Timeline, predict
+from stageline.compiler.simulation import Timeline, predict, shared_bytes
 from stageline.compiler.targets import Chip
 from stageline.ir.files import PathLike, atomic
 from stageline.ir.graph import Phase, Role, Value
@@ -56,7 +56,8 @@ class Report:
     estimate: bool  # whether the target's figures are assumed, not measured
     schedule: str | None
     reduction: str | None
-    micro_batches: int
+    replicas: int
+    micro_batches: int  # of each
     pieces: bool
     offloaded: tuple[str, ...]
     step_seconds: float
@@ -113,6 +114,7 @@ def make_report(plan: Plan, request: Request, backend: str, compiles: int, watch
         estimate=not target.measured,
         schedule=plan.layout.schedule if training else None,
         reduction=plan.reduction,
+        replicas=plan.replicas,
         micro_batches=plan.micro_batches,
         pieces=bool(plan.pieces),
         offloaded=tuple(sorted(plan.layout.offloaded)) if plan.host is not None else (),
@@ -146,6 +148,7 @@ def _measured(plan: Plan, watch: Stopwatch) -> Timeline:
 def _device(plan: Plan, number: int, timeline: Timeline) -> DeviceReport:
     device, budget = plan.devices[number], plan.chips[number].memory
     sent = sum(x.value.nbytes for x in device.instructions if isinstance(x, Send) and x.target != number)
+    sent += sum(shared_bytes(x, plan.replicas) for x in device.instructions if isinstance(x, Share))
     idle = 1 - timeline.busy(plan, number) / timeline.seconds if timeline.seconds else 0.0
     return DeviceReport(device.memory.total, device.memory, int(budget) if budget < math.inf else None, sent, idle)
 

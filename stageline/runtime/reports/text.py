@@ -23,7 +23,7 @@ def describe(report: Report) -> str:
 
 def layout(report: Report) -> str:
     summary = f"{_count(len(report.stages), 'stage')} on {_count(len(report.devices), 'device')}"
-    summary += f", {report.backend} backend"
+    summary += f", in each of {report.replicas:,} replicas" * (report.replicas > 1) + f", {report.backend} backend"
     if report.reduction:
         summary += f", {report.schedule} schedule, {report.reduction} reduction"
         summary += f", training {_count(len(report.trainable), 'weight')}"
@@ -36,6 +36,7 @@ def layout(report: Report) -> str:
 
 def timing(report: Report) -> str:
     batches = f"{report.micro_batches:,} micro-batch{'es' * (report.micro_batches > 1)}"
+    batches += " on each replica" * (report.replicas > 1)
     line = f"A step of {batches} takes {format_seconds(report.step_seconds)} on {report.target} ({basis(report)})"
     line += f", and devices are idle for {report.idle_share:.0%} of it."
     if report.measured_seconds is not None:

@@ -35,7 +35,7 @@ def _slices(plan: Plan, device: int, timeline: Timeline, watch: Stopwatch | None
         program = instruction.program
         category = program.phase.name if isinstance(instruction, Run) else type(instruction).__name__
         yield format_instruction(instruction), category.lower(), span
-        if watch and isinstance(instruction, Run):
+        if watch and isinstance(instruction, Run) and not program.replica:
             position = instruction.micro - plan.micro_batches if program.phase.repeats else -1
             for kernel in program.kernels:
                 start, end = (time - timeline.began for time in watch.kernels[kernel][position])

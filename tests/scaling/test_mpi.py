@@ -1,0 +1,156 @@
+"""Jobs under mpiexec, on this machine."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+from oracles import assert_all_close
+from safetensors.numpy import load_file
+
+import stageline as sl
+
+MPIEXEC = Path(sys.executable).with_name("mpiexec")
+pytestmark = [pytest.mark.timeout(200), pytest.mark.skipif(not MPIEXEC.exists(), reason="the mpich wheel is absent")]
+
+HEAD = """
+import os, signal, sys, time
+import numpy as np
+import stageline as sl
+from oracles import chain, mlp, mlp_feeds, normal
+rank = int(os.environ.get("PMI_RANK", 0))
+
+def opened(replicas=1, model=None, **options):
+    optimizer = sl.optim.Lamb(0.05, max_grad_norm=0.5)
+    counts = {"replicas": replicas, "accumulation": 4 // replicas}
+    return sl.Session(model or mlp(batch="n", dropout=0.3), loss="loss", optimizer=optimizer, **counts, **options)
+"""
+
+
+def launch(folder, ranks, *words, **environment):
+    paths = os.pathsep.join(str(path) for path in (Path(__file__).parents[1], Path(sl.__file__).parents[1]))
+    command = [*([MPIEXEC, "-n", str(ranks)] if ranks else []), sys.executable, *map(str, words)]
+    settings = os.environ | {"PYTHONPATH": paths, **environment}
+    return subprocess.run(command, cwd=folder, env=settings, capture_output=True, text=True, timeout=150)
+
+
+def script(folder, ranks, text, **environment):
+    (folder / "job.py").write_text(HEAD + textwrap.dedent(text))
+    return launch(folder, ranks, "job.py", **environment)
+
+
+LAYOUTS = """
+    layouts = [{}, {"devices": 2}, {"replicas": 2}, {"devices": 2, "replicas": 2, "shard_optimizer": True}]
+    layouts += [{"devices": 2, "schedule": "interleaved", "offload": "optimizer"}]
+    results, data = {}, {name: array[0] for name, array in mlp_feeds(1, batch=21).items()}
+    for number, layout in enumerate(layouts):
+        outputs = {"loss": "all", "logits": 3, "first": "sum", "second": "final"}
+        with opened(batches_per_step=5, outputs=outputs, **layout) as session:
+            found = session.run(mlp_feeds(20)) | session.evaluate(data)
+            session.save(f"saved{number}")
+            session.restore(f"saved{number}")
+            session.fit(data, batch_size=16, checkpoints=f"run{number}-{sys.argv[0]}{os.getenv('PMI_SIZE')}")
+            session.export("tuned.onnx")
+            found |= session.weights() | {"norm": session.gradient_norm}
+            results |= {f"{number}/{name}": array for name, array in found.items()}
+    np.savez(f"rank{rank}.npz", **results)
+    assert ("mpi4py" in sys.modules) == ("PMI_RANK" in os.environ)
+"""
+
+
+@pytest.fixture(scope="module")
+def one_process(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    result = script(folder, 0, LAYOUTS)
+    assert result.returncode == 0, result.stderr
+    return dict(np.load(folder / "rank0.npz"))
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_every_rank_gets_the_one_device_results_on_every_layout(ranks, one_process, tmp_path):
+    result = script(tmp_path, ranks, LAYOUTS)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("epoch 1/1") == 5
+    first, *others = (dict(np.load(tmp_path / f"rank{rank}.npz")) for rank in range(ranks))
+    assert_all_close(first, {name: one_process["0" + name[1:]] for name in one_process})
+    for other in others:
+        assert_all_close(other, first, 0)
+
+
+def test_a_rank_holds_only_its_own_devices_weights(tmp_path):
+    text = """
+        with opened(model=chain([64] * 5, stages=[0, 0, 1, 1])) as session:
+            session.run({"x": normal(4, 16, 64)})
+            held = {name[-2:] for name, copies in session._variables._copies.items() if copies}
+            assert held == [{"w0", "w1"}, {"w2", "w3"}][rank], held
+    """
+    result = script(tmp_path, 2, text)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("raise ValueError('out of ink')", "because rank 1 failed. ValueError: out of ink"),
+        ("sys.exit(0)", "because rank 1 has ended"),
+        ("time.sleep(999)", "because rank 1 has not answered for 3 seconds"),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", "because rank 1 has not answered for 3 seconds"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "Killed"),
+        ("session.weights()", "make different calls"),
+    ],
+)
+def test_a_failing_rank_ends_the_job_and_leaves_the_checkpoint_whole(fault, message, tmp_path):
+    text = f"""
+        from stageline.runtime.world import world
+        with opened(devices=2) as session:
+            session.run(mlp_feeds(4))
+            session.save("saved")
+            world()._limit = 3  # only now, as a busy machine may start one rank long after the other
+            if rank == 1:
+                {fault}
+            session.run(mlp_feeds(4))
+            session.save("saved")
+    """
+    result = script(tmp_path, 2, text)
+    assert result.returncode and message in result.stdout + result.stderr
+    assert sl.runtime.checkpoint.read_checkpoint(tmp_path / "saved")[1].step == 1
+
+
+def test_ranks_that_differ_are_refused(tmp_path):
+    text = """
+        def refusal(action):
+            try:
+                action()
+            except sl.Error as error:
+                return str(error)
+
+        assert "differ in their seed" in refusal(lambda: opened(seed=rank))
+        assert "differ in their model" in refusal(lambda: opened(model=mlp(dropout=rank / 2)))
+        assert "differ in their feeds' shapes" in refusal(lambda: opened().run(mlp_feeds(4, batch=1 + rank)))
+        assert "Cannot write" in refusal(lambda: opened().save("job.py/saved"))
+    """
+    result = script(tmp_path, 2, text)
+    assert result.returncode == 0, result.stderr
+    assert "STAGELINE_TIMEOUT must be a number" in script(tmp_path, 2, "opened()", STAGELINE_TIMEOUT="soon").stderr
+
+
+def test_packed_pretraining_moves_between_layouts_and_ranks(tmp_path):
+    random = np.random.default_rng(0)
+    lines = (" ".join(f"w{n}" for n in random.integers(50, size=9)) + ".\n" * (1 + i % 5 // 4) for i in range(600))
+    (tmp_path / "corpus.txt").write_text("".join(line.replace(".\n.\n", ".\n\n") for line in lines))
+
+    def pretrain(ranks, folder, steps, *layout):
+        words = ["-m", "stageline", "bert", "pretrain", "corpus.txt", "-o", folder, "--resume", *layout]
+        sizes = ["--hidden-size", 32, "--sequence-length", 32, "--micro-batch-size", 2, "--global-batch-size", 8]
+        rate = ["--optimizer", "sgd", "--lr-schedule-by-step", "0:0.1", "--training-steps", steps]
+        result = launch(tmp_path, ranks, *words, *sizes, *rate)
+        assert result.returncode == 0, result.stderr
+        assert result.stdout.count("Wrote") == 1
+        weights = load_file(tmp_path / folder / "checkpoints" / f"step-{steps:08}" / "checkpoint.safetensors")
+        return {name: x for name, x in weights.items() if not name.startswith("stageline/") and "key/bias" not in name}
+
+    pretrain(2, "moved", 3, "--devices", 2)
+    assert_all_close(pretrain(2, "moved", 6, "--devices", 1, "--replicas", 2), pretrain(0, "steady", 6), 1e-4)
