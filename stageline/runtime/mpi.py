@@ -48,7 +48,8 @@ class MpiWorld(World):
         self._comm = MPI.COMM_WORLD.Dup()
         self.rank, self.size = self._comm.Get_rank(), self._comm.Get_size()
         self._last_tag: Any = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB)
-        self._asked: queue.SimpleQueue[tuple[Any, np.ndarray, int, int, Future[None]] | None] = queue.SimpleQueue()
+        # Not a SimpleQueue, which can wait for ever once a very short timeout has passed.
+        self._asked: queue.Queue[tuple[Any, np.ndarray, int, int, Future[None]] | None] = queue.Queue()
         self._heard = dict.fromkeys(self._others(), time.monotonic())  # when each was last at work
         self._gone: dict[int, float] = {}
         self._callers: list[None] = []

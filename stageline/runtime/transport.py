@@ -88,8 +88,9 @@ class Transport:
                 self._messages[mailbox, number].append(message)
                 self._changed.notify_all()
         else:
-            self._leaving.append(self._ranks.world.send(message, self._ranks.of(target), self._tag(*mailbox, number)))
-            self._leaving[-1].add_done_callback(lambda _: self._release(mailbox))
+            sent = self._ranks.world.send(message, self._ranks.of(target), self._tag(*mailbox, number))
+            sent.add_done_callback(lambda _: self._release(mailbox))
+            self._leaving.append(sent)
         return began
 
     def receive(self, source: Address, channel: Channel | int, number: int, into: np.ndarray) -> float:
