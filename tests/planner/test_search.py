@@ -148,3 +148,13 @@ def test_the_annotated_file_runs_anywhere_and_keeps_the_plan(options, tmp_path):
     assert_close(stock_onnxruntime(onnx.load(path), feeds)["logits"], stock_onnxruntime(mlp(), feeds)["logits"])
     again = sl.plan(path, loss="loss", accumulation=4, schedule=report.schedule)
     assert (again.stages, again.devices) == (report.stages, report.devices)
+
+
+def test_a_model_is_cut_although_its_feed_has_become_a_constant():
+    b = sl.Builder()
+    x = b.input("x", "float32", [512, 512])
+    h = b.op.GatherND(x, b.op.NonZero(x[:, 0] > 0).T)
+    for number in range(4):
+        h = b.op.Tanh(h @ b.weight(f"w{number}", normal(512, 512, seed=number)))
+    report = sl.plan(b.model({"loss": h.sum(), "h": h}), loss="loss", devices=2, accumulation=4)
+    assert [len(stage.weights) for stage in report.stages] == [2, 2]

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from stageline.compiler.placement import complete
-from stageline.ir.graph import Graph, Node, Role, descendants
+from stageline.compiler.plan import KEY
+from stageline.ir.graph import Graph, Node, Role, Value, descendants
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Chain:
 
 def make_chain(graph: Graph, pinned: Mapping[Node, int], most: int) -> Chain:
     """The nodes that depend on the feeds, in about `most` links at most. The others join their first reader."""
-    fed, earliest = descendants(graph.nodes, graph.inputs_with(Role.FEED)), complete(graph, pinned)
+    fed, earliest = descendants(graph.nodes, _data(graph)), complete(graph, pinned)
     nodes = sorted((node for node in graph.nodes if node.output in fed or node in pinned), key=earliest.__getitem__)
 
     # A cut at i comes before nodes[i]. The nodes that stand for one of the user's stay together.
@@ -46,6 +47,15 @@ def make_chain(graph: Graph, pinned: Mapping[Node, int], most: int) -> Chain:
     placed = complete(graph, dict(zip(nodes, links, strict=True)))
     named = {node.name: link for node, link in placed.items()} | {x.name: placed[x] for x in nodes}
     return Chain(named, np.maximum.reduceat(pins, [0, *cuts]))
+
+
+def _data(graph: Graph) -> list[Value]:
+    """The feeds. One whose values decide a shape has become constants, and a model with none has only those."""
+    feeds, read = graph.inputs_with(Role.FEED), {value for node in graph.nodes for value in node.operands}
+    own = [feed for feed in feeds if feed.name != KEY]
+    if own and all(feed in read or feed.size <= 1 for feed in own):
+        return feeds
+    return feeds + [value for value in read if value.const is not None and value.size > 1]
 
 
 def _traffic(nodes: list[Node]) -> np.ndarray:
