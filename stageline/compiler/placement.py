@@ -79,6 +79,8 @@ def read_annotations(graph: Graph, request: Request) -> Annotations | None:
             raise _backwards(node, stage, completed, given)
     partial = any(value.role is Role.WEIGHT for node in graph.nodes if node not in given for value in node.operands)
     count, wanted = len(set(devices.values())), request.devices
+    if partial and wanted is None and len(request.target.memory) > count:
+        wanted = len(request.target.memory)
     if wanted in (None, AUTO, count):
         used = sorted(set(given.values()))
         numbers = sorted({devices[stage] for stage in used})

@@ -105,6 +105,7 @@ def test_partial_annotations_are_kept_and_the_rest_is_balanced():
         return [len(stage.weights) for stage in report.stages]
 
     assert layers([None] * 8 + [2], devices=3) == [3, 3, 3]
+    assert layers([0] + [None] * 8, memory=["1GB"] * 3) == [3, 3, 3]
     assert layers([None] * 4 + [0] + [None] * 4, devices=3) == [5, 2, 2]
     assert layers([0, 1] + [None] * 6 + [2], devices=3) == [1, 4, 4]
     with pytest.raises(sl.Error, match="annotations leave no work for some of 3 devices"):
