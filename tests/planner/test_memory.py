@@ -10,6 +10,7 @@ from oracles import assert_all_close, chain, normal
 
 import stageline as sl
 from stageline.builder.builder import Hollow
+from stageline.compiler.planning.shortfall import _rounded_up
 from stageline.ir.printing import read_bytes
 from stageline.models import gpt
 from stageline.runtime.transport import Routes, Transport
@@ -87,6 +88,11 @@ def test_each_budget_is_kept_down_to_the_smallest_that_the_refusal_names(devices
     assert report.step_seconds <= free.step_seconds
     with pytest.raises(sl.Error, match="does not fit"):
         sl.plan(model, memory=0.9 * smallest, **options)
+
+
+def test_the_smallest_budget_is_rounded_up_by_little():
+    for size in (1, 999, 1001, 1_010_001, 9_999_999, 10_000_001, 123_456_789_012_345_678):
+        assert size <= read_bytes("", _rounded_up(size)) <= 1.01 * size
 
 
 def test_the_refusal_names_a_number_of_devices_that_is_enough():

@@ -68,6 +68,7 @@ def _budgets(plan: Plan) -> list[float]:
 
 
 def _rounded_up(size: float) -> str:
-    """As `memory` reads it."""
+    """As `memory` reads it, and at most 1% more."""
     power = min(int(math.log(max(size, 1), 1000)), 4)
-    return f"{math.ceil(size / 1000**power * 10) / 10:g}{('B', 'KB', 'MB', 'GB', 'TB')[power]}"
+    steps = 100 if size < 10 * 1000**power else 10
+    return f"{math.ceil(size / 1000**power * steps) / steps:.15g}{('B', 'KB', 'MB', 'GB', 'TB')[power]}"
