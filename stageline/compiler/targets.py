@@ -190,15 +190,15 @@ def read_target(name: PathLike) -> Target:
 
 def _target(stem: str, content: Any) -> Target:
     entries = dict(_mapping("The content", content))
-    if (version := entries.pop("version", _VERSION)) != _VERSION:
+    if (version := _count("version", entries.pop("version", _VERSION))) != _VERSION:
         raise Error(f"The version is {version!r}, and this release reads {_VERSION}.")
-    name, host = str(entries.pop("name", stem)), _chip(entries.pop("host", {}), _SERVER)
+    name, host = str(entries.pop("name", None) or stem), _chip(entries.pop("host", {}), _SERVER)
     kinds = entries.pop("devices") if "devices" in entries else [{key: entries.pop(key) for key in list(entries)}]
     for key in entries:
         raise unknown("key", key, ["version", "name", "devices", "host"])
     if not isinstance(kinds, list) or not kinds:
         raise Error("devices must be a list with at least one entry.")
-    counts = [whole_number("count", _mapping("A device", kind).get("count", 1)) for kind in kinds]
+    counts = [_count("count", _mapping("A device", kind).get("count", 1)) for kind in kinds]
     if sum(counts) > 1_000_000:
         raise Error(f"{sum(counts):,} devices are too many.")
     chips = [chip for kind, count in zip(kinds, counts, strict=True) for chip in [_chip(kind, None)] * count]
@@ -242,6 +242,12 @@ def _figure(name: str, given: Any, least: float) -> float:
     except (TypeError, ValueError, OverflowError):
         pass
     raise Error(f"{name} must be a number, at least {least}, not {given!r}.")
+
+
+def _count(name: str, given: Any) -> int:
+    """Some writers of JSON spell 2 as 2.0 or "2"."""
+    number = _figure(name, given, 1)
+    return whole_number(name, int(number) if number.is_integer() else given)
 
 
 def _mapping(name: str, given: Any) -> dict[str, Any]:

@@ -12,8 +12,9 @@ from oracles import chain, exported_mlp, mlp, normal
 import stageline as sl
 from stageline.backends.native import expressions
 from stageline.cli import main
-from stageline.compiler import updates
+from stageline.compiler import recompute, updates
 from stageline.compiler.gradients import GRADIENTS
+from stageline.compiler.targets import read_target
 from stageline.runtime import calibration
 
 pytestmark = pytest.mark.timeout(200)
@@ -141,6 +142,13 @@ def test_a_target_file_changes_a_known_chip(tmp_path):
     assert seconds(arithmetic={"float32": "33.5e12"}, bandwidth="1.675TB/s") == pytest.approx(2 * seconds(), rel=0.4)
 
 
+def test_a_target_file_may_spell_its_counts_loosely(tmp_path):
+    devices = [{"like": "h100", "count": count} for count in (2.0, "1")]
+    (tmp_path / "mine.json").write_text(json.dumps({"version": "1", "name": None, "devices": devices}))
+    target = read_target(tmp_path / "mine.json")
+    assert (target.name, target.most) == ("mine", 3)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -151,6 +159,7 @@ def test_a_target_file_changes_a_known_chip(tmp_path):
         ('{"like": "h100", "memroy": 1}', "Did you mean 'memory'"),
         ('{"like": "h100", "latency": -1}', "latency must be a number"),
         ('{"arithmetic": 1e12, "link": 1e9}', "lacks bandwidth"),
+        ('{"like": "h100", "count": 1.5}', "count must be a whole number"),
         ('{"devices": []}', "at least one entry"),
         ('{"like": "h100", "count": 1}', "needs 2 devices, and the target 'mine' has 1"),
     ],
