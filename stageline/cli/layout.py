@@ -57,15 +57,16 @@ def layout_parser(command: str, about: str) -> argparse.ArgumentParser:
 
 
 def subject(given: argparse.Namespace, hollow: bool) -> Subject:
+    _check_agreement(given)
     batch = None if given.batch_size is None else whole_number("--batch-size", given.batch_size)
     model, loss, shapes = given.model, given.loss, dict[str, list[int]]()
     if model in NAMES and not os.path.isfile(model):
         changes = dict(each.partition("=")[::2] for each in given.set)
-        model, shapes = built_in(model, changes, batch or 1, given.length, hollow)
+        model, shapes = built_in(model, changes, batch or 1, given.length, hollow, dict(given.shape))
         loss = None if given.inference else loss or LOSS
     elif not os.path.exists(model) and not model.endswith(".onnx"):
         raise unknown("file or built-in model", model, NAMES)
-    elif given.set or given.length:
+    elif given.set or given.length is not None:
         raise Error("--set and --length are for built-in models. Give a file's sizes with --shape.")
     elif batch or loss in KINDS:
         source = Source(model, hollow=True)
@@ -87,3 +88,13 @@ def subject(given: argparse.Namespace, hollow: bool) -> Subject:
         },
     }
     return Subject(model, shapes | dict(given.shape), chosen)
+
+
+def _check_agreement(given: argparse.Namespace) -> None:
+    conflicts = {
+        "--inference and --loss": given.inference and given.loss,
+        "--checkpoint and --recompute false": given.checkpoint and given.recompute is False,
+        "--offload none and another --offload": "none" in (given.offload or ()) and len(set(given.offload)) > 1,
+    }
+    for flags in filter(conflicts.__getitem__, conflicts):
+        raise Error(f"{flags} contradict each other. Give one of them.")

@@ -1,5 +1,6 @@
 """`stageline plan`"""
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -9,6 +10,7 @@ from stageline.cli.display import say
 from stageline.cli.layout import Subject, layout_parser, subject
 from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_batches, sample_shapes
+from stageline.ir.errors import Error
 from stageline.ir.files import check_destination
 from stageline.runtime.calibration import calibrate
 from stageline.runtime.planning import plan
@@ -33,6 +35,8 @@ def main(arguments: Sequence[str]) -> None:
     written = list(filter(None, [given.output, given.report, trace]))
     for path in written:
         check_destination(path, [given.model, given.target])
+    if len(set(map(os.path.realpath, written))) < len(written):
+        raise Error("The model, the report and the trace each need a file of their own.")
 
     chosen = subject(given, hollow=not given.output and not given.profile)
     chosen.options["optimizer"] = _OPTIMIZERS[given.optimizer]() if chosen.options["loss"] else None

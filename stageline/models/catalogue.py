@@ -1,7 +1,7 @@
 """The built-in models by name, such as "bert-large", as graphs for training."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any
@@ -23,9 +23,17 @@ _PREDICTED_SHARE, _SEQUENCES = 0.15, 3  # of a packed row of BERT's
 
 
 def built_in(
-    name: str, changes: Mapping[str, str], batch: int, length: int | None, hollow: bool
+    name: str,
+    changes: Mapping[str, str],
+    batch: int,
+    length: int | None,
+    hollow: bool,
+    shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> tuple[onnx.ModelProto, dict[str, list[int]]]:
-    """The model, with `changes` to its config, and the shapes of a micro-batch. A hollow one can only be planned."""
+    """The model, with `changes` to its config, and the shapes of a micro-batch that agree with `shapes`.
+
+    A hollow one can only be planned.
+    """
     family, _, size = name.partition("-")
     presets, graph = _FAMILIES[family]
     known, values = [field.name for field in fields(presets[size])], dict[str, Any](changes)
@@ -37,10 +45,13 @@ def built_in(
     if isinstance(width := values.get("hidden_size"), int):
         values.setdefault("intermediate_size", presets[size].intermediate_size * width // presets[size].hidden_size)
     config = replace(presets[size], **values)
-    length = min(config.max_positions, _LONGEST) if length is None else whole_number("length", length)
-    if length > config.max_positions:
-        raise Error(f"The length is {length}, but {name} has {config.max_positions} positions. Set max_positions.")
     model = graph(config, Hollow() if hollow else None)
-    sizes = {"batch": batch, "predictions": max(int(length * _PREDICTED_SHARE), 1), "sequences": _SEQUENCES}
-    dims = {x.name: x.type.tensor_type.shape.dim for x in model.graph.input}
-    return model, {x: [sizes.get(dim.dim_param, length) for dim in each] for x, each in dims.items()}
+    dims = {x.name: [dim.dim_param for dim in x.type.tensor_type.shape.dim] for x in model.graph.input}
+    given = {dim: n for x, shape in (shapes or {}).items() for dim, n in zip(dims.get(x, ()), shape, strict=False)}
+    lengths = [size for dim, size in given.items() if dim not in ("batch", "predictions", "sequences")]
+    lengths += [] if length is None else [whole_number("length", length)]
+    if (longest := max(lengths, default=0)) > config.max_positions:
+        raise Error(f"The length is {longest}, but {name} has {config.max_positions} positions. Set max_positions.")
+    length = lengths[-1] if lengths else min(config.max_positions, _LONGEST)
+    sizes = {"batch": batch, "predictions": max(int(length * _PREDICTED_SHARE), 1), "sequences": _SEQUENCES} | given
+    return model, {x: [sizes.get(dim, length) for dim in each] for x, each in dims.items()}

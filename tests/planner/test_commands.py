@@ -178,12 +178,22 @@ def test_a_bad_target_is_refused(content, message, tmp_path):
         (["bert-tiny", "--devices", "two"], "must be a whole number"),
         (["bert-tiny", "--set", "layer=3"], "Did you mean 'layers'"),
         (["bert-tiny", "--length", "9999"], "has 512 positions"),
+        (["bert-tiny", "--shape", "input_ids=1,9999"], "has 512 positions"),
+        (["bert-tiny", "--inference", "--loss", "loss"], "contradict each other"),
+        (["bert-tiny", "--checkpoint", "*", "--recompute", "false"], "contradict each other"),
+        (["bert-tiny", "--offload", "none", "--offload", "optimizer"], "contradict each other"),
+        (["bert-tiny", "-o", "plan", "--report", "./plan"], "each need a file of their own"),
         (["bert-tiny", "--checkpoint", "nothing*"], "no tensor to keep"),
         (["bert-tiny", "--memory", "1MB"], "The smallest budget that would fit is"),
     ],
 )
 def test_mistakes_get_one_message(words, message, command):
     assert message in command("plan", *words, fails=True)
+
+
+def test_one_shape_of_a_built_in_model_settles_the_others(command):
+    expected = command("plan", "bert-tiny", "--batch-size", 4, "--length", 32, "--json")
+    assert command("plan", "bert-tiny", "--shape", "input_ids=4,32", "--json") == expected
 
 
 def test_a_sound_layout_is_verified(saved, command, tmp_path):
