@@ -1,6 +1,7 @@
 """Checking a layout against the plainest one: a single device, with every operator on ONNX Runtime."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,11 +16,13 @@ from stageline.ir import protos
 from stageline.ir.dtypes import is_float
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.ir.files import PathLike
+from stageline.runtime.reports.report import Report
 from stageline.runtime.session import Session
 
 Arrays = dict[str, np.ndarray]
 _PLAIN = {"devices": 1, "backend": "onnxruntime"}
 _SHARED = ("trainable", "freeze", "seed", "reduction")  # arguments that change the result
+_NORM = "the gradients' norm"
 _NOISE = 1e-3  # of the largest change of any weight: a change below it is rounding, as in a gradient that should be 0
 
 
@@ -68,22 +71,50 @@ def verify(
         for step, feeds in enumerate(batches):
             before = reference.weights()
             chosen.set_weights(before)  # so that rounding does not add up over the steps
-            found = _first(chosen.run(feeds), reference.run(feeds), step, tolerance)
-            if found := found or _first_weight(chosen.weights(), reference.weights(), before, step, tolerance):
+            found = _first(chosen.run(feeds), expected := reference.run(feeds), step, tolerance)
+            _check_numbers(expected | ({_NORM: np.array(reference.gradient_norm)} if loss else {}))
+            found = found or _first_weight(chosen.weights(), reference.weights(), before, step, tolerance)
+            if found := found or (_norm(chosen, reference, step, tolerance) if loss else None):
                 break
         else:
             return None
 
     # Fetching every tensor changes what is fused and held, which is why it is only a second look.
-    names = _tensors(source, loss, reference, feeds, lambda outputs: session(plain, outputs=outputs))
-    with (
-        session(layout, outputs=names, memory=None, target="cpu") as chosen,
-        session(plain, outputs=names) as reference,
-    ):
-        for each in (chosen, reference):
-            each.set_weights(before)
-            each._shared.progress.step = step  # which the random masks depend on
-        return _first(chosen.run(feeds), reference.run(feeds), step, tolerance) or found
+    with suppress(Error, MemoryError):
+        names = _tensors(source, loss, reference, feeds, lambda outputs: session(plain, outputs=outputs))
+        with (
+            session(layout | _choices(chosen.report(), layout), outputs=names, memory=None, target="cpu") as chosen,
+            session(plain, outputs=names) as reference,
+        ):
+            for each in (chosen, reference):
+                each.set_weights(before)
+                each._shared.progress.step = step  # which the random masks depend on
+            found = _first(chosen.run(feeds), reference.run(feeds), step, tolerance) or found
+    return found
+
+
+def _check_numbers(results: Arrays) -> None:
+    """NaN agrees with NaN, whatever a layout does."""
+    for name, x in results.items():
+        if isinstance(x, np.ndarray) and is_float(x.dtype) and x.size and np.isnan(x).all():
+            raise Error(f"Even on one device, {name} is NaN on these feeds. Give data that suits the model.")
+
+
+def _choices(report: Report, layout: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that ask for what a limit on memory led the planner to."""
+    recompute = layout.get("recompute") or any(stage.recomputes for stage in report.stages)
+    return {
+        "devices": len(report.devices),
+        "schedule": report.schedule,
+        "recompute": recompute,
+        "offload": report.offloaded,
+    }
+
+
+def _norm(chosen: Session, reference: Session, step: int, tolerance: float) -> Difference | None:
+    """Clipping hides from the updates a factor that all gradients share."""
+    error = _error(chosen.gradient_norm, reference.gradient_norm)
+    return None if error <= tolerance else Difference(_NORM, step, error)
 
 
 def _tensors(source: Source, loss: str | None, reference: Session, feeds: Arrays, opened: Any) -> list[str]:

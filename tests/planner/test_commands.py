@@ -220,3 +220,32 @@ def test_verify_names_a_gradient_or_an_update_that_goes_wrong_in_one_stage(monke
     gradient = updates._Update.gradient
     monkeypatch.setattr(updates._Update, "gradient", lambda self, name: gradient(self, name) * len(self.owned))
     assert sl.verify(model, loss="loss").tensor == "the update of 'w0'"
+
+
+def test_verify_sees_a_factor_that_clipping_hides(monkeypatch):
+    b = sl.Builder()
+    x = b.input("x", "float32", [16, 8])
+    for stage in range(2):
+        with b.place(stage):
+            x = x @ b.weight(f"w{stage}", normal(8, 8, seed=stage))
+    gradient = updates._Update.gradient
+    monkeypatch.setattr(updates._Update, "gradient", lambda self, name: gradient(self, name) * len(self.owned))
+    assert sl.verify(b.model({"loss": (x * x).mean()}), loss="loss").tensor == "the gradients' norm"
+
+
+@pytest.mark.parametrize("loss", [None, "loss"])
+def test_verify_does_not_pass_on_nothing_but_nan(loss):
+    with pytest.raises(sl.Error, match="loss is NaN on these feeds"):
+        sl.verify(chain([8] * 3), {"x": np.full((16, 8), np.nan, np.float32)}, loss=loss, devices=2)
+
+
+def test_verify_looks_again_with_the_recomputing_that_a_budget_led_to(monkeypatch):
+    def faulty(graph, node, *rest, **more):
+        copy = clone(graph, node, *rest, **more)
+        copy.op = "Sigmoid" if copy.op == "Tanh" else copy.op
+        return copy
+
+    clone, model = recompute.clone, chain([16] * 9, batch=1024)
+    budget = sl.plan(model, loss="loss", recompute=True).devices[0].peak_bytes
+    monkeypatch.setattr(recompute, "clone", faulty)
+    assert sl.verify(model, loss="loss", memory=budget).tensor.startswith("'Gradient___")
