@@ -9,7 +9,16 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/layers.md", "docs/bert.md", "docs/gpt-t5.md", "docs/planning.md"]
+    "page",
+    [
+        "README.md",
+        "docs/api.md",
+        "docs/layers.md",
+        "docs/bert.md",
+        "docs/gpt-t5.md",
+        "docs/planning.md",
+        "docs/scaling.md",
+    ],
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

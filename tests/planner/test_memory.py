@@ -183,3 +183,15 @@ def test_spellings_of_a_size(size):
 def test_a_bad_size_is_refused(size):
     with pytest.raises(sl.Error, match="memory must be a number of bytes"):
         sl.Session(chain([8, 8]), memory=size)
+
+
+def test_with_any_number_of_devices_the_smallest_budget_is_that_of_the_best_number():
+    """More devices hold more micro-batches in flight, so the most are not the leanest."""
+
+    def smallest(devices):
+        with pytest.raises(sl.Error) as refusal:
+            sl.plan(model, loss="loss", devices=devices, accumulation=16, memory="1KB", target="h100")
+        return read_bytes("", re.search(r"would fit is ([\d.]+\w+)", str(refusal.value))[1])
+
+    model = chain([16] * 13, batch=4096)
+    assert smallest("auto") <= smallest(1) < smallest(16)

@@ -112,16 +112,17 @@ def test_partial_annotations_are_kept_and_the_rest_is_balanced():
         layers([None] * 3 + [0, 2] + [None] * 4, devices=3)
 
 
-@pytest.mark.parametrize(("link", "expected"), [(1e8, [0, 1, 0]), (1e12, [0, 1])])
+@pytest.mark.parametrize(("link", "expected"), [(2e7, [0, 1, 0]), (1e12, [0, 1])])
 def test_a_tied_weight_stays_on_one_device_where_that_pays(link, expected, tmp_path):
-    """Returning to the first device saves sending the weight's gradient, but makes the pipeline longer."""
+    """Returning to the first device saves sending the weight's gradient, but the second device is faster."""
     b = sl.Builder(weights=Hollow())
     table = b.parameter("table", [4096, 256], sl.init.normal())
     x = b.op.Gather(table, ids := b.input("ids", "int64", [128]))
     for _ in range(6):
         x = sl.layers.dense(sl.layers.dense(x, 1024, "relu"), 256)
     model = b.model({"loss": b.op.SoftmaxCrossEntropyLoss(x @ table.T, ids)})
-    options = {"target": target_file(tmp_path, {"link": link}), "optimizer": sl.optim.SGD(), "accumulation": 2}
+    target = target_file(tmp_path, {"link": link}, {"link": link, "arithmetic": 2e12, "bandwidth": 1e12})
+    options = {"target": target, "optimizer": sl.optim.SGD(), "accumulation": 8}
     assert [stage.device for stage in sl.plan(model, loss="loss", devices=2, **options).stages] == expected
 
 

@@ -1,9 +1,12 @@
 """Jobs under mpiexec, on this machine."""
 
 import os
+import shutil
+import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import numpy as np
@@ -30,16 +33,19 @@ def opened(replicas=1, model=None, **options):
 """
 
 
-def launch(folder, ranks, *words, **environment):
+def environment(**more):
     paths = os.pathsep.join(str(path) for path in (Path(__file__).parents[1], Path(sl.__file__).parents[1]))
-    command = [*([MPIEXEC, "-n", str(ranks)] if ranks else []), sys.executable, *map(str, words)]
-    settings = os.environ | {"PYTHONPATH": paths, **environment}
-    return subprocess.run(command, cwd=folder, env=settings, capture_output=True, text=True, timeout=150)
+    return os.environ | {"PYTHONPATH": paths, "STAGELINE_TIMEOUT": "100", **more}
 
 
-def script(folder, ranks, text, **environment):
+def launch(folder, ranks, *words, **settings):
+    command = [*([MPIEXEC, "-n", str(ranks)] if ranks else []), sys.executable, *words]
+    return subprocess.run(command, cwd=folder, env=environment(**settings), capture_output=True, text=True, timeout=150)
+
+
+def script(folder, ranks, text, **settings):
     (folder / "job.py").write_text(HEAD + textwrap.dedent(text))
-    return launch(folder, ranks, "job.py", **environment)
+    return launch(folder, ranks, "job.py", **settings)
 
 
 LAYOUTS = """
@@ -137,20 +143,75 @@ def test_ranks_that_differ_are_refused(tmp_path):
     assert "STAGELINE_TIMEOUT must be a number" in script(tmp_path, 2, "opened()", STAGELINE_TIMEOUT="soon").stderr
 
 
-def test_packed_pretraining_moves_between_layouts_and_ranks(tmp_path):
-    random = np.random.default_rng(0)
-    lines = (" ".join(f"w{n}" for n in random.integers(50, size=9)) + ".\n" * (1 + i % 5 // 4) for i in range(600))
-    (tmp_path / "corpus.txt").write_text("".join(line.replace(".\n.\n", ".\n\n") for line in lines))
+def pretraining(folder, steps, *layout):
+    words = ["-m", "stageline", "bert", "pretrain", "corpus.txt", "-o", folder, "--resume", *layout]
+    sizes = ["--hidden-size", 32, "--sequence-length", 32, "--micro-batch-size", 2, "--global-batch-size", 8]
+    rate = ["--optimizer", "sgd", "--lr-schedule-by-step", "0:0.1", "--training-steps", steps]
+    return list(map(str, [*words, *sizes, *rate]))
 
-    def pretrain(ranks, folder, steps, *layout):
-        words = ["-m", "stageline", "bert", "pretrain", "corpus.txt", "-o", folder, "--resume", *layout]
-        sizes = ["--hidden-size", 32, "--sequence-length", 32, "--micro-batch-size", 2, "--global-batch-size", 8]
-        rate = ["--optimizer", "sgd", "--lr-schedule-by-step", "0:0.1", "--training-steps", steps]
-        result = launch(tmp_path, ranks, *words, *sizes, *rate)
+
+@pytest.fixture
+def corpus(tmp_path):
+    """Writes one, and gives a function that reads the weights at a step of a run."""
+    random = np.random.default_rng(0)
+    sentences = [" ".join(f"w{n}" for n in random.integers(50, size=9)) + "." for _ in range(600)]
+    (tmp_path / "corpus.txt").write_text("\n\n".join("\n".join(sentences[i : i + 5]) for i in range(0, 600, 5)))
+
+    def weights(folder, step):
+        tensors = load_file(tmp_path / folder / "checkpoints" / f"step-{step:08}" / "checkpoint.safetensors")
+        return {name: x for name, x in tensors.items() if not name.startswith("stageline/") and "key/bias" not in name}
+
+    return weights
+
+
+def test_packed_pretraining_moves_between_layouts_and_ranks(corpus, tmp_path):
+    for ranks, words in [
+        (2, pretraining("moved", 3, "--devices", 2)),
+        (2, pretraining("moved", 6, "--devices", 1, "--replicas", 2)),
+        (0, pretraining("steady", 6)),
+    ]:
+        result = launch(tmp_path, ranks, *words)
         assert result.returncode == 0, result.stderr
         assert result.stdout.count("Wrote") == 1
-        weights = load_file(tmp_path / folder / "checkpoints" / f"step-{steps:08}" / "checkpoint.safetensors")
-        return {name: x for name, x in weights.items() if not name.startswith("stageline/") and "key/bias" not in name}
+    assert_all_close(corpus("moved", 6), corpus("steady", 6), 1e-4)
 
-    pretrain(2, "moved", 3, "--devices", 2)
-    assert_all_close(pretrain(2, "moved", 6, "--devices", 1, "--replicas", 2), pretrain(0, "steady", 6), 1e-4)
+
+@pytest.fixture
+def namespaces():
+    """Two network namespaces, joined by a veth pair."""
+    first, second = names = [f"stageline{os.getpid()}{side}" for side in "ab"]
+    commands = [f"netns add {first}", f"netns add {second}"]
+    commands += [f"link add wire netns {first} type veth peer name wire netns {second}"]
+    for number, name in enumerate(names, start=1):
+        settings = (f"addr add 10.77.0.{number}/24 dev wire", "link set wire up", "link set lo up")
+        commands += [f"-n {name} {setting}" for setting in settings]
+    if not shutil.which("ip"):
+        pytest.skip("iproute2 is not installed")
+    try:
+        if any(subprocess.run(["ip", *command.split()], capture_output=True).returncode for command in commands):
+            pytest.skip("network namespaces cannot be made here")
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+
+def test_pretraining_across_a_network_survives_a_killed_rank(namespaces, corpus, tmp_path):
+    first, second = (["ip", "netns", "exec", name] for name in namespaces)
+
+    def start(folder):
+        rank = [sys.executable, *pretraining(folder, 60, "--devices", 2, "--steps-per-save", 5)]
+        noted = ["sh", "-c", 'echo $$ > rank1.pid; exec "$@"', "-", *rank]
+        command = [*first, MPIEXEC, "-localhost", "127.0.0.1", "-n", "1", *rank, ":", "-n", "1", *second, *noted]
+        settings = environment(MPIR_CVAR_NOLOCAL="1", UCX_TLS="tcp,self")
+        return subprocess.Popen(command, cwd=tmp_path, env=settings, stdout=subprocess.DEVNULL)
+
+    job = start("killed")
+    while not list(tmp_path.glob("killed/checkpoints/step-*")) and job.poll() is None:
+        time.sleep(0.01)
+    os.kill(int((tmp_path / "rank1.pid").read_text()), signal.SIGKILL)
+    assert job.wait(60) and not (tmp_path / "killed" / "model.onnx").exists()
+    assert start("killed").wait(90) == start("steady").wait(90) == 0
+    assert_all_close(corpus("killed", 60), corpus("steady", 60), 0)
+    carried = subprocess.run([*second, "cat", "/sys/class/net/wire/statistics/rx_bytes"], capture_output=True)
+    assert int(carried.stdout) > 2 * 60 * 8 * 32 * 32 * 4  # each update's activations

@@ -69,10 +69,10 @@ class _Search:
         if given := self.settled or self.annotations:
             return [max(given.devices) + 1]
         if wanted == AUTO:
-            most = max((target.most or target.usual) // target.replicas, 1)
-            most = len(target.memory) if len(target.memory) > 1 and not target.most else most
-            most = min(most, len(target.memory)) if len(target.memory) > 1 else most
-            return [count for count in _COUNTS if count < most] + [int(most)]
+            listed = len(target.memory) if len(target.memory) > 1 else None
+            present = target.most and max(target.most // target.replicas, 1)
+            most = min(filter(None, (listed, present)), default=max(target.usual // target.replicas, 1))
+            return [count for count in _COUNTS if count < most] + [most]
         return [int(wanted or max(len(target.memory), 1))]
 
     @functools.cached_property
@@ -84,7 +84,7 @@ class _Search:
         pinned = annotations.stages if annotations else {}
         chain = make_chain(graph, pinned, max(_LINKS, _LINKS_A_DEVICE * max(self.counts())))
         if len(chain) < (count := min(self.counts())):
-            raise Error(f"The model has work for at most {len(chain)} devices, so it cannot be split over {count}.")
+            raise Error(f"The model cannot be split over {count} devices: it has work for {len(chain)} at most.")
         return Proposer(self.start, self.request, chain, annotations.devices if annotations else None)
 
     def plan(self) -> Plan:
@@ -180,22 +180,25 @@ class _Search:
         return (self.proposer.memory(proposal) / self.proposer.budgets(proposal.option)).max()
 
     def leanest(self) -> tuple[Proposal, Plan]:
-        count = max((count for count in self.counts() if count <= len(self.proposer.chain)), default=self.counts()[0])
-        if not (found := self.lean_proposals(count)):
-            raise Error(f"The model's annotations leave no work for some of {count} devices. Ask for fewer.")
+        proposer = self.proposer
+        counts = [count for count in self.counts() if count <= len(proposer.chain)] or self.counts()[:1]
+        if not (found := sorted((x for count in counts for x in self.lean_proposals(count)), key=self.fullness)):
+            raise Error(f"The model's annotations leave no work for some of {counts[0]} devices. Ask for fewer.")
         neighbours = functools.partial(self.proposer.neighbours, lean=True)
         start = found[0], self.build(found[0])
-        return self.best_of(start, found, neighbours, self.fullness, lambda _, plan: fullness(plan), enough=1)
+
+        def others() -> Iterator[Proposal]:
+            """Estimates of small tensors are rough, and the fastest cuts are narrow ones too."""
+            yield from found
+            unlimited = np.full(max(found[0].option.devices) + 1, np.inf)
+            if fastest := proposer.propose(found[0].option, unlimited):
+                yield from (fastest, proposer.recomputing(fastest, np.zeros(len(unlimited))))
+
+        return self.best_of(start, others(), neighbours, self.fullness, lambda _, plan: fullness(plan), enough=1)
 
     def fewest_devices(self, error: float) -> int | None:
         """An estimate of how many devices would do, if the number is open."""
-        target = self.request.target
-        if (
-            (self.settled and self.settled.annotated)
-            or self.annotations
-            or len(target.memory) > 1
-            or self.request.earlier
-        ):
+        if self.annotations or self.request.earlier or len(self.request.target.memory) > 1:
             return None
         if self.settled:
             return _Search(self.start, replace(self.request, devices=2)).fewest_from(2, error)
@@ -247,9 +250,8 @@ class _Search:
         lowest, tried = score(*best), {best[0]}
         estimates = {x: estimate(x) for x in (best[0], *others, *neighbours(best[0]))}
         while len(tried) <= trials and lowest > enough:
-            if not (
-                chances := [x for x in estimates if x not in tried and estimates[x] <= estimates[best[0]] * _DOUBT]
-            ):
+            hope = estimates[best[0]] * _DOUBT
+            if not (chances := [x for x in estimates if x not in tried and estimates[x] <= hope]):
                 break
             tried.add(proposal := min(chances, key=estimates.__getitem__))
             if (found := score(proposal, plan := self.build(proposal))) < lowest:
