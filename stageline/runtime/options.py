@@ -76,7 +76,9 @@ def wishes(
     if schedule not in [*SCHEDULES, AUTO]:
         raise unknown("schedule", schedule, [*SCHEDULES, AUTO])
     if not chosen and devices is not None:
-        devices = whole_number("devices, unless it is 'auto',", devices)
+        if isinstance(devices, str):
+            raise Error(f"devices must be a whole number or 'auto', not {devices!r}.")
+        devices = whole_number("devices", devices)
         if 1 < len(target.memory) != devices:
             raise Error(f"memory lists {len(target.memory)} sizes for {devices} devices. Give one, or one for each.")
     checkpoints: set[str] = set()

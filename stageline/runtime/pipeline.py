@@ -54,7 +54,9 @@ class Pipeline:
         lasting = dict(self._lasting)
         for number, (device, chip) in enumerate(zip(plan.devices, plan.chips, strict=True)):
             variables, rest = lasting.get(number, ({}, 0))
-            own = {value.name: value.nbytes for value in device.variables}
+            own = {value.name: value.nbytes for value in device.variables if value not in plan.keepers}
+            if plan.keepers:  # all state stands under one name, as much of it as any one replica has
+                own[""] = device.memory.weights + device.memory.gradients + device.memory.optimizer - sum(own.values())
             variables, rest = lasting[number] = variables | own, max(rest, device.memory.total - sum(own.values()))
             if (total := sum(variables.values()) + rest) > chip.memory:
                 raise Error(

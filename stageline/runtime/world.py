@@ -89,7 +89,8 @@ class World:
         """Rank 0 acts first, so that the others find what it has stored."""
         self.alone(action)
         if self.rank:
-            action()
+            with self.working():
+                action()
 
     def _others(self) -> list[int]:
         return [rank for rank in range(self.size) if rank != self.rank]

@@ -13,7 +13,7 @@ from oracles import assert_all_close, assert_close, mlp, mlp_feeds, normal, stoc
 
 import stageline as sl
 from stageline.backends.native import blas, expressions
-from stageline.runtime import pipeline
+from stageline.compiler import targets
 
 SPECIAL = np.array([0, -0.0, np.inf, -np.inf, np.nan, 1e-30, 1e30, -1e30, 88.7, 88.8, -87, 0.5, 1.5, 2.5], np.float32)
 
@@ -88,7 +88,7 @@ def test_any_number_of_threads_gives_the_same_result(monkeypatch, cores):
         b.model({"loss": b.op.LogSoftmax(x).max((0, 2)).mean()}),
         {"ids": np.arange(650).reshape(5, 130) % 47},
     )
-    monkeypatch.setattr(pipeline, "cores", lambda: cores)
+    monkeypatch.setattr(targets, "cores", lambda: cores)
     results = []
     for backend in ("native", "onnxruntime"):
         with sl.Session(model, loss="loss", optimizer=sl.optim.SGD(100, max_grad_norm=1), backend=backend) as session:

@@ -45,6 +45,10 @@ def test_a_sharded_optimizer_holds_its_share_of_the_state():
     options = {"loss": "loss", "replicas": 4}
     whole, shared = (sl.plan(chain([64] * 9), shard_optimizer=x, **options).devices[0].memory for x in (False, True))
     assert (shared.optimizer, shared.weights) == (whole.optimizer // 4, whole.weights)
+    tight = {"memory": shared.total, "shard_optimizer": True, "recompute": False, **options}
+    with sl.Session(chain([64] * 9), optimizer=sl.optim.AdamW(), **tight) as session:
+        session.run({"x": normal(4, 16, 64)})
+        assert sum(len(copies) for name, copies in session._variables._copies.items() if "w3" in name) == 4 + 4 + 2
 
 
 def test_inference_deals_out_its_batches():
