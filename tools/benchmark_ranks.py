@@ -75,10 +75,10 @@ def time_job(name, size, rank, meeting):
 
 
 def resident_bytes(devices):
-    """Of this process, after a step of BERT-base."""
-    model, shapes = built_in("bert-base", {}, 4, 128, hollow=False)
-    feeds = sample_batches(Source(model, hollow=True), shapes, 2)
-    with sl.Session(model, loss="loss", optimizer=sl.optim.AdamW(), devices=devices, accumulation=2) as session:
+    """Of this process, after a step of BERT-base on 8 micro-batches of 2 x 128."""
+    model, shapes = built_in("bert-base", {}, 2, 128, hollow=False)
+    feeds = sample_batches(Source(model, hollow=True), shapes, 8)
+    with sl.Session(model, loss="loss", optimizer=sl.optim.AdamW(), devices=devices, accumulation=8) as session:
         del model
         session.run(feeds)
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")

@@ -1,5 +1,7 @@
 """Weights and optimizer state. They outlive plans, and each device that uses one has its own copy."""
 
+import ctypes
+import sys
 from collections import defaultdict
 
 import numpy as np
@@ -61,6 +63,8 @@ class Variables:
                 self._place(value, missing)
             spare = [] if plan.trained else [x for x in current if x not in (*addresses, _EVERYWHERE)]
             self._current[value.name], self._types[value.name] = addresses + spare, (value.shape, value.dtype)
+        if self._plan is None:
+            _return_free_memory()
         self._plan = plan
 
     def _place(self, value: Value, addresses: list[Address]) -> None:
@@ -71,3 +75,9 @@ class Variables:
                 copies[address], unplaced = aligned(value.shape, value.dtype) if unplaced is None else unplaced, None
             if latest is not None and latest is not copies[address]:
                 copies[address][...] = latest
+
+
+def _return_free_memory() -> None:
+    """glibc would keep what reading the model has freed, and what other ranks' weights took."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
