@@ -41,6 +41,14 @@ class Backend:
         """Ends any threads."""
 
 
+def in_turn(steps: Sequence[Callable[[], None]]) -> Callable[[], None]:
+    def run() -> None:
+        for step in steps:
+            step()
+
+    return steps[0] if len(steps) == 1 else run
+
+
 def aligned(shape: Shape, dtype: np.dtype) -> np.ndarray:
     """Zeros that start on a cache line. The system provides their pages as they are first touched."""
     size = math.prod(shape) * dtype.itemsize

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from stageline.backends.base import Backend, Storage, viewed
+from stageline.backends.base import Backend, Storage, in_turn, viewed
 from stageline.builder.builder import NEWEST_OPSET
 from stageline.builder.definitions import DEFINITIONS
 from stageline.compiler.plan import Kernel, Kind, Lowering, Program
@@ -40,8 +40,7 @@ class OnnxRuntimeBackend(Backend):
             self._session(kernel)
 
     def bind(self, program: Program, storage: Storage) -> Callable[[], None]:
-        (kernel,) = program.kernels
-        return self.bind_kernel(kernel, program, storage)
+        return in_turn([self.bind_kernel(kernel, program, storage) for kernel in program.kernels])
 
     def bind_kernel(self, kernel: Kernel, program: Program, storage: Storage) -> Callable[[], None]:
         session = self._session(kernel)

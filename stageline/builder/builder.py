@@ -16,9 +16,11 @@ from stageline.builder.initializers import Initializer
 from stageline.builder.tensor import Tensor
 from stageline.ir import protos
 from stageline.ir.dtypes import as_dtype, is_float
-from stageline.ir.errors import Error, whole_number
+from stageline.ir.errors import Error, unknown, whole_number
 from stageline.ir.graph import Graph, Place, Role, Shape, Value
+from stageline.ir.meshes import Mesh, Sharding, checked_mesh, checked_wish, write_sharding
 from stageline.ir.operators import ATTENTION, CHECKPOINT, DETACH
+from stageline.ir.parts import Wish
 
 DEFAULT_OPSET = 23
 NEWEST_OPSET = 28  # that ONNX Runtime runs
@@ -34,7 +36,14 @@ class Builder(Emitter):
     `parameter` takes a weight's content from `weights` if its full name is there, and otherwise draws it from `seed`.
     """
 
-    def __init__(self, opset: int = DEFAULT_OPSET, *, seed: int = 0, weights: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        opset: int = DEFAULT_OPSET,
+        *,
+        seed: int = 0,
+        weights: Mapping[str, Any] | None = None,
+        mesh: Mesh | None = None,
+    ) -> None:
         if not isinstance(weights, Mapping | None):
             raise Error(f"weights must be a dict of name to array, not {type(weights).__name__}.")
         if whole_number("opset", opset, least=7) > min(NEWEST_OPSET, onnx.defs.onnx_opset_version()):
@@ -42,7 +51,7 @@ class Builder(Emitter):
         super().__init__(Graph(opset))
         self._seed, self._given = whole_number("seed", seed, least=0), {} if weights is None else weights
         self._prefix, self._numbers = "", Counter[str]()
-        self._nested = 0
+        self._nested, self._sharding = 0, Sharding(checked_mesh({} if mesh is None else mesh))
         self._weights: dict[str, np.ndarray | None] = {}
         self._visible: dict[str, Value] = {}
 
@@ -103,6 +112,31 @@ class Builder(Emitter):
             raise Error(f"{changes} is too large for ONNX to store.")
         with self.at(replace(self.current_place, **changes), self._origin):
             yield
+
+    def shard(self, x: Tensor, **axes: int | str) -> Tensor:
+        """Says how x lies along axes of the builder's mesh: split along a dimension, "broadcast" or "partial"."""
+        wishes = {axis: checked_wish(self._annotated(x), wish) for axis, wish in axes.items()}
+        for axis, wish in wishes.items():
+            if axis not in self._sharding.mesh:
+                raise unknown("axis of the builder's mesh", axis, self._sharding.mesh)
+            if isinstance(wish, int) and not -x.ndim <= wish < x.ndim:
+                raise Error(f"{x.value} has no dimension {wish} to split over {axis!r}.")
+        positive: dict[str, Wish] = {axis: w % x.ndim if isinstance(w, int) else w for axis, w in wishes.items()}
+        self._sharding.tensors.setdefault(self._annotated(x), {}).update(positive)
+        return x
+
+    def name_axes(self, x: Tensor, *names: str | None) -> Tensor:
+        """Gives each axis of x a logical name, or None, by which a session's `sharding` can split it."""
+        name = self._annotated(x)
+        if len(names) != x.ndim or not all(isinstance(each, str | None) for each in names):
+            raise Error(f"{x.value} needs a name or None for each of its {x.ndim} axes, not {list(names)}.")
+        self._sharding.names[name] = list(names)
+        return x
+
+    def _annotated(self, x: Tensor) -> str:
+        if not isinstance(x, Tensor) or x.builder is not self or self._nested:
+            raise Error(f"Only a tensor of this builder, outside any subgraph, can be annotated. {x!r} is none.")
+        return x.name
 
     def attention(
         self,
@@ -172,7 +206,9 @@ class Builder(Emitter):
                 raise Error(f"The output {name!r} must be a tensor of this builder, not {tensor!r}.")
             if not isinstance(name, str) or not name or (name != tensor.name and name in self.graph.names):
                 raise Error(f"An output needs a name that no other tensor has, not {name!r}.")
-        return writer.write_model(self.graph, self._weights, {name: x.value for name, x in outputs.items()})
+        model = writer.write_model(self.graph, self._weights, {name: x.value for name, x in outputs.items()})
+        write_sharding(model, self._sharding)
+        return model
 
     def tensor(self, value: Value) -> Tensor:
         self._visible[value.name] = value

@@ -176,10 +176,12 @@ def scramble(bits: Tensor, salt: Tensor) -> Tensor:
 
 
 @definition(RANDOM_BITS)
-def random_bits(key: Tensor, *, shape: tuple[int, ...], stream: int) -> Tensor:
+def random_bits(key: Tensor, numbers: Tensor | None = None, *, shape: tuple[int, ...], stream: int) -> Tensor:
     start, salt = scramble(key[0] + stream, key[1]), scramble(key[1] + stream, key[0])
-    numbers = key.op.Range(*(key.builder.constant(end, INT64) for end in (0, math.prod(shape), 1)))
-    return scramble(numbers.astype(UINT32).reshape(shape) + start, salt)
+    if numbers is None:
+        ends = (key.builder.constant(end, INT64) for end in (0, math.prod(shape), 1))
+        numbers = key.op.Range(*ends).astype(UINT32).reshape(shape)
+    return scramble(numbers + start, salt)
 
 
 def drop_threshold(ratio: float) -> int:
@@ -187,13 +189,13 @@ def drop_threshold(ratio: float) -> int:
     return min(round(ratio * 2**32), 2**32 - 1)
 
 
-def kept(key: Tensor, shape: tuple[int, ...], ratio: float, stream: int) -> Tensor:
-    return key.builder.call(RANDOM_BITS, key, shape=shape, stream=stream) >= drop_threshold(ratio)
+def kept(key: Tensor, shape: tuple[int, ...], ratio: float, stream: int, numbers: Tensor | None = None) -> Tensor:
+    return key.builder.call(RANDOM_BITS, key, numbers, shape=shape, stream=stream) >= drop_threshold(ratio)
 
 
 @definition(DROP)
-def drop(x: Tensor, key: Tensor, *, ratio: float, stream: int) -> Tensor:
-    return x.op.Where(kept(key, x.shape, ratio, stream), x * (1 / (1 - ratio)), 0)
+def drop(x: Tensor, key: Tensor, numbers: Tensor | None = None, *, ratio: float, stream: int) -> Tensor:
+    return x.op.Where(kept(key, x.shape, ratio, stream, numbers), x * (1 / (1 - ratio)), 0)
 
 
 class AttentionParts:
@@ -207,6 +209,7 @@ class AttentionParts:
         bias: Tensor | None = None,
         segments: Tensor | None = None,
         key: Tensor | None = None,
+        numbers: Tensor | None = None,
         *,
         heads: int,
         causal: int = 0,
@@ -215,7 +218,7 @@ class AttentionParts:
         stream: int = 0,
     ) -> None:
         op = q.op
-        self.heads, self.key, self.ratio, self.stream = heads, key, ratio, stream
+        self.heads, self.key, self.numbers, self.ratio, self.stream = heads, key, numbers, ratio, stream
         self.scale = attention_scale(q.shape[2], heads, scale)
         self.q, self.k, self.v = map(self.split, (q, k, v))
         scores = self.q @ self.k.swapaxes(2, 3) * self.scale
@@ -238,7 +241,13 @@ class AttentionParts:
         return x.swapaxes(1, 2).reshape(0, 0, self.heads * x.shape[3])
 
     def drop(self, x: Tensor) -> Tensor:
-        return x if self.key is None else x.builder.call(DROP, x, self.key, ratio=self.ratio, stream=self.stream)
+        if self.key is None:
+            return x
+        numbers, (queries, keys) = self.numbers, x.shape[2:]
+        if numbers is not None:
+            rows = numbers[:, :, None] * queries + np.arange(queries, dtype=UINT32)
+            numbers = rows[..., None] * keys + np.arange(keys, dtype=UINT32)
+        return x.builder.call(DROP, x, self.key, numbers, ratio=self.ratio, stream=self.stream)
 
     def score_gradient(self, dy: Tensor) -> Tensor:
         d_weights = self.drop(self.split(dy) @ self.v.swapaxes(2, 3))

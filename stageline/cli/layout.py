@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,11 @@ from stageline.ir.errors import Error, unknown, whole_number
 from stageline.models.catalogue import NAMES, built_in
 from stageline.models.common.readers import flag
 from stageline.tuning.losses import KINDS, LOSS, with_loss
+
+_PASSED_ON = (
+    *("target", "devices", "replicas", "shard_optimizer", "shards", "max_devices"),
+    *("accumulation", "schedule", "backend"),
+)
 
 
 @dataclass(frozen=True)
@@ -41,8 +47,13 @@ def layout_parser(command: str, about: str) -> argparse.ArgumentParser:
     add("--length", type=int, metavar="N", help="of a built-in model's rows (default: its positions, up to 1024)")
     add_shapes(parser)
     add = parser.add_argument_group("the layout").add_argument
-    add("--devices", metavar="N", help="devices in the pipeline, or auto (default: as annotated, or 1)")
-    add("--replicas", type=int, default=1, metavar="R", help="copies of the pipeline (default: 1)")
+    add("--devices", type=_count, metavar="N", help="devices in the pipeline, or auto (default: as annotated, or 1)")
+    add("--replicas", type=_count, default=1, metavar="R", help="copies of the pipeline, or auto (default: 1)")
+    add("--shards", type=_count, metavar="S", help="divide each device's heads, features and vocabulary, or auto")
+    add("--mesh", metavar="AXIS=N,...", help="each device's shards, such as data=2,model=4 (default: as annotated)")
+    about = "such as heads=model, or '*/kernel=model:1' for a tensor's dimension"
+    add("--sharding", action="append", default=[], metavar="RULE", help=about)
+    add("--max-devices", type=int, metavar="N", help="that replicas, shards and stages may take together")
     add("--shard-optimizer", action="store_true", help="keep each weight's optimizer state on one replica only")
     add("--memory", metavar="SIZE", help="of each device, such as 900MB, or a list such as 2GB,1GB")
     add("--target", default="cpu", metavar="T", help=f"cpu, {', '.join(CHIPS)}, or a JSON file (default: cpu)")
@@ -78,16 +89,35 @@ def subject(given: argparse.Namespace, hollow: bool) -> Subject:
         "loss": loss,
         "outputs": given.fetch,
         "trainable": given.trainable,
-        "devices": int(given.devices) if given.devices and given.devices.isdecimal() else given.devices,
+        "mesh": given.mesh and {axis: _count(size) for axis, size in map(_pair, given.mesh.split(","))},
+        "sharding": _rules(given.sharding),
         "memory": given.memory if given.memory is None else given.memory.split(","),
         "recompute": given.checkpoint or given.recompute,
         "offload": given.offload and [name for name in given.offload if name != "none"],
-        **{
-            name: getattr(given, name)
-            for name in ("target", "replicas", "shard_optimizer", "accumulation", "schedule", "backend")
-        },
+        **{name: getattr(given, name) for name in _PASSED_ON},
     }
     return Subject(model, shapes | dict(given.shape), chosen)
+
+
+def _count(text: str) -> int | str:
+    """Anything but a number is for the session to accept or refuse."""
+    return int(text) if re.fullmatch(r"\s*[+-]?[0-9]{1,18}\s*", text) else text.strip()
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, sign, rest = text.rpartition("=")
+    if not sign:
+        raise Error(f"{text!r} must be a name, '=' and a value.")
+    return name.strip(), rest.strip()
+
+
+def _rules(texts: list[str]) -> dict[str, Any]:
+    rules: dict[str, Any] = {}
+    for name, rule in map(_pair, texts):
+        axis, colon, wish = rule.partition(":")
+        earlier = rules[name] if isinstance(rules.get(name), dict) else {}
+        rules[name] = earlier | {axis.strip(): _count(wish)} if colon else axis
+    return rules
 
 
 def _check_agreement(given: argparse.Namespace) -> None:

@@ -9,6 +9,7 @@ from stageline.compiler.targets import TYPES, Chip
 from stageline.compiler.views import View, coalesce
 from stageline.ir.graph import Node
 from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, EFFECTS, PUT, RANDOM_BITS, STORE, TAKE, VIEWS
+from stageline.ir.parts import BROADCAST, PARTIAL
 
 # About how many multiply-adds of a matrix product take as long as one element of a pass over memory.
 PER_ELEMENT = 10
@@ -60,6 +61,9 @@ def node_work(node: Node, kind: Kind) -> dict[str, float]:
     values, operations = (*node.operands, *node.outputs), 2 * multiply_adds(node)
     if kind is Kind.LOOP:
         return {"operations": math.prod(domain(node)) * _OPERATIONS.get(node.op, 1)}
+    if kind is Kind.EXCHANGE:
+        sent, rounds = exchanged(node)
+        return {"link bytes": sent, "exchanges": rounds, "near bytes": 2 * node.output.nbytes}
     if node.op in (ATTENTION, ATTENTION_GRAD):
         return {"attention": operations, "scores": _scores(node) * (1 + bool(node.attrs.get("ratio")) / 2)}
     if node.op == "MatMul" and not node.is_dynamic:
@@ -80,6 +84,16 @@ def node_work(node: Node, kind: Kind) -> dict[str, float]:
         rows = node.output if node.op == TAKE else node.operands[0 if node.op == PUT else 2]
         return {"rows": node.operands[1].size, "far bytes" if rows.nbytes > _NEAR else "near bytes": 2 * rows.nbytes}
     return {}  # a template has taken it over
+
+
+def exchanged(node: Node) -> tuple[int, int]:
+    """The bytes that a shard sends for an exchange, and how often it waits for the others."""
+    source, target, shards, size = *(node.attrs[x] for x in ("source", "target", "shards")), node.operands[0].nbytes
+    if source == BROADCAST or target == PARTIAL:
+        return 0, 0
+    if target == BROADCAST:
+        return (2 * size * (shards - 1) // shards, 2) if source == PARTIAL else (size * (shards - 1), 1)
+    return size * (shards - 1) // shards, 1
 
 
 def _count_loop(kernel: Kernel, program: Program, work: dict[str, float]) -> None:

@@ -14,7 +14,7 @@ from stageline.builder.emitter import Emitter
 from stageline.compiler.plan import Kernel, Kind, Lowering, Plan, Program, Request
 from stageline.compiler.views import View
 from stageline.ir.graph import Graph, Node, Shape, Value, readers
-from stageline.ir.operators import EFFECTS
+from stageline.ir.operators import EFFECTS, EXCHANGE
 
 REDUCTIONS = ("ReduceSum", "ReduceMax", "ReduceMin")
 _MOST_NODES = 64  # in one loop: more only slows the C compiler and spills registers
@@ -67,6 +67,10 @@ def fuse(plan: Plan, request: Request) -> None:
             used.update(program.base(value) for value in kernel.inputs)
 
 
+def _kind(node: Node, lowering: Lowering) -> Kind:
+    return Kind.EXCHANGE if node.op == EXCHANGE else lowering.kind(node)
+
+
 def _resolve_views(graph: Graph, program: Program, lowering: Lowering) -> None:
     """View nodes become entries in `program.views`, with a copy wherever strides will not do."""
     graph_nodes, graph.nodes = graph.nodes, []
@@ -80,7 +84,7 @@ def _resolve_views(graph: Graph, program: Program, lowering: Lowering) -> None:
         return copies[value]
 
     for node in program.nodes:
-        kind = lowering.kind(node)
+        kind = _kind(node, lowering)
         if kind is Kind.VIEW:
             viewed = node.operands[0]
             view = program.view(viewed).through(node) or View.of(dense(viewed, node)).through(node)
@@ -91,7 +95,7 @@ def _resolve_views(graph: Graph, program: Program, lowering: Lowering) -> None:
             # An output needs bytes of its own, so it is a copy of the view.
             stand_in = replace(node.output, name=graph.fresh_name(node.output.name))
             views[stand_in], node = view, replace(node, op="Identity", inputs=(stand_in,), attrs={})
-        elif kind is not Kind.LOOP:
+        elif kind not in (Kind.LOOP, Kind.EXCHANGE):
             inputs = list(node.inputs)
             for position, value in enumerate(inputs):
                 view = views.get(value) if value else None
@@ -149,7 +153,7 @@ class _Merger:
         return sorted(group.after | beside, key=self.number.__getitem__, reverse=True)
 
     def open(self, node: Node) -> _Group:
-        group = _Group(self.lowering.kind(node), [node], len(self.order))
+        group = _Group(_kind(node, self.lowering), [node], len(self.order))
         if group.kind is Kind.LOOP:
             group.domain = domain(node)
         if node.op in EFFECTS:

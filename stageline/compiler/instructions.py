@@ -10,6 +10,7 @@ from stageline.compiler.plan import (
     Fetch,
     Instruction,
     Load,
+    Move,
     Plan,
     Program,
     Recv,
@@ -20,7 +21,7 @@ from stageline.compiler.plan import (
 )
 from stageline.compiler.schedules import lanes_of, take_turns
 from stageline.ir.graph import Phase, Role, Value
-from stageline.ir.operators import EFFECTS
+from stageline.ir.operators import EFFECTS, MOVE
 
 
 def schedule(plan: Plan, request: Request) -> None:
@@ -51,11 +52,14 @@ class _Routes:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.maker = {value: program for program in plan.programs for value in program.outputs}
+        moves = (node for node in plan.graph.nodes if node.op == MOVE)
+        self.moves = {x.output: Move(x.operands[0], x.attrs["source"], x.attrs["target"]) for x in moves}
+        present = {(frame(program), value) for value, program in self.maker.items()}
+        self.maker |= {value: self.maker[move.sent] for value, move in self.moves.items()}
         self.arriving: dict[Program, list[Value]] = defaultdict(list)
         self.leaving: dict[Program, list[tuple[Value, int]]] = defaultdict(list)
         self.fetched: dict[Program, list[tuple[Value, str]]] = defaultdict(list)
         self.room: dict[Channel, int] = defaultdict(int)  # a message for each stage that it skips, and two
-        present = {(frame(program), value) for value, program in self.maker.items()}
         for program in plan.programs:
             for value in program.inputs:
                 if not value.is_variable and (frame(program), value) not in present:
@@ -93,9 +97,13 @@ class _Routes:
         program, micro = run.program, run.micro
         for value in self.arriving[program]:
             maker = self.maker.get(value)
-            yield Recv(program, micro, value, maker.device) if maker else Load(program, micro, value)
+            yield (
+                Recv(program, micro, value, maker.device, self.moves.get(value))
+                if maker
+                else Load(program, micro, value)
+            )
         yield run
-        yield from (Send(program, micro, value, target) for value, target in self.leaving[program])
+        yield from (Send(program, micro, x, target, self.moves.get(x)) for x, target in self.leaving[program])
         yield from (Fetch(program, micro, value, name) for value, name in self.fetched[program])
 
     def share_variables(self, lists: list[list[Instruction]], written_in: Collection[Phase]) -> None:
@@ -111,15 +119,18 @@ class _Routes:
     def copy_variables(self, lists: list[list[Instruction]], written_in: Collection[Phase]) -> None:
         """Brings other devices' copies up to date: a tied weight's partial gradients, or the weight itself."""
         programs = self.plan.programs
-        writers = {
-            x: program for program in programs if program.phase in written_in for x in written_variables(program)
-        }
-        copies = {(x, program.device): program for program in programs for x in program.inputs if x in writers}
-        remote = [(x, writers[x], reader) for (x, device), reader in copies.items() if device != writers[x].device]
-        for value, writer, reader in remote:
-            lists[writer.device].append(Send(writer, 0, value, reader.device))
-        for value, writer, reader in remote:
-            lists[reader.device].append(Recv(reader, 0, value, writer.device))
+        writers = {x.name: (x, p) for p in programs if p.phase in written_in for x in written_variables(p)}
+        copies = {(x, p.device): p for p in programs for x in p.inputs if x.is_variable and x.name in writers}
+        arrivals = []
+        for (value, device), reader in copies.items():
+            written, writer = writers[value.name]
+            if device != writer.device:
+                move = Move(written, written.parts, value.parts) if written.parts and value.parts else None
+                move = None if written is value else move
+                lists[writer.device].append(Send(writer, 0, value, device, move))
+                arrivals.append(Recv(reader, 0, value, writer.device, move))
+        for arrival in arrivals:
+            lists[arrival.program.device].append(arrival)
 
 
 def _passes(plan: Plan, request: Request, routes: _Routes) -> list[Run]:

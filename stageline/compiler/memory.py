@@ -13,6 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
 from stageline.compiler.autodiff import is_accumulator
+from stageline.compiler.cost import exchanged
 from stageline.compiler.instructions import frame
 from stageline.compiler.plan import BUCKET, Device, Extent, Kernel, Kind, Memory, Plan, Program, Request, Run, Share
 from stageline.ir.dtypes import is_addressable
@@ -60,7 +61,9 @@ def constants(kernel: Kernel, program: Program) -> list[Value]:
 
 
 def foreign_bytes(kernel: Kernel) -> int:
-    """The most that ONNX Runtime holds of the tensors inside one kernel. Effects wait for the kernel's end."""
+    """The most that ONNX Runtime, or an exchange, holds inside one kernel. Effects wait for the kernel's end."""
+    if kernel.kind is Kind.EXCHANGE:  # the copies that it sends, and one that it receives
+        return exchanged(kernel.nodes[0])[0] * 2
     if kernel.kind is not Kind.FOREIGN:
         return 0
     end, outside = len(kernel.nodes), set(kernel.outputs)

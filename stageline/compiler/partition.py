@@ -1,38 +1,38 @@
 """Lowering the graph for its backend, and cutting it into one program for each stage and phase."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 from stageline.builder.emitter import Emitter
 from stageline.compiler.plan import Plan, Program, Request
 from stageline.compiler.rewriting import clone, drop_dead_nodes, rewrite
-from stageline.ir.graph import Graph, Node, Place, Role, Value
-from stageline.ir.operators import VIEWS
+from stageline.ir.graph import Graph, Node, Place, Value
+from stageline.ir.operators import MOVE, VIEWS
 
 
 def lower(plan: Plan, request: Request) -> None:
-    """The backend can run every node."""
-    rewrite(plan.graph, *request.lowering.rules)
+    """The backend can run every node, and a node computes whatever leaves a device."""
+    graph = plan.graph
+    places = {name: value.producer.place if value.producer else Place(0) for name, value in graph.outputs.items()}
+    rewrite(graph, *request.lowering.rules)
+    _compute_what_leaves(graph, places)
 
 
 def partition(plan: Plan, request: Request) -> None:
     """Every node is in the program of its stage and phase, and programs know what they take and give."""
-    graph, b = plan.graph, Emitter(plan.graph)
-    for name, value in graph.outputs.items():
-        if value.role is not Role.RESULT:  # only a program has outputs to fetch
-            with b.at(Place(0), name):
-                graph.outputs[name] = b.op.Identity(b.tensor(value)).value
-    _repeat_views(graph)
-
+    graph = plan.graph
+    repeat_views(graph)
     groups: dict[Place, list[Node]] = defaultdict(list)
     for node in graph.nodes:
-        groups[node.place].append(node)
+        if node.op != MOVE:
+            groups[node.place].append(node)
     plan.programs = [
         Program(nodes[0].stage, at.phase, graph.devices[nodes[0].stage], nodes, at.replica)
         for at, nodes in groups.items()
     ]
     plan.programs.sort(key=lambda program: (program.phase, program.replica is not None, program.stage))
 
-    leaving = set(graph.outputs.values())
+    leaving = {*graph.outputs.values(), *(node.operands[0] for node in graph.nodes if node.op == MOVE)}
     for program in plan.programs:
         made = {value for node in program.nodes for value in node.outputs}
         read = dict.fromkeys(value for node in program.nodes for value in node.operands)
@@ -42,7 +42,24 @@ def partition(plan: Plan, request: Request) -> None:
         program.outputs = [value for node in program.nodes for value in node.outputs if value in leaving]
 
 
-def _repeat_views(graph: Graph) -> None:
+def _compute_what_leaves(graph: Graph, places: Mapping[str, Place]) -> None:
+    """Only a program has results to fetch or to move. `places` are where the outputs were made."""
+    b, nodes, graph.nodes = Emitter(graph), graph.nodes, []
+
+    def computed(value: Value, place: Place, name: str) -> Value:
+        if value.producer and value.producer.op != MOVE:
+            return value
+        with b.at(place, name):
+            return b.op.Identity(b.tensor(value)).value
+
+    for node in nodes:
+        if node.op == MOVE:
+            node.inputs = (computed(node.operands[0], node.place, node.name),)
+        graph.nodes.append(node)
+    graph.outputs = {name: computed(value, places[name], name) for name, value in graph.outputs.items()}
+
+
+def repeat_views(graph: Graph) -> None:
     """A program takes a view again, rather than having it stashed or sent, if what it views is at hand anyway."""
     nodes, graph.nodes = graph.nodes, []
     clones: dict[Place, dict[Value, Value]] = defaultdict(dict)

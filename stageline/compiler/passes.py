@@ -20,6 +20,7 @@ from stageline.compiler.reading.importer import import_model
 from stageline.compiler.recognition import recognise
 from stageline.compiler.recompute import recompute
 from stageline.compiler.rewriting import copied
+from stageline.compiler.sharding.shard import shard
 from stageline.compiler.simplify import simplify
 from stageline.compiler.simulation import check_deadlock
 from stageline.compiler.totals import split_totals
@@ -33,7 +34,7 @@ Dump = Callable[[str, str], object]  # is called after each pass, with its name 
 READING: list[Pass] = [import_model, simplify, recognise, split_totals]
 TRAINING: list[Pass] = [add_prelude, cut_into_pieces, differentiate, recompute, defer_weights, add_updates]
 SCHEDULING: list[Pass] = [lower, partition, fuse, schedule, check_deadlock, allocate]
-BUILDING: list[Pass] = [place, *TRAINING, *SCHEDULING]
+BUILDING: list[Pass] = [place, *TRAINING, shard, *SCHEDULING]
 
 
 def read(request: Request, dump: Dump | None = None) -> Plan:
@@ -48,11 +49,12 @@ def build(
 ) -> Plan:
     """The plan for one layout. `start` is left as it is, for the next."""
     plan = Plan(**{name: copy.copy(part) for name, part in vars(start).items()})
+    layout = replace(layout, replicas=request.target.replicas, meshes=request.target.meshes)
     plan.graph, plan.layout, plan.micro_batches = copied(start.graph), layout, request.micro_batches
     plan.replicas = request.target.replicas
     _run(passes, plan, request, dump)
     if plan.prelude:
-        plan.prelude.chips = [request.target.host]
+        plan.prelude.chips, plan.prelude.meshes = [request.target.host], [()]
         _run(SCHEDULING, plan.prelude, replace(request, micro_batches=1), None)
     return plan
 

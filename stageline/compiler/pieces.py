@@ -4,6 +4,9 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
+from stageline.builder.emitter import Emitter
 from stageline.builder.tensor import Tensor
 from stageline.compiler.plan import Plan, Request
 from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
@@ -79,15 +82,18 @@ def _in_pieces(plan: Plan, head: Head) -> dict[Value, Value]:
     """What stands for each of the head's narrow results."""
     b, product = Rewriter(plan.graph, SIMPLIFY), head.nodes[0]
     parts: dict[Value, list[Tensor]] = {}
-    with b.at(product.place, product.name):
+    borders, plain = [head.rows * i // head.pieces for i in range(head.pieces + 1)], Emitter(plan.graph)
+    with b.at(product.place, product.name), plain.at(product.place, product.name):
+        # One Split, whose gradient is one Concat. The gradient of each Slice would be as large as the whole.
         x = b.tensor(product.operands[0]).reshape(head.rows, -1)
-    for start, end in itertools.pairwise(head.rows * i // head.pieces for i in range(head.pieces + 1)):
+        blocks = plain.emit("Split", [x, np.diff(borders)], {}, count=head.pieces)
+    for block, (start, end) in zip(blocks, itertools.pairwise(borders), strict=True):
         wide: dict[Value, Tensor] = {}
         for node in head.nodes:
             with b.at(node.place, node.name):
                 inputs = [wide[value] if value in wide else b.tensor(value) for value in node.operands]
                 if node is product:
-                    result = x[start:end] @ _viewed_anew(b, product.operands[1])
+                    result = b.tensor(block.value) @ _viewed_anew(b, product.operands[1])
                 elif node.op == "Reshape":
                     result = inputs[0]
                 elif node.op in _ELEMENTWISE:

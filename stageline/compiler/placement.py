@@ -24,6 +24,9 @@ def place(plan: Plan, request: Request) -> None:
         graph.devices.append(devices[-1])
     plan.host = devices[-1] if devices[-1] in graph.devices else None
     plan.chips = plan.chips_of(request.target)
+    meshes = [{} if device == plan.host else request.target.mesh(device) for device in range(len(plan.chips))]
+    plan.axes = list(dict.fromkeys(axis for mesh in meshes for axis, size in mesh.items() if size > 1))
+    plan.meshes = [tuple(mesh.get(axis, 1) for axis in plan.axes) for mesh in meshes]
     plan.recomputed = {numbers[stage] for stage in layout.recomputed if stage in numbers}
     for node in graph.nodes:
         node.place = Place(numbers[stages[node]])
@@ -79,8 +82,8 @@ def read_annotations(graph: Graph, request: Request) -> Annotations | None:
             raise _backwards(node, stage, completed, given)
     partial = any(value.role is Role.WEIGHT for node in graph.nodes if node not in given for value in node.operands)
     count, wanted = len(set(devices.values())), request.devices
-    if partial and wanted is None and len(request.target.memory) > count:
-        wanted = len(request.target.memory)
+    if partial and wanted is None and request.target.listed > count:
+        wanted = request.target.listed
     if wanted in (None, AUTO, count):
         used = sorted(set(given.values()))
         numbers = sorted({devices[stage] for stage in used})

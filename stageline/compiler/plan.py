@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from stageline.compiler.targets import TYPICAL_CPU, Chip, Target
 from stageline.compiler.views import View
 from stageline.ir.errors import Error
 from stageline.ir.graph import Graph, Node, Phase, Shape, Value
+from stageline.ir.meshes import Mesh, Wishes
+from stageline.ir.parts import Parts
 
 if TYPE_CHECKING:
     from stageline.compiler.hyperparameters import Optimizer
@@ -23,6 +25,13 @@ if TYPE_CHECKING:
 KEY = "stageline/key"  # the feed that random masks are drawn from
 NORM = "stageline/gradient_norm"  # the output of each update
 GRADIENT = "Gradient___"
+COORDINATE = "stageline/shard"
+
+
+def coordinate_name(axis: int) -> str:
+    """The setting that tells a shard where it is along an axis of its mesh."""
+    return f"{COORDINATE}{axis}"
+
 
 Formula = tuple[Any, ...]  # an operator and its operands
 
@@ -41,6 +50,7 @@ class Kind(enum.Enum):
     LOOP = "loop"  # in a generated loop, with its neighbours
     TEMPLATE = "template"  # in a kernel written for this operator
     FOREIGN = "foreign"  # in ONNX Runtime
+    EXCHANGE = "exchange"  # it does not: the worker does, with the other shards
 
 
 @dataclass(frozen=True)
@@ -56,6 +66,7 @@ class Lowering:
 
 OPTIMIZER, EMBEDDINGS = OFFLOADS = ("optimizer", "embeddings")  # what the host can keep
 AUTO = "auto"
+REPLICAS, SHARDS = "replicas", "shards"
 
 
 @dataclass(frozen=True)
@@ -69,6 +80,8 @@ class Layout:
     pieces: bool = False  # whether wide products and their losses take a few rows at a time
     offloaded: frozenset[str] = frozenset()
     annotated: bool = False  # whether the cuts are the model's own
+    replicas: int = 1
+    meshes: Sequence[Mesh] = ()
 
 
 @dataclass(frozen=True)
@@ -90,6 +103,8 @@ class Request:
     checkpoints: Collection[str] = ()  # tensors that a recomputing stage keeps
     offload: frozenset[str] | None = None
     target: Target = TYPICAL_CPU
+    wishes: Wishes = Wishes()
+    choices: frozenset[str] = frozenset()  # of REPLICAS and SHARDS, those that are left to the planner
     totals: bool = False  # whether to give only the scalar outputs, in a form that adds up over batches
     values: Mapping[str, np.ndarray] = field(default_factory=dict)  # of the feeds that decide a shape
     varying: Collection[str] = ()  # the feeds that would, but differ between micro-batches
@@ -159,11 +174,21 @@ class Load:
 
 
 @dataclass(frozen=True)
+class Move:
+    """A message between two meshes that differ. Between equal ones, each shard sends its array to its like."""
+
+    sent: Value
+    source: Parts
+    target: Parts
+
+
+@dataclass(frozen=True)
 class Recv:
     program: Program
     micro: int
     value: Value
     source: int
+    move: Move | None = None
 
 
 @dataclass(frozen=True)
@@ -178,8 +203,9 @@ class Send:
 
     program: Program
     micro: int
-    value: Value
+    value: Value  # as the receiver knows it
     target: int
+    move: Move | None = None
 
 
 @dataclass(frozen=True)
@@ -290,6 +316,8 @@ class Plan:
     layout: Layout = Layout()
     micro_batches: int = 1
     replicas: int = 1  # copies of the devices, which all replay the same lists
+    axes: list[str] = field(default_factory=list)  # of the meshes
+    meshes: list[tuple[int, ...]] = field(default_factory=list)  # of each device. Its shards replay the same lists.
     keepers: dict[Value, int] = field(default_factory=dict)  # the one replica that has some optimizer state
     chips: list[Chip] = field(default_factory=list)  # of each device
     host: int | None = None  # the last device stands for the host, if that keeps anything
@@ -316,4 +344,5 @@ class Plan:
         return self.graph.devices[: last + 1]
 
     def chips_of(self, target: Target) -> list[Chip]:
+        target = replace(target, replicas=self.replicas, meshes=self.layout.meshes)
         return target.devices(max(self.layout.devices) + 1) + [target.host] * (self.host is not None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import math
 import os
@@ -12,6 +13,7 @@ from typing import Any
 
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.ir.files import PathLike, as_path
+from stageline.ir.meshes import Mesh
 from stageline.ir.printing import read_bytes
 
 TYPES = ("float64", "float32", "float16", "bfloat16")
@@ -47,6 +49,8 @@ class Chip:
             "scores": 20 * operation,
             **dict.fromkeys(("kernels", "foreign kernels"), self.launch),
             **self.measured,
+            "link bytes": 1 / self.link + byte,
+            "exchanges": self.latency + 2 * self.dispatch,
         }
 
 
@@ -62,16 +66,35 @@ class Target:
     measured: bool = False  # whether the figures come from running on it
     memory: Sequence[float] = ()  # the user's budgets, in place of the chips' own
     replicas: int = 1
+    meshes: Sequence[Mesh] = ()  # of the pipeline's devices. The last repeats.
+
+    def mesh(self, device: int) -> Mesh:
+        return self.meshes[min(device, len(self.meshes) - 1)] if self.meshes else {}
+
+    def shards(self, device: int = 0) -> int:
+        return math.prod(self.mesh(device).values())
+
+    @property
+    def copies(self) -> int:
+        """The chips that each of the pipeline's devices stands for."""
+        return self.replicas * self.shards()
+
+    @property
+    def listed(self) -> int:
+        """The number of devices that the lists of budgets and meshes imply."""
+        return max(len(self.memory), len(self.meshes), 1)
 
     def devices(self, count: int) -> list[Chip]:
-        """Those of one replica."""
-        if self.most is not None and count * self.replicas > self.most:
+        """For each of the pipeline's devices, the chip of its first shard."""
+        *firsts, total = itertools.accumulate(map(self.shards, range(count)), initial=0)
+        if self.most is not None and total * self.replicas > self.most:
             raise Error(
-                f"The plan needs {count * self.replicas} devices, and the target {self.name!r} has {self.most}."
+                f"The plan needs {total * self.replicas} devices, and the target {self.name!r} has {self.most}."
             )
-        if 1 < len(self.memory) < count:
-            raise Error(f"The plan needs {count} devices, and `memory` lists {len(self.memory)}.")
-        chips = self._chips(count)
+        for name, given in (("memory", self.memory), ("mesh", self.meshes)):
+            if 1 < len(given) < count:
+                raise Error(f"The plan needs {count} devices, and `{name}` lists {len(given)}.")
+        chips = list(map(self._chips(total).__getitem__, firsts))
         budgets = _extended(self.memory, count) if self.memory else [chip.memory for chip in chips]
         made: dict[tuple[int, float], Chip] = {}  # equal devices stay one object, whose times are worked out once
         pairs = zip(chips, budgets, strict=True)

@@ -6,6 +6,7 @@ from stageline.ir.errors import Error
 from stageline.ir.graph import Place
 
 CONFIGURATION = "stageline"
+MESH_CONFIGURATION = "stageline.mesh"  # of the specs that split a tensor within a device's mesh
 FIRST_IR_VERSION = 11  # of the multi-device fields
 FORMAT = ("stageline.format", "1")
 ROLE = "stageline.role"
@@ -30,6 +31,10 @@ def write_place(node: onnx.NodeProto, place: Place) -> None:
         configuration.sharding_spec.add(tensor_name=node.output[0], device=[place.device])
 
 
+def _placing(node: onnx.NodeProto) -> list[onnx.NodeDeviceConfigurationProto]:
+    return [each for each in node.device_configurations if each.configuration_id != MESH_CONFIGURATION]
+
+
 def erase_place(node: onnx.NodeProto) -> None:
     node.ClearField("device_configurations")
     for position in reversed(range(len(node.attribute))):
@@ -37,27 +42,34 @@ def erase_place(node: onnx.NodeProto) -> None:
             del node.attribute[position]
 
 
+def parts_of(spec: onnx.ShardingSpecProto) -> list[list[int]]:
+    """The devices that have each part of a tensor."""
+    groups = {entry.key: list(entry.value) for entry in spec.index_to_device_group_map}
+    return [groups.get(device, [device]) for device in spec.device]
+
+
 def read_place(node: onnx.NodeProto) -> Place:
     """The node's stage and device, from ONNX's fields or else from PopART's attributes."""
     hints = {attribute.name: attribute.i for attribute in node.attribute}
     stage, device = hints.get(POPART_STAGE), hints.get(POPART_DEVICE)
     name = node.name or node.op_type
-    for configuration in node.device_configurations[:1]:
+    for configuration in _placing(node)[:1]:
         if configuration.HasField("pipeline_stage"):
             stage = configuration.pipeline_stage
-        devices = {number for spec in configuration.sharding_spec for number in spec.device}
-        if len(devices) > 1:
-            raise Error(f"{name} is sharded over devices {sorted(devices)}, but a node can run on one device only.")
-        device = next(iter(devices), device)
+        devices = [number for spec in configuration.sharding_spec for part in parts_of(spec) for number in part]
+        device = min(devices, default=device)  # a group goes by its first device
     if min(stage or 0, device or 0) < 0:
         raise Error(f"{name} is annotated with stage {stage} and device {device}. Neither may be negative.")
     return Place(stage, device)
 
 
 def declare_devices(model: onnx.ModelProto) -> None:
-    """Adds the model-level configuration that annotated nodes refer to."""
-    places = [read_place(node) for node in model.graph.node if node.device_configurations]
-    if places:
+    """Gives the model the configuration that placed nodes refer to, and keeps the others that are in use."""
+    used = {each.configuration_id for node in model.graph.node for each in node.device_configurations}
+    for configuration in [each for each in model.configuration if each.name not in used - {CONFIGURATION}]:
+        model.configuration.remove(configuration)
+    if CONFIGURATION in used:
+        places = [read_place(node) for node in model.graph.node if _placing(node)]
         last = max((place.stage or 0) if place.device is None else place.device for place in places)
         model.configuration.add(name=CONFIGURATION, num_devices=last + 1)
         model.ir_version = max(model.ir_version, FIRST_IR_VERSION)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from stageline.ir.dtypes import short_name
+from stageline.ir.parts import Parts
 
 # In the builder a size may be a name or None. After import every size is an int.
 Shape = tuple[Any, ...]
@@ -56,6 +57,7 @@ class Value:
     # The TypeProto of a sequence, an optional or a tensor of unknown rank. After import such a value is a box: one
     # Python object, which only ONNX Runtime opens. So is a tensor with a size that the data decides.
     opaque: bytes | None = None
+    parts: Parts | None = None  # of a variable on a mesh, whose shape is then one shard's
 
     @property
     def size(self) -> int:

@@ -11,6 +11,7 @@ import numpy as np
 from stageline.ir.dtypes import UINT32, is_float
 from stageline.ir.errors import Error
 from stageline.ir.graph import Shape, Value
+from stageline.ir.parts import Parts, Sharing, Split, local_shape
 
 DOMAIN = "stageline"
 VERSION = 1
@@ -52,11 +53,15 @@ def ATTENTION(
     bias: Value | None = None,
     segments: Value | None = None,
     key: Value | None = None,
+    numbers: Value | None = None,
     *,
     heads: int,
     **_: Any,
 ) -> Types:
-    """See `Builder.attention`. It drops out only once the compiler gives it a `key` and a `stream`."""
+    """See `Builder.attention`. It drops out only once the compiler gives it a `key` and a `stream`.
+
+    In a shard, `numbers`, [batch, heads], says which of the whole tensor's rows and heads these are.
+    """
     if not (is_float(q.dtype) and q.dtype == k.dtype == v.dtype):
         raise Error("Queries, keys and values must have one float type.")
     if any(len(x.shape) != 3 or not isinstance(x.shape[2], int) or x.shape[2] % heads for x in (q, k, v)):
@@ -96,13 +101,16 @@ def ATTENTION_GRAD(dy: Value, q: Value, k: Value, v: Value, *rest: Value | None,
 
 
 @operator("RandomBits")
-def RANDOM_BITS(key: Value, *, shape: Shape, stream: int) -> Types:
-    """A hash of (key, stream, element number): the same bits on any backend, layout or second evaluation."""
+def RANDOM_BITS(key: Value, numbers: Value | None = None, *, shape: Shape, stream: int) -> Types:
+    """A hash of (key, stream, element number): the same bits on any backend, layout or second evaluation.
+
+    A shard is given its elements' `numbers` in the whole tensor.
+    """
     return [(UINT32, shape)]
 
 
 @operator("Drop")
-def DROP(x: Value, key: Value, *, ratio: float, stream: int) -> Types:
+def DROP(x: Value, key: Value, numbers: Value | None = None, *, ratio: float, stream: int) -> Types:
     """Dropout by `RandomBits`."""
     return [(x.dtype, x.shape)]
 
@@ -135,6 +143,19 @@ def TAP(x: Value, *, of: str) -> Types:
 def WITH_GRADIENT(*inputs: Any, of: str, results: int, attributes: Any) -> Types:
     """An identity of its first inputs, the results of the operator `of`. A user's rule gives the others' gradients."""
     return [(x.dtype, x.shape) for x in inputs[:results]]
+
+
+@operator("Exchange")
+def EXCHANGE(x: Value, *, axis: int, shards: int, source: Sharing, target: Sharing) -> Types:
+    """The same tensor, shared in another way along one axis of the mesh. All shards along that axis take part."""
+    whole = local_shape(x.shape, Split(source.dim, 0, source.size)) if isinstance(source, Split) else x.shape
+    return [(x.dtype, local_shape(whole, target))]
+
+
+@operator("Move")
+def MOVE(x: Value, *, to: tuple[int, ...], source: Parts, target: Parts) -> Types:
+    """The same tensor on another mesh, `to`. No program runs it: it says what a message between the two must do."""
+    return [(x.dtype, target.shape)]
 
 
 def _effect(target: Value, x: Value) -> Types:

@@ -1,50 +1,99 @@
-"""What replicas do together. Sums are formed in the replicas' order, so no transport or timing changes them."""
+"""What replicas or shards do together. Sums follow the members' order, so no transport or timing changes them."""
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from stageline.compiler.plan import BUCKET
-from stageline.runtime.transport import Address, Transport
+from stageline.ir.parts import BROADCAST, PARTIAL, Parts, Sharing, Split, pieces
+from stageline.runtime.transport import Address, Link, Transport
 
 
-def share(transport: Transport, me: Address, replicas: int, arrays: Sequence[np.ndarray], root: int | None) -> None:
-    """Afterwards each replica's arrays hold the sums of all, or else the root's."""
-    replica, device = me
-    others = [(replica + step) % replicas for step in range(1, replicas)]
+@dataclass(frozen=True)
+class Group:
+    """Unless it `lends` them, what a member sends is a copy, so that it may write over its arrays at once."""
 
-    def send(target: int, array: np.ndarray) -> None:
-        transport.send(me, (target, device), device, target, array)
+    transport: Transport
+    members: Sequence[Address]
+    me: int
+    lends: bool = False
 
-    def receive(source: int, into: np.ndarray) -> np.ndarray:
-        transport.receive((source, device), device, replica, into)
+    @property
+    def others(self) -> list[int]:
+        return [(self.me + step) % len(self.members) for step in range(1, len(self.members))]
+
+    def send(self, target: int, array: np.ndarray) -> None:
+        self.transport.send(self._link(self.me, target), 0, array if self.lends else array.copy())
+
+    def receive(self, source: int, into: np.ndarray) -> np.ndarray:
+        self.transport.receive(self._link(source, self.me), 0, into)
         return into
 
+    def _link(self, source: int, target: int) -> Link:
+        return Link(self.members[source], self.members[target], self.members[source].device)
+
+
+def share(group: Group, arrays: Sequence[np.ndarray], root: int | None) -> None:
+    """Afterwards each member's arrays hold the sums of all, or else the root's."""
     if root is not None:
         for array in arrays:
-            for target in others if replica == root else ():
-                send(target, array)
-            if replica != root:
-                receive(root, array)
+            for target in group.others if group.me == root else ():
+                group.send(target, array)
+            if group.me != root:
+                group.receive(root, array)
         return
     for slices in _buckets(arrays):
         bucket = slices[0] if len(slices) == 1 else np.concatenate(slices)
-        parts = np.array_split(bucket, replicas)  # each replica adds up one
-        for target in others:
-            send(target, parts[target])
-        total = parts[0] if replica == 0 else receive(0, np.empty_like(parts[replica]))
-        with np.errstate(all="ignore"):
-            for source in range(1, replicas):
-                term = parts[replica] if source == replica else receive(source, np.empty_like(total))
-                total = np.add(total, term, out=parts[replica] if source >= replica else total)
-        for target in others:
-            send(target, total)
-        for source in others:
-            receive(source, parts[source])
+        _all_reduce(group, bucket, bucket)
         ends = itertools.accumulate(each.size for each in slices)
         for each, end in zip(slices if len(slices) > 1 else (), ends, strict=False):
             each[...] = bucket[end - each.size : end]
+
+
+def exchange(group: Group, x: np.ndarray, y: np.ndarray, source: Sharing, target: Sharing) -> None:
+    """Fills y, which is shared as `target`, from x. This is an all-reduce, reduce-scatter, all-gather or all-to-all."""
+    if (source, target) == (PARTIAL, BROADCAST):
+        return _all_reduce(group, x.reshape(-1), y.reshape(-1))
+    whole = (*x.shape[: source.dim], source.size, *x.shape[source.dim + 1 :]) if isinstance(source, Split) else x.shape
+    found = pieces(*(Parts(whole).then(len(group.members), sharing) for sharing in (source, target)))
+    if target == PARTIAL or (isinstance(target, Split) and target.chunk * (group.me + 1) > target.size):
+        y[...] = "" if y.dtype.hasobject else 0
+    if source == PARTIAL:
+        own = next((y[piece.placed] for piece in found if piece.target == group.me), None)
+        return _reduce_scatter(group, {piece.target: x[piece.taken] for piece in found}, own)
+    for piece in (piece for piece in found if piece.source == group.me):
+        if piece.target == group.me:
+            y[piece.placed] = x[piece.taken]
+        elif target != PARTIAL:
+            group.send(piece.target, x[piece.taken])
+    for piece in found if target != PARTIAL else ():
+        if piece.target == group.me != piece.source:
+            group.receive(piece.source, y[piece.placed])
+    return None
+
+
+def _all_reduce(group: Group, x: np.ndarray, y: np.ndarray) -> None:
+    """Each member adds up one part, and hands it to the others. x and y are flat, and may be one array."""
+    terms, sums = (np.array_split(flat, len(group.members)) for flat in (x, y))
+    _reduce_scatter(group, dict(enumerate(terms)), sums[group.me])
+    for target in group.others:
+        group.send(target, sums[group.me])
+    for source in group.others:
+        group.receive(source, sums[source])
+
+
+def _reduce_scatter(group: Group, terms: dict[int, np.ndarray], out: np.ndarray | None) -> None:
+    """`terms` has this member's term of each member's sum. Its own may be `out` itself."""
+    for target in (target for target in group.others if target in terms):
+        group.send(target, terms[target])
+    if out is not None:
+        each = (terms[n] if n == group.me else group.receive(n, np.empty_like(out)) for n in range(len(group.members)))
+        total = next(each)
+        with np.errstate(all="ignore"):
+            for source, term in enumerate(each, start=1):
+                total = np.add(total, term, out=out if source >= group.me else total)
 
 
 def _buckets(arrays: Sequence[np.ndarray]) -> Iterator[list[np.ndarray]]:

@@ -8,6 +8,7 @@ import math
 import os
 import queue
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -31,6 +32,7 @@ _WORKING, _LEAVING = 0, 1  # tags of empty messages
 _LIMIT = "STAGELINE_TIMEOUT"
 _PIECE = 2**30  # MPI counts in 32 bits
 _SHORTEST, _LONGEST, _IDLE = 2e-5, 5e-4, 0.05  # pauses between polls, in seconds
+_ENDS = "error: the job ends, because"
 _NOTHING = bytearray()
 
 
@@ -53,6 +55,7 @@ class MpiWorld(World):
         self._heard = dict.fromkeys(self._others(), time.monotonic())  # when each was last at work
         self._gone: dict[int, float] = {}
         self._callers: list[None] = []
+        self._witness = _witness(f"{_ENDS} rank {self.rank} was killed, or crashed.")
         self._thread = threading.Thread(target=self._serve, name="stageline-mpi", daemon=True)
         self._thread.start()
         self._process, self._show_error, sys.excepthook = os.getpid(), sys.excepthook, self._uncaught
@@ -93,7 +96,8 @@ class MpiWorld(World):
     def _abort(self, reason: str) -> None:
         with suppress(OSError, ValueError):
             sys.stdout.flush()
-            print(f"error: the job ends, because {reason}", file=sys.stderr, flush=True)
+            self._dismiss_witness()
+            print(f"{_ENDS} {reason}", file=sys.stderr, flush=True)
         time.sleep(0.2)  # for the launcher to pass that on
         MPI.COMM_WORLD.Abort(1)
 
@@ -101,6 +105,12 @@ class MpiWorld(World):
         if os.getpid() == self._process:
             self._asked.put(None)
             self._thread.join()
+            self._dismiss_witness()
+
+    def _dismiss_witness(self) -> None:
+        if self._witness:
+            self._witness.kill()
+            self._witness.wait()
 
     def _serve(self) -> None:
         try:
@@ -146,6 +156,14 @@ class MpiWorld(World):
                 self._abort(f"rank {transfer.rank} has ended, and rank {self.rank} still needs it.")
             if now - max(self._heard[transfer.rank], transfer.since) > self._limit:
                 self._abort(f"rank {transfer.rank} has not answered for {self._limit:g} seconds. {_LIMIT} sets that.")
+
+
+def _witness(message: str) -> subprocess.Popen[bytes] | None:
+    """A process that speaks if this one dies alone. A launcher that ends the other ranks ends their witnesses too."""
+    try:
+        return subprocess.Popen(["sh", "-c", 'read _; echo "$0" >&2', message], stdin=subprocess.PIPE)
+    except OSError:
+        return None
 
 
 def _time_limit() -> float:

@@ -79,8 +79,9 @@ def wishes(
         if isinstance(devices, str):
             raise Error(f"devices must be a whole number or 'auto', not {devices!r}.")
         devices = whole_number("devices", devices)
-        if 1 < len(target.memory) != devices:
-            raise Error(f"memory lists {len(target.memory)} sizes for {devices} devices. Give one, or one for each.")
+        for name, given, kind in (("memory", target.memory, "sizes"), ("mesh", target.meshes, "meshes")):
+            if 1 < len(given) != devices:
+                raise Error(f"{name} lists {len(given)} {kind} for {devices} devices. Give one, or one for each.")
     checkpoints: set[str] = set()
     if not isinstance(recompute, int | np.bool_ | None):
         for pattern in as_names("recompute, unless it is True or False,", recompute):
@@ -93,7 +94,6 @@ def wishes(
     for name in (kept or set()) - set(OFFLOADS):
         raise unknown("thing to offload", name, OFFLOADS)
     return {
-        "target": target,
         "devices": devices,
         "schedule": schedule,
         "recompute": None if recompute is None else bool(recompute),
@@ -114,4 +114,6 @@ def fingerprints(request: Request) -> dict[str, object]:
         "offload": sorted(request.offload or ()),
         "shard_optimizer": request.shard_optimizer,
         **{name: getattr(target, name) for name in ("replicas", "memory")},
+        "mesh": (target.meshes, target.most, sorted(request.choices)),
+        "sharding": request.wishes,
     }

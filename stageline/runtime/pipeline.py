@@ -1,9 +1,10 @@
 """The devices together: a thread for each, started and stopped as one."""
 
-import itertools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
 
 from stageline.backends.base import Backend
 from stageline.compiler.plan import Instruction, Plan
@@ -11,7 +12,7 @@ from stageline.compiler.targets import core_shares
 from stageline.ir.errors import Error
 from stageline.ir.printing import format_bytes
 from stageline.runtime.interrupts import interrupts_deferred
-from stageline.runtime.transport import Address, Ranks, Routes, Stopped, Transport
+from stageline.runtime.transport import Address, Ranks, Routes, Stopped, Transport, addresses
 from stageline.runtime.variables import Variables
 from stageline.runtime.worker import Streams, Worker
 from stageline.runtime.world import ALONE, World
@@ -26,37 +27,43 @@ class Pipeline:
         self._workers: dict[Address, tuple[Worker, ThreadPoolExecutor]] = {}
         self._host: Worker | None = None
         self._routes: weakref.WeakKeyDictionary[Plan, Routes] = weakref.WeakKeyDictionary()
-        self._lasting: dict[int, tuple[dict[str, int], int]] = {}  # each device's variables, and its other bytes
+        self._lasting: dict[int, tuple[dict[Any, int], int]] = {}  # each device's variables, and its other bytes
 
     def load(self, plan: Plan) -> None:
-        world, opset, count = self.ranks.world, plan.graph.opset, len(plan.devices) - (plan.host is not None)
+        world, opset = self.ranks.world, plan.graph.opset
         if not self._lasting:
-            self.ranks = Ranks(world, plan.replicas, count)
+            self.ranks = Ranks(world, plan.replicas, tuple(map(math.prod, plan.meshes[: plan.host])))
         self._routes[plan] = Routes.of(plan, self.ranks)
         self._check_room(plan)
         here = self._addresses(plan)
-        shares = core_shares(max(sum(number != plan.host for _, number in here), 1) * world.sharing)
+        shares = core_shares(max(sum(x.device != plan.host for x in here), 1) * world.sharing)
         for position, address in enumerate(here):
             if address not in self._workers:
-                backend = self._backend(opset, self._share or shares[position * world.sharing % len(shares)])
-                thread = ThreadPoolExecutor(1, f"stageline-device{address[1]}")
+                # Shards must round alike, or their copies of a weight would drift apart.
+                share = shares[-1] if plan.axes else shares[position * world.sharing % len(shares)]
+                backend = self._backend(opset, self._share or share)
+                thread = ThreadPoolExecutor(1, f"stageline-device{address.device}")
                 self._workers[address] = Worker(address, plan.replicas, backend, self._variables), thread
             self._workers[address][0].load(plan)
         if plan.prelude:
-            self._host = self._host or Worker((0, 0), 1, self._backend(opset, 1), self._variables)
+            self._host = self._host or Worker(Address(), 1, self._backend(opset, 1), self._variables)
             self._host.load(plan.prelude)
 
     def _addresses(self, plan: Plan) -> list[Address]:
-        return list(filter(self.ranks.is_here, itertools.product(range(plan.replicas), range(len(plan.devices)))))
+        return sorted(
+            x for device in range(len(plan.devices)) for x in addresses(plan, device) if self.ranks.is_here(x)
+        )
 
     def _check_room(self, plan: Plan) -> None:
         """Variables and arenas outlast the plan that they were made for, so all plans must fit together."""
         lasting = dict(self._lasting)
         for number, (device, chip) in enumerate(zip(plan.devices, plan.chips, strict=True)):
             variables, rest = lasting.get(number, ({}, 0))
-            own = {value.name: value.nbytes for value in device.variables if value not in plan.keepers}
+            own = {(value.name, value.parts): value.nbytes for value in device.variables if value not in plan.keepers}
             if plan.keepers:  # all state stands under one name, as much of it as any one replica has
-                own[""] = device.memory.weights + device.memory.gradients + device.memory.optimizer - sum(own.values())
+                own["", None] = (
+                    device.memory.weights + device.memory.gradients + device.memory.optimizer - sum(own.values())
+                )
             variables, rest = lasting[number] = variables | own, max(rest, device.memory.total - sum(own.values()))
             if (total := sum(variables.values()) + rest) > chip.memory:
                 raise Error(
@@ -72,19 +79,21 @@ class Pipeline:
     def replay(self, plan: Plan, streams: Streams, updated: Callable[[], None] = lambda: None) -> None:
         """The passes can be stopped. Once they are through, the update is made whole, and `updated` is called."""
         self._variables.serve(plan, self.ranks)
-        transport, here = Transport(self._routes[plan]), {x: plan.devices[x[1]] for x in self._addresses(plan)}
-        for address in (address for address in here if streams.stopwatch and not address[0]):
+        transport, here = Transport(self._routes[plan]), {x: plan.devices[x.device] for x in self._addresses(plan)}
+        for address in (address for address in here if streams.stopwatch and not (address.replica or address.shard)):
             self._workers[address][0].take_apart(here[address].instructions)
-        self._together({address: device.passes for address, device in here.items()}, streams, transport)
+        self._together(plan, {address: device.passes for address, device in here.items()}, streams, transport)
         with interrupts_deferred():
             if any(device.update for device in plan.devices):
-                self._together({address: device.update for address, device in here.items()}, streams, transport)
+                self._together(plan, {address: device.update for address, device in here.items()}, streams, transport)
             updated()
 
-    def _together(self, lists: dict[Address, list[Instruction]], streams: Streams, transport: Transport) -> None:
+    def _together(
+        self, plan: Plan, lists: dict[Address, list[Instruction]], streams: Streams, transport: Transport
+    ) -> None:
         def work(worker: Worker, instructions: Sequence[Instruction]) -> None:
             try:
-                worker.replay(instructions, streams, transport)
+                worker.replay(instructions, streams, transport, plan.meshes[worker.number])
             except BaseException as error:
                 self.ranks.world.fail(str(_failure(worker, error)))
                 transport.stop()
@@ -118,7 +127,11 @@ class Pipeline:
 
 
 def _failure(worker: Worker, error: BaseException) -> Error:
-    device = f"{worker.number}" + f" of replica {worker.replica}" * (worker.replicas > 1)
+    device = (
+        f"{worker.number}"
+        + f", shard {worker.shard}" * bool(worker.shard)
+        + f" of replica {worker.replica}" * (worker.replicas > 1)
+    )
     if isinstance(error, Error):
         return Error(f"On device {device}: {error}")
     return Error(f"Device {device} failed with {type(error).__name__}: {error}")

@@ -18,6 +18,8 @@ from stageline.ir import annotations, protos
 from stageline.ir.errors import unknown, whole_number
 from stageline.ir.files import PathLike, as_path
 from stageline.ir.graph import Place
+from stageline.ir.meshes import write_sharding
+from stageline.runtime.arrangement import Count, Meshes, Rules, arrangement
 from stageline.runtime.calibration import find_target
 from stageline.runtime.export import all_arrays, save_model
 from stageline.runtime.feeds import check_shapes
@@ -37,8 +39,12 @@ def plan(
     trainable: Names | None = None,
     freeze: Names = (),
     devices: int | str | None = None,
-    replicas: int = 1,
+    replicas: Count = 1,
     shard_optimizer: bool = False,
+    shards: Count | None = None,
+    mesh: Meshes | None = None,
+    sharding: Rules | None = None,
+    max_devices: int | None = None,
     accumulation: int = 1,
     schedule: str | None = None,
     recompute: bool | Names | None = None,
@@ -61,10 +67,9 @@ def plan(
     sample = sample_shapes(source, shapes)
     check_shapes(sample, source.feeds)
     sample = {name: sample[name] for name in source.feeds_for([*request.outputs, *request.gradients, loss or ""])}
-    hardware = replace(
-        find_target(target, measure=True).with_memory(memory), replicas=whole_number("replicas", replicas)
-    )
-    how = wishes(source, hardware, devices, schedule, recompute, offload)
+    hardware = find_target(target, measure=True).with_memory(memory)
+    how = arrangement(source, hardware, replicas, shards, mesh, sharding, max_devices)
+    how |= wishes(source, how["target"], devices, schedule, recompute, offload)
     request = replace(
         request, shapes=sample, micro_batches=count, optimizer=optimizer, shard_optimizer=bool(shard_optimizer), **how
     )
@@ -94,6 +99,6 @@ def _annotate(source: Source, made: Plan, path: PathLike) -> None:
         wanted |= {name: min(stage, wanted.get(name, stage)) for name in protos.names_read(node)}
         annotations.erase_place(node)
         annotations.write_place(node, Place(stage, made.layout.devices[stage]))
-    model.ClearField("configuration")
     annotations.declare_devices(model)
+    write_sharding(model, source.sharding)
     save_model(model, source.headers, arrays, as_path(path))

@@ -20,6 +20,7 @@ from stageline.runtime.checkpoint import Progress
 from stageline.runtime.outputs import Mode, Outputs
 from stageline.runtime.pipeline import Pipeline
 from stageline.runtime.plans import Plans
+from stageline.runtime.transport import Address
 from stageline.runtime.worker import Stopwatch, Streams
 
 
@@ -96,11 +97,11 @@ class Runner:
     def _rank_of(self, plan: Plan, output: str, replica: int) -> int:
         maker = plan.graph.outputs[output].producer
         assert maker
-        return self.shared.pipeline.ranks.of((replica, plan.graph.devices[maker.stage]))
+        return self.shared.pipeline.ranks.of(Address(replica, plan.graph.devices[maker.stage]))
 
     def _replay(self, plan: Plan, streams: Streams, accumulation: int) -> None:
         began, count = time.perf_counter(), len(streams.batches)
-        found = self._screen(plan, streams.feeds, count)
+        found = self._screen(plan, streams.feeds, count, accumulation if self.request.loss else count)
         if streams.stopwatch:
             streams.stopwatch.prelude = (time.perf_counter() - began) * (
                 accumulation / count if self.request.loss else 1
@@ -111,14 +112,28 @@ class Runner:
             known = {name: array[first : first + accumulation] for name, array in found.items()}
             self._update(plan, replace(streams, batches=range(first, first + accumulation)), known, accumulation)
 
-    def _screen(self, plan: Plan, arrays: Mapping[str, np.ndarray], count: int) -> dict[str, np.ndarray]:
+    def _screen(self, plan: Plan, arrays: Mapping[str, np.ndarray], count: int, period: int) -> dict[str, np.ndarray]:
         """Runs the prelude on the whole run, so that a bad index is refused before any weight changes."""
         if not plan.prelude:
             return {}
         values = plan.prelude.graph.outputs
         found = Outputs(dict.fromkeys(values, 1), values, count)
-        for micro in range(count):
-            self.shared.pipeline.run_prelude(plan, Streams(arrays, found.deliver, batches=range(micro, micro + 1)))
+        ranks, failure = self.shared.pipeline.ranks, None
+        own = ranks.micro_batches(count, period)
+        try:
+            for micro in own:
+                streams = Streams(arrays, found.deliver, batches=range(micro, micro + 1))
+                self.shared.pipeline.run_prelude(plan, streams)
+        except Error as error:
+            failure = str(error)
+        if not ranks.all_read_everything:
+            mine = {name: array[own].tolist() for name, array in found.arrays.items()}
+            for batches, rows, reason in ranks.world.gather([own, mine, failure]):
+                failure = failure or reason
+                for name, array in found.arrays.items() if batches else ():
+                    array[batches] = rows[name]
+        if failure:
+            raise Error(failure)
         for bounds in plan.bounds:
             checks.check_bounds(bounds, found.arrays[f"{bounds.name}/min"], found.arrays[f"{bounds.name}/max"])
         return {

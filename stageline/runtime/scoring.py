@@ -66,7 +66,7 @@ def _runs(runner: Runner, parts: Iterator[_Part]) -> Iterator[tuple[list[_Part],
     request, layout = runner.request, runner.shared.layout
     asked = request.devices if isinstance(request.devices, int) else len(set(request.source.places.values()))
     stages = len(layout.devices) if layout else asked
-    most = (1 if stages <= 1 else 4 * stages) * request.target.replicas
+    most = (1 if stages <= 1 else 4 * stages) * (layout or request.target).replicas
 
     def groups() -> Iterator[Any]:
         for _, alike in itertools.groupby(parts, lambda part: [array.shape for array in part.feeds.values()]):

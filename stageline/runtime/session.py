@@ -26,6 +26,7 @@ from stageline.ir.files import PathLike
 from stageline.ir.graph import Shape
 from stageline.runtime import feeds as checks
 from stageline.runtime import scoring
+from stageline.runtime.arrangement import Count, Meshes, Rules, arrangement, fixed
 from stageline.runtime.batches import Data, fixed_size
 from stageline.runtime.calibration import find_target
 from stageline.runtime.callbacks import Callback
@@ -58,8 +59,12 @@ class Session:
         trainable: str | Iterable[str] | None = None,
         freeze: str | Iterable[str] = (),
         devices: int | str | None = None,
-        replicas: int = 1,
+        replicas: Count = 1,
         shard_optimizer: bool = False,
+        shards: Count | None = None,
+        mesh: Meshes | None = None,
+        sharding: Rules | None = None,
+        max_devices: int | None = None,
         accumulation: int = 1,
         batches_per_step: int = 1,
         schedule: str | None = None,
@@ -70,18 +75,21 @@ class Session:
         backend: str = "native",
         seed: int = 0,
     ) -> None:
-        self._world, replicas = world(), whole_number("replicas", replicas)
-        self._accumulation = whole_number("accumulation", accumulation) * replicas  # an update's micro-batches
+        self._world = world()
+        self._accumulation = whole_number("accumulation", accumulation) * fixed("replicas", replicas)  # of all replicas
         self._updates = whole_number("batches_per_step", batches_per_step)
         progress = Progress(seed=whole_number("seed", seed, least=0))
         source = self._source = Source(model)
         check_training(source, loss, optimizer)
         self._loss, self._modes = loss, read_modes(outputs, source, self._count, training=optimizer is not None)
         self._backend = choose_backend(backend)
-        hardware = replace(find_target(target).with_memory(memory), replicas=replicas)
+        where = arrangement(
+            source, find_target(target).with_memory(memory), replicas, shards, mesh, sharding, max_devices
+        )
         request = replace(
             purpose(source, self._modes, self._backend, loss if optimizer else None, reduction, trainable, freeze),
-            **wishes(source, hardware, devices, schedule, recompute, offload),
+            **wishes(source, where["target"], devices, schedule, recompute, offload),
+            **where,
             shard_optimizer=bool(shard_optimizer),
         )
         counts = {"accumulation": accumulation, "batches_per_step": batches_per_step, "seed": seed}
@@ -142,6 +150,12 @@ class Session:
         """The norm of all gradients in the latest update, before clipping."""
         return self._shared.gradient_norm
 
+    @property
+    def own_batches(self) -> list[int]:
+        """The micro-batches of a run that this process reads, once there is a plan. Under MPI, others may be zeros."""
+        ranks = self._shared.pipeline.ranks
+        return ranks.micro_batches(self._count, self._micro_batches) if self._shared.latest else [*range(self._count)]
+
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Runs `batches_per_step * accumulation * replicas` micro-batches, which each array's first axis counts."""
         with self._in_use():
@@ -167,7 +181,6 @@ class Session:
             if self._world.size > 1:
                 raise Error("A profile times one process. Run it without mpiexec.")
             target = find_target("cpu", measure=True) if isinstance(request.target, Cpu) else request.target
-            target = replace(target, replicas=request.target.replicas)
             plan, *_ = self._run(feeds, watch)
             return make_report(plan, replace(request, target=target), self._backend, self._shared.compiles, watch)
 

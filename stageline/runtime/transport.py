@@ -1,11 +1,15 @@
 """How workers hand tensors to each other, within a process and between ranks."""
 
+import functools
+import itertools
+import math
 import threading
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +17,18 @@ from stageline.compiler.plan import Channel, Plan, Send
 from stageline.ir.errors import Error
 from stageline.runtime.world import ALONE, FIRST_TAG, World
 
-Address = tuple[int, int]  # a replica, and one of its devices
+
+class Address(NamedTuple):
+    """Of a worker."""
+
+    replica: int = 0
+    device: int = 0
+    shard: int = 0
+
+
+def addresses(plan: Plan, device: int) -> list[Address]:
+    shards = range(math.prod(plan.meshes[device]))
+    return [Address(replica, device, shard) for replica in range(plan.replicas) for shard in shards]
 
 
 class Stopped(Exception):
@@ -22,19 +37,39 @@ class Stopped(Exception):
 
 @dataclass(frozen=True)
 class Ranks:
-    """Which process has each device. Ranks take runs of them, replica after replica."""
+    """Which process has each worker. Ranks take runs of them: shard by shard, device by device, replica by replica."""
 
     world: World = ALONE
     replicas: int = 1
-    devices: int = 1  # of each replica. One beyond them, such as the host, goes with the first.
+    shards: tuple[int, ...] = (1,)  # of each device. One beyond them, such as the host, goes with the first.
+
+    @functools.cached_property
+    def _firsts(self) -> list[int]:
+        return list(itertools.accumulate(self.shards, initial=0))
+
+    @property
+    def workers(self) -> int:
+        return self.replicas * self._firsts[-1]
+
+    def number(self, address: Address) -> int:
+        device = address.device % len(self.shards)
+        return address.replica * self._firsts[-1] + self._firsts[device] + address.shard % self.shards[device]
 
     def of(self, address: Address) -> int:
-        replica, device = address
-        number, count = replica * self.devices + device % self.devices, self.replicas * self.devices
-        return number * min(self.world.size, count) // count
+        return self.number(address) * min(self.world.size, self.workers) // self.workers
+
+    @property
+    def all_read_everything(self) -> bool:
+        return self.world.size == 1 or (self.replicas == 1 and self.world.size <= self.workers)
+
+    def micro_batches(self, count: int, period: int) -> list[int]:
+        """Those of a run that this rank has a worker for. In each `period`, the replicas take them in turn."""
+        last = len(self.shards) - 1, self.shards[-1] - 1
+        own = [self.of(Address(n)) <= self.world.rank <= self.of(Address(n, *last)) for n in range(self.replicas)]
+        return [micro for micro in range(count) if own[micro % period % self.replicas]]
 
     def is_here(self, address: Address) -> bool:
-        return self.of(address) == self.world.rank
+        return self.world.size == 1 or self.of(address) == self.world.rank
 
 
 @dataclass(frozen=True)
@@ -50,19 +85,26 @@ class Routes:
     def of(plan: Plan, ranks: Ranks) -> "Routes":
         lists = enumerate(device.instructions for device in plan.devices if ranks.world.size > 1)
         channels = dict.fromkeys((n, x.target, x.value) for n, each in lists for x in each if isinstance(x, Send))
-        for source, target, value in channels:
-            if value.dtype.hasobject and any(
-                ranks.of((r, source)) != ranks.of((r, target)) for r in range(plan.replicas)
-            ):
+        for source, target, value in (channel for channel in channels if channel[2].dtype.hasobject):
+            homes = {(x.replica, ranks.of(x)) for device in (source, target) for x in addresses(plan, device)}
+            if len(homes) > plan.replicas:
                 raise Error(
                     f"{value.name} holds strings or has a shape that the data decides, so it cannot leave a rank."
                 )
         numbers = {channel: number for number, channel in enumerate([*range(len(plan.devices)), *channels])}
-        return Routes(ranks, plan.mailboxes, numbers, max(plan.micro_batches, plan.replicas))
+        return Routes(ranks, plan.mailboxes, numbers, plan.micro_batches)
+
+
+class Link(NamedTuple):
+    """Between the replicas or the shards of a device, the channel is that device, and messages keep their order."""
+
+    source: Address
+    target: Address
+    channel: Channel | int
 
 
 class Transport:
-    """For one replay. A message is found by its channel and number, and a mailbox has room for so many.
+    """For one replay. A message is found by its link and number, and a mailbox has room for so many.
 
     A variable has no mailbox: nothing writes it before all devices are through, so it is read where it is.
     Sending and receiving return the time at which they stopped waiting.
@@ -70,34 +112,36 @@ class Transport:
 
     def __init__(self, routes: Routes) -> None:
         self._routes, self._ranks, self._changed = routes, routes.ranks, threading.Condition()
-        self._taken = Counter[Hashable]()
+        self._taken = Counter[Link]()
         self._messages: dict[Hashable, deque[np.ndarray]] = defaultdict(deque)
         self._leaving: list[Future[None]] = []
         self.stopped = False
 
-    def send(self, source: Address, target: Address, channel: Channel | int, number: int, array: np.ndarray) -> float:
-        """Between replicas, the channel is the device, and messages arrive in the order in which they were sent."""
-        mailbox, room = (source, channel), self._routes.mailboxes.get(channel)  # type: ignore[arg-type]
-        if room:
+    def send(self, link: Link, number: int, array: np.ndarray) -> float:
+        if room := self._routes.mailboxes.get(link.channel):  # type: ignore[arg-type]
             with self._changed:
-                self._wait_for(lambda: self._taken[mailbox] < room)
-                self._taken[mailbox] += 1
+                self._wait_for(lambda: self._taken[link] < room)
+                self._taken[link] += 1
         began, message = time.perf_counter(), array.copy() if room else array
-        if self._ranks.is_here(target):
+        if self._ranks.is_here(link.target):
             with self._changed:
-                self._messages[mailbox, number].append(message)
+                self._messages[link, number].append(message)
                 self._changed.notify_all()
         else:
-            sent = self._ranks.world.send(message, self._ranks.of(target), self._tag(*mailbox, number))
-            sent.add_done_callback(lambda _: self._release(mailbox))
+            dense = np.require(message, requirements="C")
+            sent = self._ranks.world.send(dense, self._ranks.of(link.target), self._tag(link, number))
+            sent.add_done_callback(lambda _: self._release(link))
             self._leaving.append(sent)
         return began
 
-    def receive(self, source: Address, channel: Channel | int, number: int, into: np.ndarray) -> float:
-        if not self._ranks.is_here(source):
-            self._ranks.world.receive(into, self._ranks.of(source), self._tag(source, channel, number)).result()
+    def receive(self, link: Link, number: int, into: np.ndarray) -> float:
+        if not self._ranks.is_here(link.source):
+            dense = into if into.flags.c_contiguous else np.empty(into.shape, into.dtype)
+            self._ranks.world.receive(dense, self._ranks.of(link.source), self._tag(link, number)).result()
+            if dense is not into:
+                into[...] = dense
             return time.perf_counter()
-        key = (source, channel), number
+        key = link, number
         with self._changed:
             self._wait_for(lambda: key in self._messages)
             waiting = self._messages[key] if len(self._messages[key]) > 1 else self._messages.pop(key)
@@ -105,17 +149,20 @@ class Transport:
         began = time.perf_counter()
         into[...] = message
         del message
-        self._release(key[0])
+        self._release(link)
         return began
 
-    def _tag(self, source: Address, channel: Channel | int, number: int) -> int:
-        return (
-            FIRST_TAG + (self._routes.numbers[channel] * self._ranks.replicas + source[0]) * self._routes.span + number
-        )
+    def _tag(self, link: Link, number: int) -> int:
+        """MPI knows the two ranks, so the tag need only tell each one's own workers apart."""
+        ranks, tag = self._ranks, self._routes.numbers[link.channel]
+        seats = -(-ranks.workers // ranks.world.size)
+        for end in (link.source, link.target):
+            tag = tag * seats + ranks.number(end) % seats
+        return FIRST_TAG + tag * self._routes.span + number
 
-    def _release(self, mailbox: Hashable) -> None:
+    def _release(self, link: Link) -> None:
         with self._changed:
-            self._taken[mailbox] -= 1
+            self._taken[link] -= 1
             self._changed.notify_all()
 
     def _wait_for(self, ready: Callable[[], bool]) -> None:

@@ -1,26 +1,48 @@
-"""Weights and optimizer state. They outlive plans, and each device that uses one has its own copy."""
+"""Weights and optimizer state. They outlive plans, and each worker that uses one has its own copy, or its own part."""
 
 import ctypes
 import sys
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
 from stageline.backends.base import aligned
+from stageline.compiler.autodiff import is_accumulator
 from stageline.compiler.plan import Plan
-from stageline.ir.graph import Shape, Value
-from stageline.runtime.transport import Address, Ranks
+from stageline.ir.graph import Value
+from stageline.ir.parts import Parts, pieces
+from stageline.runtime.transport import Address, Ranks, addresses
 
-_EVERYWHERE = (-1, -1)  # as on every rank, before a plan has placed it
+
+class _Home(NamedTuple):
+    address: Address
+    parts: Parts
+
+    @staticmethod
+    def of(address: Address, value: Value) -> "_Home":
+        return _Home(address, value.parts or Parts(value.shape))
+
+    @property
+    def is_whole(self) -> bool:
+        return tuple(map(len, self.parts.box(self.address.shard))) == self.parts.whole
+
+    def fill(self, array: np.ndarray, whole: np.ndarray) -> None:
+        for piece in pieces(Parts(self.parts.whole), self.parts):
+            if piece.target == self.address.shard:
+                array[piece.placed] = whole[piece.taken]
+
+
+_EVERYWHERE = Address(-1, -1)  # as on every rank, before a plan has placed it
 
 
 class Variables:
-    """Under MPI a rank has only its own devices' copies, and all ranks must read and serve together."""
+    """Under MPI a rank has only its own workers' copies, and all ranks must read and serve together."""
 
     def __init__(self) -> None:
-        self._copies: dict[str, dict[Address, np.ndarray]] = defaultdict(dict)
-        self._current: dict[str, list[Address]] = {}  # the copies that are up to date, on any rank
-        self._types: dict[str, tuple[Shape, np.dtype]] = {}
+        self._copies: dict[str, dict[_Home, np.ndarray]] = defaultdict(dict)
+        self._current: dict[str, list[_Home]] = {}  # the copies that are up to date, on any rank
+        self._types: dict[str, np.dtype] = {}
         self._plan: Plan | None = None
         self._ranks = Ranks()
 
@@ -28,53 +50,67 @@ class Variables:
         return name in self._current
 
     def read(self, name: str) -> np.ndarray:
-        """The live array, or one from the rank that has it."""
-        home = self._current[name][0]
-        if home == _EVERYWHERE:
+        """The live array, or one that is put together from the ranks and the shards that have it."""
+        first, parts = home = self._current[name][0]
+        if home.is_whole:
+            return self._fetch(name, home)
+        whole = np.empty(parts.whole, self._types[name])
+        for piece in pieces(parts, Parts(parts.whole)):
+            whole[piece.placed] = self._fetch(name, _Home(first._replace(shard=piece.source), parts))[piece.taken]
+        return whole
+
+    def _fetch(self, name: str, home: _Home) -> np.ndarray:
+        if home.address == _EVERYWHERE:
             return self._copies[name][home]
-        array = self._copies[name][home] if self._ranks.is_here(home) else np.empty(*self._types[name])
-        self._ranks.world.broadcast(array, self._ranks.of(home))
+        here = self._ranks.is_here(home.address)
+        array = self._copies[name][home] if here else np.empty(home.parts.shape, self._types[name])
+        self._ranks.world.broadcast(array, self._ranks.of(home.address))
         return array
 
     def write(self, name: str, content: np.ndarray) -> None:
         """Programs are bound to the arrays' addresses, so this writes in place."""
         if name not in self._current:
-            self._current[name], self._types[name] = [_EVERYWHERE], (content.shape, content.dtype)
-            self._copies[name][_EVERYWHERE] = aligned(content.shape, content.dtype)
-        for array in self._copies[name].values():
-            array[...] = content
+            home = _Home(_EVERYWHERE, Parts(content.shape))
+            self._current[name], self._types[name] = [home], content.dtype
+            self._copies[name][home] = aligned(content.shape, content.dtype)
+        for home, array in self._copies[name].items():
+            home.fill(array, content)
 
-    def on(self, address: Address, name: str) -> np.ndarray:
-        return self._copies[name][address]
+    def on(self, address: Address, value: Value) -> np.ndarray:
+        return self._copies[value.name][_Home.of(address, value)]
 
     def serve(self, plan: Plan, ranks: Ranks) -> None:
-        """Every variable that the plan uses is on the devices that use it, and up to date there."""
+        """Every variable that the plan uses is with the workers that use it, and up to date there."""
         if plan is self._plan:
             return
-        wanted: dict[Value, list[Address]] = defaultdict(list)
+        wanted: dict[str, tuple[Value, list[_Home]]] = {}
         for number, device in enumerate(plan.devices):
             for value in device.variables:
-                replicas = [plan.keepers[value]] if value in plan.keepers else range(plan.replicas)
-                wanted[value] += [(replica, number) for replica in replicas]
+                users = (x for x in addresses(plan, number) if plan.keepers.get(value, x.replica) == x.replica)
+                wanted.setdefault(value.name, (value, []))[1].extend(_Home.of(x, value) for x in users)
         self._ranks = ranks
-        for value, addresses in wanted.items():
-            current = self._current.get(value.name, [])
-            if missing := [address for address in addresses if address not in current]:
+        for name, (value, homes) in wanted.items():
+            current = self._current.get(name, [])
+            if missing := [home for home in homes if home not in current]:
                 self._place(value, missing)
-            spare = [] if plan.trained else [x for x in current if x not in (*addresses, _EVERYWHERE)]
-            self._current[value.name], self._types[value.name] = addresses + spare, (value.shape, value.dtype)
+            spare = [] if plan.trained else [x for x in current if x not in homes and x.address != _EVERYWHERE]
+            self._current[name], self._types[name] = homes + spare, value.dtype
         if self._plan is None:
             _return_free_memory()
         self._plan = plan
 
-    def _place(self, value: Value, addresses: list[Address]) -> None:
-        latest, copies = self.read(value.name) if value.name in self else None, self._copies[value.name]
-        unplaced = copies.pop(_EVERYWHERE, None)
-        for address in filter(self._ranks.is_here, addresses):
-            if address not in copies:
-                copies[address], unplaced = aligned(value.shape, value.dtype) if unplaced is None else unplaced, None
-            if latest is not None and latest is not copies[address]:
-                copies[address][...] = latest
+    def _place(self, value: Value, homes: list[_Home]) -> None:
+        """An accumulator is cleared before each use, so its content is of no account."""
+        latest = self.read(value.name) if value.name in self and not is_accumulator(value) else None
+        copies = self._copies[value.name]
+        unplaced = copies.pop(_Home(_EVERYWHERE, Parts(homes[0].parts.whole)), None)
+        for home in (home for home in homes if self._ranks.is_here(home.address)):
+            if home not in copies and unplaced is not None and home.is_whole:
+                copies[home], unplaced = unplaced, None
+            elif home not in copies:
+                copies[home] = aligned(home.parts.shape, value.dtype)
+            if latest is not None and latest is not copies[home]:
+                home.fill(copies[home], latest)
 
 
 def _return_free_memory() -> None:

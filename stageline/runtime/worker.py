@@ -1,5 +1,8 @@
 """A device: its arena, its backend, and the loop that replays its instructions."""
 
+import functools
+import itertools
+import math
 import time
 import weakref
 from collections import defaultdict
@@ -9,12 +12,27 @@ from typing import Any
 
 import numpy as np
 
-from stageline.backends.base import Backend, Storage, aligned
-from stageline.compiler.plan import Fetch, Instruction, Kernel, Load, Plan, Program, Recv, Run, Send, Share
+from stageline.backends.base import Backend, Storage, aligned, in_turn, viewed
+from stageline.compiler.plan import (
+    COORDINATE,
+    Fetch,
+    Instruction,
+    Kernel,
+    Kind,
+    Load,
+    Move,
+    Plan,
+    Program,
+    Recv,
+    Run,
+    Send,
+    Share,
+)
 from stageline.compiler.simulation import Span
-from stageline.ir.graph import Role, Shape, Value
-from stageline.runtime.collectives import share
-from stageline.runtime.transport import Address, Stopped, Transport
+from stageline.ir.graph import Node, Role, Shape, Value
+from stageline.ir.parts import Piece, coordinates, pieces
+from stageline.runtime.collectives import Group, exchange, share
+from stageline.runtime.transport import Address, Link, Routes, Stopped, Transport
 from stageline.runtime.variables import Variables
 
 
@@ -57,10 +75,12 @@ class _Binding:
 class Worker:
     def __init__(self, address: Address, replicas: int, backend: Backend, variables: Variables) -> None:
         self.address, self.replicas, self.backend, self.variables = address, replicas, backend, variables
-        self.replica, self.number = address
+        self.replica, self.number, self.shard = address
         self._arena = np.empty(0, np.uint8)  # shared by every plan, as only one runs at a time
         self._objects: dict[tuple[int, Shape], np.ndarray] = {}  # strings and boxes, by their place in the arena
         self._bindings: weakref.WeakKeyDictionary[Program, dict[int, _Binding]] = weakref.WeakKeyDictionary()
+        self._mesh: tuple[int, ...] = ()  # these two are the present replay's
+        self._transport = Transport(Routes())
 
     def load(self, plan: Plan) -> None:
         self.backend.load([program for program in plan.programs if program.device == self.number])
@@ -70,13 +90,17 @@ class Worker:
             self._arena = np.empty(0, np.uint8)  # so that both are never held
             self._arena = aligned((needed,), self._arena.dtype)
 
-    def replay(self, instructions: Sequence[Instruction], streams: Streams, transport: Transport) -> None:
-        watch, batches = streams.stopwatch, streams.batches[self.replica :: self.replicas]
+    def replay(
+        self, instructions: Sequence[Instruction], streams: Streams, transport: Transport, mesh: tuple[int, ...] = ()
+    ) -> None:
+        self._transport, self._mesh = transport, mesh
+        watch = None if self.replica or self.shard else streams.stopwatch
+        batches = streams.batches[self.replica :: self.replicas]
         for instruction in instructions:
             start = time.perf_counter() if watch else 0.0
             if self._is_due(instruction, len(batches)):
-                start = self._do(instruction, batches, streams, transport) or start
-            if watch and not self.replica:
+                start = self._do(instruction, batches, streams, watch) or start
+            if watch:
                 watch.instructions[self.number].append((start, time.perf_counter()))
 
     def _is_due(self, instruction: Instruction, batches: int) -> bool:
@@ -86,43 +110,60 @@ class Worker:
         program = instruction.program
         return instruction.micro < batches if program.phase.repeats else program.replica in (None, self.replica)
 
-    def _do(self, instruction: Instruction, batches: range, streams: Streams, transport: Transport) -> float | None:
+    def _do(self, instruction: Instruction, batches: range, streams: Streams, watch: Stopwatch | None) -> float | None:
         """Returns when it stopped waiting, if it may have had to."""
         match instruction:
             case Load(program, micro, value) if value.role is Role.FEED:
                 self._array(program, micro, value)[...] = streams.feeds[value.name][batches[micro], ...]
+            case Load(program, micro, value) if value.name.startswith(COORDINATE):
+                axis = int(value.name.removeprefix(COORDINATE))
+                self._array(program, micro, value)[...] = coordinates(self._mesh, self.shard)[axis]
             case Load(program, micro, value):
                 self._array(program, micro, value)[...] = streams.settings[value.name]
-            case Recv(program, micro, value, source):
-                channel = source, self.number, value
-                return transport.receive((self.replica, source), channel, micro, self._array(program, micro, value))
+            case Recv():
+                return self._receive(instruction)
             case Run(program, micro):
-                if transport.stopped:
+                if self._transport.stopped:
                     raise Stopped
-                bound, watch = self._bind(program, micro), None if self.replica else streams.stopwatch
+                bound = self._bind(program, micro)
                 bound.run_timed(program, watch) if watch else bound.run()
-            case Send(program, micro, value, target):
-                channel, array = (self.number, target, value), self._array(program, micro, value)
-                return transport.send(self.address, (self.replica, target), channel, micro, array)
-            case Fetch(program, micro, value, name):
+            case Send():
+                return self._send(instruction)
+            case Fetch(program, micro, value, name) if not self.shard:
                 number = batches[micro] if program.phase.repeats else streams.batches[0]
                 streams.deliver(name, number, self.replica, self._array(program, micro, value))
             case Share(_, _, values, root):
-                share(
-                    transport,
-                    self.address,
-                    self.replicas,
-                    [self.variables.on(self.address, x.name) for x in values],
-                    root,
-                )
+                peers = [self.address._replace(replica=replica) for replica in range(self.replicas)]
+                arrays = [self.variables.on(self.address, x) for x in values]
+                share(Group(self._transport, peers, self.replica, lends=True), arrays, root)
         return None
 
+    def _send(self, x: Send) -> float | None:
+        array, began = self._array(x.program, x.micro, x.move.sent if x.move else x.value), None
+        for piece in (piece for piece in self._pieces(x.move) if piece.source == self.shard):
+            link = Link(self.address, Address(self.replica, x.target, piece.target), (self.number, x.target, x.value))
+            began = self._transport.send(link, x.micro, array[piece.taken])
+        return began
+
+    def _receive(self, x: Recv) -> float | None:
+        array, began = self._array(x.program, x.micro, x.value), None
+        for piece in (piece for piece in self._pieces(x.move) if piece.target == self.shard):
+            link = Link(Address(self.replica, x.source, piece.source), self.address, (x.source, self.number, x.value))
+            began = self._transport.receive(link, x.micro, array[piece.placed])
+        return began
+
+    def _pieces(self, move: Move | None) -> list[Piece]:
+        return pieces(move.source, move.target) if move else [Piece(self.shard, self.shard, (...,), (...,))]
+
+    def _exchange(self, node: Node, x: np.ndarray, y: np.ndarray) -> None:
+        """With the shards that differ from this one along the node's axis alone."""
+        axis = node.attrs["axis"]
+        me, stride = coordinates(self._mesh, self.shard)[axis], math.prod(self._mesh[axis + 1 :])
+        peers = [self.address._replace(shard=self.shard + (n - me) * stride) for n in range(self._mesh[axis])]
+        exchange(Group(self._transport, peers, me), x, y, node.attrs["source"], node.attrs["target"])
+
     def _array(self, program: Program, micro: int, value: Value) -> np.ndarray:
-        return (
-            self.variables.on(self.address, value.name)
-            if value.is_variable
-            else self._bind(program, micro).arrays[value]
-        )
+        return self.variables.on(self.address, value) if value.is_variable else self._bind(program, micro).arrays[value]
 
     def take_apart(self, instructions: Sequence[Instruction]) -> None:
         """Binds the kernels one by one, so that they can be timed."""
@@ -130,7 +171,7 @@ class Worker:
             (x.program, self._bind(x.program, x.micro)) for x in instructions if x.program.replica in (None, 0)
         ):
             singles = (replace(program, kernels=[kernel]) for kernel in program.kernels)
-            bound.kernels = bound.kernels or [self.backend.bind(single, bound.storage) for single in singles]
+            bound.kernels = bound.kernels or [self._runnable(single, bound.storage) for single in singles]
 
     def _bind(self, program: Program, micro: int) -> _Binding:
         slots, slot = self._bindings.setdefault(program, {}), micro % program.slots
@@ -140,15 +181,26 @@ class Worker:
                 if value.const is not None:
                     return np.require(value.const, requirements=["C", "A"])
                 if value.is_variable:
-                    return self.variables.on(self.address, value.name)
+                    return self.variables.on(self.address, value)
                 start = program.extents[value].start(slot)
                 if value.dtype.hasobject:
                     return self._objects.setdefault((start, value.shape), np.empty(value.shape, object))
                 return self._arena[start : start + value.nbytes].view(value.dtype).reshape(value.shape)
 
             edges = {value: storage(value) for value in (*program.inputs, *program.outputs)}
-            slots[slot] = _Binding(self.backend.bind(program, storage), edges, storage)
+            slots[slot] = _Binding(self._runnable(program, storage), edges, storage)
         return slots[slot]
+
+    def _runnable(self, program: Program, storage: Storage) -> Callable[[], None]:
+        """The backend runs what lies between the exchanges."""
+        steps: list[Callable[[], None]] = []
+        for ours, kernels in itertools.groupby(program.kernels, lambda kernel: kernel.kind is Kind.EXCHANGE):
+            if not ours:
+                steps.append(self.backend.bind(replace(program, kernels=list(kernels)), storage))
+            for (node,) in (kernel.nodes for kernel in kernels) if ours else ():
+                arrays = viewed(program, storage, node.operands[0]), storage(node.output)
+                steps.append(functools.partial(self._exchange, node, *arrays))
+        return in_turn(steps)
 
     def close(self) -> None:
         self._bindings.clear()

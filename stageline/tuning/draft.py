@@ -10,6 +10,7 @@ from stageline.ir import annotations, attachments, protos
 from stageline.ir.attachments import Attachments
 from stageline.ir.files import PathLike
 from stageline.ir.graph import Place
+from stageline.ir.meshes import write_sharding
 
 
 class Draft:
@@ -66,8 +67,8 @@ class Draft:
                 tensor.CopyFrom(numpy_helper.from_array(array, name))
                 tensor.MergeFrom(self.headers.get(name, onnx.TensorProto()))
                 annotations.write_role(tensor, self.roles.get(name, annotations.CONSTANT))
-        self.model.ClearField("configuration")
         annotations.declare_devices(self.model)
+        write_sharding(self.model, self.source.sharding)
         attachments.write(self.model, self.attached)
         return self.model
 

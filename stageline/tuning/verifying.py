@@ -16,11 +16,12 @@ from stageline.ir import protos
 from stageline.ir.dtypes import is_float
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.ir.files import PathLike
+from stageline.runtime.arrangement import fixed
 from stageline.runtime.reports.report import Report
 from stageline.runtime.session import Session
 
 Arrays = dict[str, np.ndarray]
-_PLAIN = {"devices": 1, "backend": "onnxruntime"}
+_PLAIN = {"devices": 1, "mesh": {}, "backend": "onnxruntime"}
 _SHARED = ("trainable", "freeze", "seed", "reduction")  # arguments that change the result
 _NORM = "the gradients' norm"
 _NOISE = 1e-3  # of the largest change of any weight: a change below it is rounding, as in a gradient that should be 0
@@ -58,7 +59,7 @@ def verify(
     if isinstance(tolerance, bool) or not isinstance(tolerance, int | float) or not 0 <= tolerance < 1:
         raise Error(f"tolerance must be at least 0 and below 1, not {tolerance!r}.")
     source, count = Source(model, hollow=True), whole_number("accumulation", accumulation)
-    count *= whole_number("replicas", layout.get("replicas", 1))
+    count *= fixed("replicas", layout.get("replicas", 1))
     layout["accumulation"] = accumulation
     batches = _batches(source, data, shapes, whole_number("steps", steps), count)
 

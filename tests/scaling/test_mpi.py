@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from oracles import assert_all_close
 from safetensors.numpy import load_file
+from transformers_in_small import trained
 
 import stageline as sl
 
@@ -86,6 +87,47 @@ def test_every_rank_gets_the_one_device_results_on_every_layout(ranks, one_proce
         assert_all_close(other, first, 0)
 
 
+@pytest.mark.parametrize("ranks", [2, 8])
+def test_stages_replicas_and_shards_give_the_one_device_weights(ranks, tmp_path):
+    text = f"""
+        import itertools
+        from transformers_in_small import trained
+        sizes = [x for x in itertools.product([1, 2], repeat=3) if {ranks} == 2 or x == (2, 2, 2)]
+        layouts = [dict(zip(("devices", "replicas", "shards"), x)) for x in sizes]
+        for number, layout in enumerate(layouts + [{{"mesh": [{{"model": 3}}, {{"data": 2}}]}}] * ({ranks} == 2)):
+            np.savez(f"{{number}}-{{rank}}.npz", **trained("bert", layers=1, **layout))
+    """
+    result, expected = script(tmp_path, ranks, text), trained("bert", layers=1)
+    assert result.returncode == 0, result.stderr
+    found = list(tmp_path.glob("*.npz"))
+    assert len(found) == {2: 18, 8: 8}[ranks]
+    for path in found:
+        assert_all_close(dict(np.load(path)), expected, 1e-4)
+
+
+def test_a_rank_reads_only_its_replicas_micro_batches(tmp_path):
+    text = """
+        feeds, results = mlp_feeds(4), []
+        feeds["y"][1, 1:] = -100
+        for blank in (False, True):
+            with opened(replicas=2, model=mlp()) as session:
+                assert session.own_batches == [rank, rank + 2]
+                for array in feeds.values() if blank else ():
+                    array[1 - rank :: 2] = 99
+                results.append(session.run(feeds) | session.weights())
+        assert all(np.array_equal(results[0][name], results[1][name]) for name in results[0])
+        feeds["y"][0] = 8
+        try:
+            opened(replicas=2).run(feeds)
+        except sl.Error as error:
+            assert "The index 8 from 'y' in micro-batch 0" in str(error)
+        else:
+            raise AssertionError
+    """
+    result = script(tmp_path, 2, text)
+    assert result.returncode == 0, result.stderr
+
+
 def test_a_rank_holds_only_its_own_devices_weights(tmp_path):
     text = """
         with opened(model=chain([64] * 5, stages=[0, 0, 1, 1])) as session:
@@ -104,7 +146,7 @@ def test_a_rank_holds_only_its_own_devices_weights(tmp_path):
         ("sys.exit(0)", "because rank 1 has ended"),
         ("time.sleep(999)", "because rank 1 has not answered for 3 seconds"),
         ("os.kill(os.getpid(), signal.SIGSTOP)", "because rank 1 has not answered for 3 seconds"),
-        ("os.kill(os.getpid(), signal.SIGKILL)", "Killed"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "because rank 1 was killed"),
         ("session.weights()", "make different calls"),
     ],
 )
@@ -168,12 +210,13 @@ def test_packed_pretraining_moves_between_layouts_and_ranks(corpus, tmp_path):
     for ranks, words in [
         (2, pretraining("moved", 3, "--devices", 2)),
         (2, pretraining("moved", 6, "--devices", 1, "--replicas", 2)),
-        (0, pretraining("steady", 6)),
+        (2, pretraining("moved", 8, "--replicas", 1, "--shards", 2)),
+        (0, pretraining("steady", 8)),
     ]:
         result = launch(tmp_path, ranks, *words)
         assert result.returncode == 0, result.stderr
         assert result.stdout.count("Wrote") == 1
-    assert_all_close(corpus("moved", 6), corpus("steady", 6), 1e-4)
+    assert_all_close(corpus("moved", 8), corpus("steady", 8), 1e-4)
 
 
 @pytest.fixture

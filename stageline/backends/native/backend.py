@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from stageline.backends.base import Backend, Storage, aligned
+from stageline.backends.base import Backend, Storage, aligned, in_turn
 from stageline.backends.native import blas
 from stageline.backends.native.calls import Call
 from stageline.backends.native.loops import loop_calls
@@ -50,7 +50,7 @@ class NativeBackend(Backend):
             kernel: self._calls_of(kernel, program)
             for program in programs
             for kernel in program.kernels
-            if kernel.kind is not Kind.FOREIGN and kernel not in self._calls
+            if kernel.kind in (Kind.LOOP, Kind.TEMPLATE) and kernel not in self._calls
         }
         calls = [call for each in fresh.values() for call in each]
         self._toolchain.load(call.source for call in calls)
@@ -73,12 +73,7 @@ class NativeBackend(Backend):
                 steps += [self._fallback.bind_kernel(kernel, program, storage) for kernel in kernels]
             elif calls := [(kernel, call) for kernel in kernels for call in self._calls[kernel]]:
                 steps.append(self._bind_calls(calls, storage))
-
-        def run() -> None:
-            for step in steps:
-                step()
-
-        return run
+        return in_turn(steps)
 
     def _bind_calls(self, calls: list[tuple[Kernel, Call]], storage: Storage) -> Callable[[], None]:
         arrays = []

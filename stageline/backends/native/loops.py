@@ -72,7 +72,7 @@ class _Loop:
         self.column_sums = Form.COLUMN in self.forms.values()
         whole_rows = bool(self.narrow) or Form.ROW in self.forms.values()
 
-        read = {value for node in self.nodes if node.op != RANDOM_BITS for value in node.operands}
+        read = {value for node in self.nodes for value in node.operands[node.op == RANDOM_BITS :]}
         finished = {node.output for node in self.partials}
         self.inputs = [value for value in kernel.inputs if value in read]
         self.addressed = self.inputs + [value for value in kernel.outputs if value not in finished]
@@ -244,7 +244,8 @@ class _Loop:
         stream = f"{self.name(node.output)}_stream"
         key, number = self.argument(self.program.view(node.operands[0])), self.argument(node.attrs["stream"])
         self.setup.append(f"const Stream {stream} = open_stream((uint32_t *){key}, {number});")
-        return f"random_bits({stream}, {'row' if node in self.narrow else '(uint32_t)(row * columns) + (uint32_t)j'})"
+        element = "row" if node in self.narrow else "(uint32_t)(row * columns) + (uint32_t)j"
+        return f"random_bits({stream}, {self.name(node.operands[1]) if node.operands[1:] else element})"
 
     def _reduction_step(self, node: Node) -> list[str]:
         v, term = self.name(node.output), self.name(node.operands[0])

@@ -80,8 +80,8 @@ def _matmul(kernel: Kernel, program: Program, threads: int) -> Call:
 
 
 def _attention_inputs(node: Node) -> list[Any]:
-    """q, k, v, bias, segments and key."""
-    return [*node.inputs[node.op == ATTENTION_GRAD :], None, None, None][:6]
+    """q, k, v, bias, segments, key and numbers."""
+    return [*node.inputs[node.op == ATTENTION_GRAD :], *[None] * 4][:7]
 
 
 def _attention_reads(node: Node, position: int, view: View) -> bool:
@@ -91,13 +91,13 @@ def _attention_reads(node: Node, position: int, view: View) -> bool:
 
 def _attention(kernel: Kernel, program: Program, threads: int) -> Call:
     (node,), backward = kernel.nodes, kernel.nodes[0].op == ATTENTION_GRAD
-    q, k, v, bias, segments, key = (value and program.view(value) for value in _attention_inputs(node))
+    q, k, v, bias, segments, key, numbers = (value and program.view(value) for value in _attention_inputs(node))
     heads, ratio = node.attrs["heads"], node.attrs.get("ratio", 0.0)
     (batch, queries, width), keys = q.shape, k.shape[1]
     arguments = [gemm_address(FLOAT32), batch, heads, queries, keys, width // heads, v.shape[2] // heads]
     arguments += [node.attrs.get("causal", 0), _QUERY_BLOCK]
     arguments += [float(attention_scale(width, heads, node.attrs.get("scale"))), 1 / (1 - ratio)]
-    arguments += [drop_threshold(ratio), node.attrs.get("stream", 0), key or 0, segments or 0]
+    arguments += [drop_threshold(ratio), node.attrs.get("stream", 0), key or 0, numbers or 0, segments or 0]
     arguments += [bias, *bias.broadcast((batch, heads, queries, keys)).strides] if bias else [0] * 5
     for view in (q, k, v, *map(program.view, node.operands[:backward]), *map(View.of, node.outputs)):
         arguments += [view, view.strides[0], max(view.strides[1], view.shape[2])]
@@ -111,7 +111,7 @@ def _attention_workspace(node: Node) -> int:
 
 
 def _takes_attention(node: Node) -> bool:
-    q, k, v, _, segments, _ = _attention_inputs(node)
+    q, k, v, _, segments, *_ = _attention_inputs(node)
     sized = all(x.size and max(x.shape) < _BLAS_LIMIT for x in (q, k, v))
     return q.dtype == FLOAT32 and sized and (segments is None or segments.dtype == INT64)
 

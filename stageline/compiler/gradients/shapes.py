@@ -1,13 +1,14 @@
 """Operators that move, repeat or leave out elements in a fixed pattern."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from stageline.builder.tensor import Tensor
 from stageline.compiler.gradients.tables import GRADIENTS, decomposition, gradient, known
-from stageline.compiler.simplify import expand, numbers
+from stageline.compiler.simplify import expand, full, numbers
 from stageline.compiler.views import slice_ranges
 from stageline.ir.dtypes import INT64
 from stageline.ir.operators import PUT, TAP
@@ -89,3 +90,8 @@ def space_to_depth(y: Tensor, x: Tensor, *, blocksize: int, mode: str = "DCR") -
 
 # From [batch, channel, row, row in block, column, column in block].
 _DEPTH_ORDERS = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}
+
+
+@gradient("Split")
+def split(dys: Sequence[Tensor | None], ys: Sequence[Tensor], x: Tensor, *_: Any, axis: int = 0, **__: Any) -> Tensor:
+    return x.op.Concat(*(full(y, 0) if dy is None else dy for dy, y in zip(dys, ys, strict=True)), axis=axis)

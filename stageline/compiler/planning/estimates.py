@@ -104,9 +104,13 @@ class Estimates:
         uses = _uses(self.chain, (node for node in graph.nodes if node not in skipped))
         uses = {value: links for value, links in uses.items() if value.role is Role.WEIGHT}
         optimizer, trained = self.request.optimizer, set(single.trained)
-        gradient = {x: x.nbytes * (x.name in trained) for x in {*uses, *hosted.values()}}
+        parts = {x.name: x for program in single.programs for x in program.inputs if x.role is Role.WEIGHT}
+        own = {x: parts.get(x.name, x) for x in {*uses, *hosted.values()}}  # as a shard has it
+        gradient = {x: own[x].nbytes * (x.name in trained) for x in own}
         state = {
-            x: x.dtype.itemsize * sum(map(math.prod, optimizer.slots(x.shape).values())) if optimizer and size else 0
+            x: x.dtype.itemsize * sum(map(math.prod, optimizer.slots(own[x].shape).values()))
+            if optimizer and size
+            else 0
             for x, size in gradient.items()
         }
         if self.request.shard_optimizer:
@@ -118,8 +122,8 @@ class Estimates:
         def owned(amounts: Mapping[Value, int]) -> np.ndarray:
             return self.table((-1, x[0], x[0], self.size - 1, amounts[v]) for v, x in uses.items() if v not in away)
 
-        self.weights = self.touched(uses, {x: x.nbytes + gradient[x] for x in uses})
-        self.borrowed = self.touched(uses, {x: x.nbytes + gradient[x] for x in uses}, first=False)
+        self.weights = self.touched(uses, {x: own[x].nbytes + gradient[x] for x in uses})
+        self.borrowed = self.touched(uses, {x: own[x].nbytes + gradient[x] for x in uses}, first=False)
         self.state, self.streamed, self.trained = owned(state), owned(streamed), owned(gradient)
         self.lent = self.leaving({x: links for x, links in uses.items() if x not in away}, gradient)
         self.exchanged = self.touched(uses, gradient) - self.trained + self.lent

@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -12,9 +13,10 @@ import numpy as np
 from stageline.compiler.passes import Dump, build, no_collection, read
 from stageline.compiler.placement import named_in_full, read_annotations, stages_on
 from stageline.compiler.plan import AUTO, Layout, Plan, Request
+from stageline.compiler.planning.arranging import arrangements
 from stageline.compiler.planning.chain import make_chain
-from stageline.compiler.planning.proposals import Option, Proposal, Proposer
-from stageline.compiler.planning.shortfall import fits, fullness, refusal
+from stageline.compiler.planning.proposals import Option, Proposal, Proposer, Singles
+from stageline.compiler.planning.shortfall import Shortfall, fits, fullness, refusal
 from stageline.compiler.simulation import simulate
 from stageline.ir.errors import Error
 
@@ -30,8 +32,14 @@ _COUNTS = sorted({size * 2**power for size in (1, 3) for power in range(11)})
 
 def compile_plan(request: Request, dump: Dump | None = None) -> Plan:
     with no_collection():
-        start = read(request, dump)
-        plan = _Search(start, request).plan()
+        start, singles = read(request, dump), Singles()
+        *hopeful, last = arrangements(request, lambda each: _Search(start, each, singles).estimate())
+        for request in hopeful:
+            with suppress(Shortfall):
+                plan = _Search(start, request, singles).plan()
+                break
+        else:
+            plan = _Search(start, request := last, singles).plan()
         plan = build(start, request, plan.layout, dump) if dump else plan
         plan.layout = named_in_full(start.graph, plan.layout)
         return plan
@@ -45,7 +53,8 @@ def estimated_layout(request: Request) -> Layout:
 
 
 class _Search:
-    def __init__(self, start: Plan, request: Request) -> None:
+    def __init__(self, start: Plan, request: Request, singles: Singles | None = None) -> None:
+        self.singles = Singles() if singles is None else singles
         earlier, annotations = request.earlier, read_annotations(start.graph, request)
         if earlier:
             request = replace(request, offload=earlier.offloaded)
@@ -69,23 +78,30 @@ class _Search:
         if given := self.settled or self.annotations:
             return [max(given.devices) + 1]
         if wanted == AUTO:
-            listed = len(target.memory) if len(target.memory) > 1 else None
-            present = target.most and max(target.most // target.replicas, 1)
-            most = min(filter(None, (listed, present)), default=max(target.usual // target.replicas, 1))
+            listed = target.listed if target.listed > 1 else None
+            present = target.most and max(target.most // target.copies, 1)
+            most = min(filter(None, (listed, present)), default=max(target.usual // target.copies, 1))
             return [count for count in _COUNTS if count < most] + [most]
-        return [int(wanted or max(len(target.memory), 1))]
+        return [int(wanted or target.listed)]
 
     @functools.cached_property
     def proposer(self) -> Proposer:
         graph, annotations = self.start.graph, self.annotations
         if self.settled:
             chain = make_chain(graph, stages_on(graph, self.settled), _LINKS)
-            return Proposer(self.start, self.request, chain, self.settled.devices)
+            return Proposer(self.start, self.request, chain, self.settled.devices, self.singles)
         pinned = annotations.stages if annotations else {}
         chain = make_chain(graph, pinned, max(_LINKS, _LINKS_A_DEVICE * max(self.counts())))
         if len(chain) < (count := min(self.counts())):
             raise Error(f"The model cannot be split over {count} devices: it has work for {len(chain)} at most.")
-        return Proposer(self.start, self.request, chain, annotations.devices if annotations else None)
+        return Proposer(self.start, self.request, chain, annotations.devices if annotations else None, self.singles)
+
+    def estimate(self) -> float:
+        """Of the best layout's step, with a handicap for its number of devices. Infinite if none fits."""
+        target = self.request.target
+        if target.most and min(self.counts()) * target.copies > target.most:
+            return math.inf
+        return min(map(self.rank, self.proposals({})), default=math.inf) * _WORTHWHILE ** math.log2(target.copies)
 
     def plan(self) -> Plan:
         request = self.request
@@ -198,7 +214,7 @@ class _Search:
 
     def fewest_devices(self, error: float) -> int | None:
         """An estimate of how many devices would do, if the number is open."""
-        if self.annotations or self.request.earlier or len(self.request.target.memory) > 1:
+        if self.annotations or self.request.earlier or self.request.target.listed > 1:
             return None
         if self.settled:
             return _Search(self.start, replace(self.request, devices=2)).fewest_from(2, error)
@@ -210,7 +226,7 @@ class _Search:
             return any((self.proposer.memory(x) + error <= self.proposer.budgets(x.option)).all() for x in lean)
 
         try:
-            most = min((self.request.target.most or math.inf) / self.request.target.replicas, len(self.proposer.chain))
+            most = min((self.request.target.most or math.inf) / self.request.target.copies, len(self.proposer.chain))
         except Error:  # it cannot be cut at all
             return None
         # More devices hold more micro-batches in flight, so the very most may be too many.

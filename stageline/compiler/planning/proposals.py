@@ -32,6 +32,7 @@ from stageline.compiler.schedules import (
     sets_weights_apart,
     take_turns,
 )
+from stageline.compiler.sharding.shard import shard
 
 _TABLE_ENTRIES = 400_000  # for all stages together: beyond it, no stage may be many times as long as the mean
 _MOST_PLAYED = 20_000  # beyond this effort, a formula takes the place of playing the schedule
@@ -56,13 +57,24 @@ class Proposal:
     recomputed: frozenset[int] = frozenset()
 
 
+class Singles(dict[int, Plan]):
+    """The plans for a single device that estimates start from, by its number of shards."""
+
+    def of(self, start: Plan, request: Request) -> Plan:
+        if (shards := request.target.shards()) not in self:
+            passes = [place, add_prelude, differentiate, shard, lower, partition, fuse]
+            self[shards] = build(start, replace(request, micro_batches=1), Layout(), passes=passes)
+        return self[shards]
+
+
 class Proposer:
     """`devices` is the device of each stage, if that is not to be chosen."""
 
-    def __init__(self, start: Plan, request: Request, chain: Chain, devices: tuple[int, ...] | None) -> None:
+    def __init__(
+        self, start: Plan, request: Request, chain: Chain, devices: tuple[int, ...] | None, singles: Singles
+    ) -> None:
         self.start, self.request, self.chain, self.devices = start, request, chain, devices
-        passes = [place, add_prelude, differentiate, lower, partition, fuse]
-        single = build(start, replace(request, micro_batches=1), Layout(), passes=passes)
+        single = singles.of(start, request)
         self.training, self.baseline = bool(request.optimizer), Baseline(chain, start.graph, single)
         self.forced = bool(self.training and request.recompute)
         self.may_recompute = self.training and request.recompute is not False

@@ -12,6 +12,10 @@ from stageline.ir.printing import format_bytes
 _SHOWN = 5
 
 
+class Shortfall(Error):
+    """No layout fits."""
+
+
 def fullness(plan: Plan) -> float:
     """The greatest share of its memory that a device takes."""
     return max(device.memory.total / chip.memory for device, chip in zip(plan.devices, plan.chips, strict=True))
@@ -48,7 +52,7 @@ def refusal(leanest: Plan, enough: int | None) -> Error:
     )
     count = f"{len(needs)} device{'s' * (len(needs) > 1)}"
     more = f", or by estimate {enough} devices of this size" if enough else ""
-    return Error(
+    return Shortfall(
         "\n".join(
             [
                 f"The model does not fit in the memory of {count}. On the leanest layout, "

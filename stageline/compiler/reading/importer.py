@@ -108,7 +108,7 @@ class _Importer:
 
     def tapped(self, name: str, tensor: Tensor) -> Tensor:
         tensor = self.kept(tensor) if name in self.request.checkpoints else tensor
-        wanted = name in self.request.gradients and not tensor.value.opaque
+        wanted = (name in self.request.gradients or name in self.request.wishes.tensors) and not tensor.value.opaque
         return self.b.call(TAP, tensor, of=name) if wanted else tensor
 
     def kept(self, x: Tensor) -> Tensor:

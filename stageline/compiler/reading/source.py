@@ -22,7 +22,8 @@ from stageline.ir import annotations, attachments, modes, protos
 from stageline.ir.dtypes import as_dtype, is_float, onnx_type
 from stageline.ir.errors import Error, as_names, listed
 from stageline.ir.files import PathLike
-from stageline.ir.graph import Value
+from stageline.ir.graph import Place, Value
+from stageline.ir.meshes import read_sharding
 from stageline.ir.operators import DOMAIN
 
 OLDEST_WORKING_OPSET = 23
@@ -67,6 +68,10 @@ class Source:
 
         # Read first, and kept by output name, because the version converter drops annotations.
         self.places = {name: annotations.read_place(node) for node in graph.node for name in node.output if name}
+        self.sharding = read_sharding(self.skeleton)
+        ours = any(each.name == annotations.CONFIGURATION for each in model.configuration)
+        if self.sharding.mesh and not ours and len(set(self.places.values()) - {Place()}) == 1:  # it is no pipeline
+            self.places = dict.fromkeys(self.places, Place())
         self.opset, nodes = self._normalise(nodes, arrays)
         self.nodes = [node for name, copy in self.copies.items() for node in copy.nodes(name)] + nodes
         self.domains = tuple((x.domain, x.version) for x in model.opset_import if x.domain not in ("", "ai.onnx"))

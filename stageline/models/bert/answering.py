@@ -81,7 +81,7 @@ class Answering(BertJob):
         return squad_model(self.config, weights, devices=devices, seed=self.settings.seed)
 
     def measure(self, update: Update) -> Numbers:
-        return {"loss": float(update.outputs["loss"].mean()), "tokens": float(update.feeds["attention_mask"].sum())}
+        return {"loss": float(update.outputs["loss"].mean()), "tokens": self.tokens(update.feeds["attention_mask"])}
 
     def validate(self, session: Session) -> Numbers:
         size, inputs = self.settings.micro_batch_size, self.held.inputs

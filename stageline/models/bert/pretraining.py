@@ -100,8 +100,8 @@ class Pretraining(BertJob):
         )
 
     def measure(self, update: Update) -> Numbers:
-        tokens = np.count_nonzero(update.feeds["sequence_ids" if self.data.packed else "attention_mask"])
-        return self.combine(update.outputs) | {"tokens": float(tokens)}
+        tokens = self.tokens(update.feeds["sequence_ids" if self.data.packed else "attention_mask"])
+        return self.combine(update.outputs) | {"tokens": tokens}
 
     def validate(self, session: Session) -> Numbers:
         assert self.held

@@ -160,7 +160,7 @@ class Job:
     def open_sessions(self, model: onnx.ModelProto) -> None:
         s, progress = self.settings, read_progress(self.checkpoint) if self.checkpoint else Progress()
         self.run_id = progress.extra.get("run", uuid.uuid4().hex[:12])
-        options: dict[str, Any] = {"backend": s.backend, "schedule": s.schedule}
+        options: dict[str, Any] = {"backend": s.backend, "schedule": s.schedule, "shards": s.shards}
         if self.validates:
             self.validator = self.stack.enter_context(Session(model, outputs=self.validation_outputs, **options))
         if s.no_training:
@@ -202,7 +202,8 @@ class Job:
             self.listener.note(
                 f"Resuming from {self.checkpoint}" + "".join(f", with another {x}" for x in self.changed) + "."
             )
-        self.session.compile({name: array.shape for name, array in self.rows(0, s.micro_batch_size).items()})
+        self.first_rows = self.rows(0, s.micro_batch_size)
+        self.session.compile({name: array.shape for name, array in self.first_rows.items()})
         self.listener.note(self.describe())
 
     @contextmanager
@@ -245,8 +246,21 @@ class Job:
             )
 
     def batch(self, step: int) -> Arrays:
-        rows = self.rows(self.row_offset + step * self.rows_per_update, self.rows_per_update)
-        return {name: array.reshape(self.accumulation, -1, *array.shape[1:]) for name, array in rows.items()}
+        """A rank reads only its own replicas' rows."""
+        first, size = self.row_offset + step * self.rows_per_update, self.settings.micro_batch_size
+        if len(own := self.session.own_batches) == self.accumulation:
+            rows = self.rows(first, self.rows_per_update)
+            return {name: array.reshape(self.accumulation, -1, *array.shape[1:]) for name, array in rows.items()}
+        feeds = {name: np.zeros((self.accumulation, *x.shape), x.dtype) for name, x in self.first_rows.items()}
+        for micro in own:
+            for name, array in self.rows(first + micro * size, size).items():
+                feeds[name][micro] = array
+        return feeds
+
+    def tokens(self, *masks: np.ndarray) -> float:
+        """The real ones in an update, whichever ranks have read them."""
+        own = sum(np.count_nonzero(mask.reshape(len(mask), -1), axis=1) for mask in masks)
+        return float(np.max(world().gather(np.array(own).tolist()), axis=0).sum())
 
     def train(self) -> None:
         self.listener.started(self.session.step, self.steps)

@@ -88,8 +88,8 @@ class LanguageJob(Job):
         return self.data.rows(start, count)
 
     def measure(self, update: Update) -> Numbers:
-        tokens = sum(np.count_nonzero(array) for name, array in update.feeds.items() if name.endswith("sequence_ids"))
-        return _combined(update.outputs) | {"tokens": float(tokens)}
+        tokens = self.tokens(*(array for name, array in update.feeds.items() if name.endswith("sequence_ids")))
+        return _combined(update.outputs) | {"tokens": tokens}
 
     def validate(self, session: Session) -> Numbers:
         size, rows = self.settings.micro_batch_size, self.held_rows

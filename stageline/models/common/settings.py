@@ -89,6 +89,7 @@ class Settings:
     encoder_start_ipu: int = in_layout(0, index, "above 0, the first device holds no layers", "layer_offset")
     replicas: int = in_layout(1, count, "copies of the pipeline, each with micro-batches of its own")
     shard_optimizer: bool = in_layout(False, flag, "keep each weight's optimizer state on one replica only")
+    shards: int = in_layout(1, count, "of each device, which divide its attention heads, feed-forward and vocabulary")
     schedule: str | None = in_layout(None, one_of(*SCHEDULES, AUTO), f"{', '.join(SCHEDULES)} or auto")
     recompute: bool = in_layout(False, flag, "recompute each stage in the backward pass, to save memory")
     memory: int | None = in_layout(None, size, "of each device, such as 900MB; the planner saves what it must")

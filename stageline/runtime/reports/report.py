@@ -7,13 +7,15 @@ from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from stageline.compiler.cost import kernel_work, priced, shares
-from stageline.compiler.plan import Kind, Memory, Plan, Request, Send, Share
+from stageline.compiler.cost import exchanged, kernel_work, priced, shares
+from stageline.compiler.plan import Kind, Memory, Plan, Request, Run, Send, Share
 from stageline.compiler.reading.source import Source
 from stageline.compiler.simulation import Timeline, predict, shared_bytes
 from stageline.compiler.targets import Chip
 from stageline.ir.files import PathLike, atomic
-from stageline.ir.graph import Phase, Role, Value
+from stageline.ir.graph import Node, Phase, Role, Value
+from stageline.ir.operators import EXCHANGE
+from stageline.ir.parts import PARTIAL, Split
 from stageline.runtime.reports import page, text, trace
 from stageline.runtime.worker import Stopwatch
 
@@ -37,6 +39,7 @@ class DeviceReport:
     budget_bytes: int | None
     sent_bytes: int  # in a step
     idle_share: float
+    mesh: dict[str, int]  # the figures above are those of each of its shards
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,8 @@ class Report:
     step_seconds: float
     measured_seconds: float | None
     trainable: tuple[str, ...]
+    splits: dict[str, dict[str, int]]  # for each weight that is split, its dimension along each axis of the mesh
+    exchanges: dict[str, int]  # how many of each kind the shards make for a micro-batch
     stages: tuple[StageReport, ...]
     devices: tuple[DeviceReport, ...]
     host: DeviceReport | None
@@ -121,6 +126,8 @@ def make_report(plan: Plan, request: Request, backend: str, compiles: int, watch
         step_seconds=predicted.seconds,
         measured_seconds=timelines["measured"].seconds if watch else None,
         trainable=tuple(plan.trained),
+        splits=_splits(plan),
+        exchanges=dict(Counter(filter(None, (_exchange_kind(x) for x in plan.graph.nodes if x.place.phase.repeats)))),
         stages=_stages(plan, layers),
         devices=tuple(devices[: plan.host]),
         host=None if plan.host is None else devices[plan.host],
@@ -149,8 +156,30 @@ def _device(plan: Plan, number: int, timeline: Timeline) -> DeviceReport:
     device, budget = plan.devices[number], plan.chips[number].memory
     sent = sum(x.value.nbytes for x in device.instructions if isinstance(x, Send) and x.target != number)
     sent += sum(shared_bytes(x, plan.replicas) for x in device.instructions if isinstance(x, Share))
+    runs = (x.program for x in device.instructions if isinstance(x, Run) and plan.axes)
+    sent += sum(exchanged(node)[0] for program in runs for node in program.nodes if node.op == EXCHANGE)
+    mesh = dict(zip(plan.axes, plan.meshes[number], strict=True))
     idle = 1 - timeline.busy(plan, number) / timeline.seconds if timeline.seconds else 0.0
-    return DeviceReport(device.memory.total, device.memory, int(budget) if budget < math.inf else None, sent, idle)
+    return DeviceReport(
+        device.memory.total, device.memory, int(budget) if budget < math.inf else None, sent, idle, mesh
+    )
+
+
+def _splits(plan: Plan) -> dict[str, dict[str, int]]:
+    weights = {
+        x.name: x.parts for device in plan.devices[: plan.host] for x in device.variables if x.role is Role.WEIGHT
+    }
+    pairs = {name: zip(plan.axes, parts.sharings, strict=True) for name, parts in weights.items() if parts}
+    found = {name: {axis: x.dim for axis, x in each if isinstance(x, Split)} for name, each in pairs.items()}
+    return {name: dims for name, dims in found.items() if dims}
+
+
+def _exchange_kind(node: Node) -> str | None:
+    """None if the node sends nothing."""
+    if node.op != EXCHANGE or not exchanged(node)[1]:
+        return None
+    kinds = ("all-reduce", "reduce-scatter") if node.attrs["source"] == PARTIAL else ("all-gather", "all-to-all")
+    return kinds[isinstance(node.attrs["target"], Split)]
 
 
 def _stages(plan: Plan, layers: tuple[LayerReport, ...]) -> tuple[StageReport, ...]:

@@ -27,10 +27,23 @@ def layout(report: Report) -> str:
     if report.reduction:
         summary += f", {report.schedule} schedule, {report.reduction} reduction"
         summary += f", training {_count(len(report.trainable), 'weight')}"
+    summary += _meshes(report)
     summary += "\nWide products and their losses take a few rows at a time." * report.pieces
     kept = {"optimizer": "the optimizer's state", "embeddings": "the embeddings"}
     return summary + f"\nThe host keeps {' and '.join(map(kept.__getitem__, report.offloaded))}." * bool(
         report.offloaded
+    )
+
+
+def _meshes(report: Report) -> str:
+    meshes = [" x ".join(f"{size} {axis}" for axis, size in device.mesh.items()) for device in report.devices]
+    if not any(meshes):
+        return ""
+    shapes = f"Each device is a mesh of {meshes[0]}" if len(set(meshes)) == 1 else f"The meshes are {', '.join(meshes)}"
+    exchanges = ", ".join(_count(count, kind) for kind, count in report.exchanges.items()) or "no exchange"
+    return (
+        f"\n{shapes} shards, and the figures below are one shard's."
+        f"\nSplit: {_count(len(report.splits), 'weight')}. A micro-batch takes {exchanges}."
     )
 
 

@@ -8,7 +8,7 @@ typedef struct {
     i64 batch, heads, queries, keys, size, value_size, causal, block;
     double scale, rescale;
     i64 threshold, stream;
-    const uint32_t *key;
+    const uint32_t *key, *numbers;
     const i64 *segments;
     const real *bias;
     i64 bias_batch, bias_head, bias_row, bias_column;
@@ -83,7 +83,8 @@ static void weigh(const Arguments *p, Block block, real *restrict weights) {
 /* What dropout multiplies the weights of one row by. */
 INLINE void dropout_factors(const Arguments *p, Block block, i64 row, real *restrict factors) {
     Stream stream = open_stream(p->key, p->stream);
-    uint32_t first = ((block.batch * p->heads + block.head) * p->queries + block.row + row) * p->keys + block.column;
+    i64 task = block.batch * p->heads + block.head;
+    uint32_t first = ((p->numbers ? p->numbers[task] : task) * p->queries + block.row + row) * p->keys + block.column;
     uint32_t threshold = p->threshold;
     real rescale = p->rescale;
     for (int32_t j = 0; j < block.columns; j++) factors[j] = random_bits(stream, first + j) >= threshold ? rescale : 0;

@@ -1,0 +1,1 @@
+"""Dividing each stage's tensors and work between the shards of its mesh."""

@@ -1,0 +1,74 @@
+"""Where splitting starts: annotated tensors, and axes that have a logical name.
+
+Some axes are named by what they do, so that any model has them, with or without annotations.
+"""
+
+from collections.abc import Iterator, Mapping
+
+from stageline.compiler.plan import KEY
+from stageline.compiler.sharding.ways import ELEMENTWISE
+from stageline.ir.graph import Graph, Node, Phase, Role, Value, readers
+from stageline.ir.meshes import BATCH, FEATURES, HEADS, VOCABULARY, Wishes
+from stageline.ir.operators import ATTENTION, DROP, TAKE, TAP
+from stageline.ir.parts import Wish
+
+_MUCH_WIDER = 2  # times as many entries as each is wide make a vocabulary
+
+
+def feed_wishes(feed: Value, wishes: Wishes) -> dict[str, Wish]:
+    """By the mesh's axis."""
+    by_role = BATCH in wishes.rules and feed.name != KEY and feed.shape and not feed.opaque
+    return {**({wishes.rules[BATCH]: 0} if by_role else {}), **wishes.tensors.get(feed.name, {})}
+
+
+def hints(graph: Graph, wishes: Wishes, axis: str) -> dict[Node, tuple[Value, Wish]]:
+    found = {node: (x, dim) for node, role, x, dim in _roles(graph) if wishes.rules.get(role) == axis}
+    for node in graph.nodes:
+        if node.op == TAP:
+            name = node.attrs["of"]
+            feed = graph.inputs.get(name)
+            given = feed_wishes(feed, wishes) if feed and feed.role is Role.FEED else wishes.tensors.get(name, {})
+            found |= {node: (node.output, given[axis])} if axis in given else {}
+    return found
+
+
+def _roles(graph: Graph) -> Iterator[tuple[Node, str, Value, Wish]]:
+    nodes = [node for node in graph.nodes if node.place.phase is Phase.FORWARD and not node.is_dynamic]
+    reading, closing = readers(nodes), set[Node]()
+    for node in nodes:
+        if node.op == ATTENTION:
+            yield node, HEADS, node.output, 2
+        elif node.op == TAKE and _is_weight(table := node.operands[0]):
+            if table.shape[1] >= _MUCH_WIDER * table.shape[2] and table.size > node.operands[1].size:
+                yield node, VOCABULARY, table, 1
+        elif _is_dense(node) and node not in closing:
+            ends, (inner, width) = _ends(node.output, reading), node.operands[1].shape
+            if ends and all(map(_is_dense, ends)):
+                closing.update(ends)
+                yield node, FEATURES, node.output, -1
+            elif width >= _MUCH_WIDER * inner and not any(end.op == ATTENTION for end in ends):
+                yield node, VOCABULARY, node.output, -1
+
+
+def _is_weight(x: Value) -> bool:
+    while x.producer and x.producer.op in ("Reshape", "Transpose"):
+        x = x.producer.operands[0]
+    return x.role is Role.WEIGHT
+
+
+def _is_dense(node: Node) -> bool:
+    return node.op == "MatMul" and len(node.operands[1].shape) == 2 and _is_weight(node.operands[1])
+
+
+def _ends(x: Value, reading: Mapping[Value, list[Node]]) -> set[Node]:
+    """The first readers of x that do not work element by element."""
+    seen, pending, ends = set[Node](), [x], set()
+    while pending:
+        for node in set(reading.get(pending.pop(), ())) - seen:
+            seen.add(node)
+            keeps_rows = node.op == "Reshape" and node.output.shape[-1:] == x.shape[-1:]
+            if node.op in (*ELEMENTWISE, DROP) or keeps_rows:
+                pending.append(node.output)
+            else:
+                ends.add(node)
+    return ends

@@ -1,0 +1,104 @@
+"""The pass. It comes after the gradients and the updates are made, so those need no rules of their own."""
+
+from dataclasses import replace
+
+from stageline.builder.emitter import Emitter
+from stageline.compiler.partition import repeat_views
+from stageline.compiler.plan import Plan, Request
+from stageline.compiler.rewriting import drop_dead_nodes, is_pure
+from stageline.compiler.sharding.hints import feed_wishes, hints
+from stageline.compiler.sharding.localising import Shard
+from stageline.compiler.sharding.propagation import Propagation, sharing_for
+from stageline.ir.dtypes import BOOL
+from stageline.ir.errors import Error
+from stageline.ir.graph import Node, Place, Role, Value
+from stageline.ir.meshes import Wishes
+from stageline.ir.operators import EFFECTS, MOVE, TAP
+from stageline.ir.parts import PARTIAL, Parts
+
+Mesh = tuple[int, ...]
+
+
+def shard(plan: Plan, request: Request) -> None:
+    """The graph is that of one shard of each device. Its exchanges take tensors from one sharing to another."""
+    if not plan.axes:
+        return
+    _check(plan, request.wishes)
+    repeat_views(plan.graph)
+    _set_meshes_apart(plan, request.wishes)
+    for axis in range(len(plan.axes)):
+        _divide(plan, request.wishes, axis)
+
+
+def _check(plan: Plan, wishes: Wishes) -> None:
+    graph = plan.graph
+    for node in graph.nodes:
+        if node.op not in EFFECTS and not is_pure(node) and "seed" not in node.attrs:
+            raise Error(f"{node} would draw other numbers in each shard. Give it a seed.")
+    tapped = {node.attrs["of"]: node.output for node in graph.nodes if node.op == TAP}
+    for name, x in ((name, x) for name, x in (tapped | graph.inputs).items() if name in wishes.tensors):
+        for axis, wish in wishes.tensors[name].items():
+            if isinstance(wish, int) and not -len(x.shape) <= wish < len(x.shape):
+                raise Error(f"{name!r} is {x.type}, so it has no dimension {wish} to split over {axis!r}.")
+            if wish == PARTIAL and (x.is_variable or x.dtype == BOOL or x.dtype.hasobject):
+                raise Error(f"{name!r} cannot be a partial sum: it is {'a weight' if x.is_variable else x.type}.")
+
+
+def _mesh_at(plan: Plan, place: Place) -> Mesh:
+    return plan.meshes[plan.graph.devices[place.stage or 0]]
+
+
+def _set_meshes_apart(plan: Plan, wishes: Wishes) -> None:
+    """Each mesh has variables of its own, and reads other meshes' results through moves. A split feed has a tap."""
+    graph, b = plan.graph, Emitter(plan.graph)
+    for name, x in graph.outputs.items():
+        if not x.producer:
+            with b.at(Place(0), name):
+                graph.outputs[name] = b.op.Identity(b.tensor(x)).value
+    made: dict[tuple[Value, object], Value] = {}
+
+    def seen_from(x: Value, node: Node) -> Value:
+        mesh = _mesh_at(plan, node.place)
+        if x.is_variable:
+            return made.setdefault((x, mesh), replace(x, parts=Parts(x.shape)))
+        if x.role is Role.FEED and feed_wishes(x, wishes):
+            if (x, node.place) not in made:
+                with b.at(node.place, node.name):
+                    made[x, node.place] = b.call(TAP, b.tensor(x), of=x.name).value
+            return made[x, node.place]
+        if x.producer and _mesh_at(plan, x.producer.place) != mesh:
+            if (x, mesh) not in made:
+                with b.at(x.producer.place, x.producer.name):
+                    made[x, mesh] = b.call(
+                        MOVE, b.tensor(x), to=mesh, source=Parts(x.shape), target=Parts(x.shape)
+                    ).value
+                made[x, mesh].opaque = x.opaque
+            return made[x, mesh]
+        return x
+
+    nodes, graph.nodes = graph.nodes, []
+    for node in nodes:
+        node.inputs = tuple(x and seen_from(x, node) for x in node.inputs)
+        graph.nodes.append(node)
+    plan.keepers = {twin: plan.keepers[x] for (x, _), twin in made.items() if x in plan.keepers}
+
+
+def _divide(plan: Plan, wishes: Wishes, axis: int) -> None:
+    graph, label = plan.graph, plan.axes[axis]
+    meshes = {x: _mesh_at(plan, node.place) for node in graph.nodes for x in node.operands if x.is_variable}
+    weights = {(x.name, mesh): x for x, mesh in meshes.items() if x.role is Role.WEIGHT}
+    owners = {x: x.name.split("/", 2)[-1] if x.role is Role.STATE else x.name for x in meshes}
+    whole = {x for x in meshes if owners[x] in plan.sparse}  # whose rows the host picks
+    decided = Propagation(
+        graph, axis, lambda node: _mesh_at(plan, node.place)[axis], hints(graph, wishes, label), whole
+    )
+    for (name, mesh), x in weights.items():
+        if label in wishes.tensors.get(name, ()) and mesh[axis] > 1 and x not in whole:
+            decided.variables[x] = sharing_for(wishes.tensors[name][label], x, mesh[axis])
+    decided.forward()
+    weight_of = {x: weights[key] for x in meshes if x.role is Role.STATE and (key := (owners[x], meshes[x])) in weights}
+    decided.rest(weight_of, may_be_partial=len(set(plan.meshes)) == 1)
+    local = Shard(decided)
+    local.localise()
+    plan.keepers = {local.values[x]: replica for x, replica in plan.keepers.items()}
+    drop_dead_nodes(graph)

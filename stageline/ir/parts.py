@@ -1,0 +1,101 @@
+"""How the shards of a mesh hold a tensor: along each axis it is split, broadcast, or a partial sum."""
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any, Final, Literal
+
+import numpy as np
+
+BROADCAST: Final = "broadcast"
+PARTIAL: Final = "partial"
+
+
+@dataclass(frozen=True)
+class Split:
+    """Each shard has room for `chunk` of the `size` positions along `dim`. What the last ones lack is padding."""
+
+    dim: int
+    size: int
+    chunk: int
+
+    @staticmethod
+    def even(shape: tuple[int, ...], dim: int, shards: int) -> "Split":
+        return Split(dim, shape[dim], -(-shape[dim] // shards))
+
+    def __repr__(self) -> str:
+        return f"split{self.dim}({self.size} by {self.chunk})"
+
+
+Unsplit = Literal["broadcast", "partial"]
+Sharing = Split | Unsplit
+Wish = int | Unsplit  # a sharing as a user gives it: a split is its dimension
+Box = tuple[range, ...]
+Index = tuple[Any, ...]
+
+
+def local_shape(shape: tuple[int, ...], sharing: Sharing) -> tuple[int, ...]:
+    return (*shape[: sharing.dim], sharing.chunk, *shape[sharing.dim + 1 :]) if isinstance(sharing, Split) else shape
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A tensor on a mesh. Shards are numbered with the last axis fastest, and a later axis splits an earlier's part."""
+
+    whole: tuple[int, ...]
+    mesh: tuple[int, ...] = ()
+    sharings: tuple[Sharing, ...] = ()
+
+    def then(self, shards: int, sharing: Sharing) -> "Parts":
+        return Parts(self.whole, (*self.mesh, shards), (*self.sharings, sharing))
+
+    @property
+    def shards(self) -> int:
+        return math.prod(self.mesh)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of each shard's array."""
+        return functools.reduce(local_shape, self.sharings, self.whole)
+
+    def box(self, shard: int) -> Box:
+        """The positions that a shard has, at the start of its array."""
+        box = list(map(range, self.whole))
+        for index, x in zip(coordinates(self.mesh, shard), self.sharings, strict=True):
+            if isinstance(x, Split):
+                box[x.dim] = box[x.dim][index * x.chunk : (index + 1) * x.chunk]
+        return tuple(box)
+
+
+def coordinates(mesh: tuple[int, ...], shard: int) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(shard, mesh))) if mesh else ()
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one shard has and another needs, and where it is in the array of each."""
+
+    source: int
+    target: int
+    taken: Index
+    placed: Index
+
+
+@functools.lru_cache(4096)
+def pieces(source: Parts, target: Parts) -> list[Piece]:
+    """All that must travel. Shards that have the same box take turns to supply it."""
+    holders: dict[Box, list[int]] = {}
+    for shard in range(source.shards):
+        holders.setdefault(source.box(shard), []).append(shard)
+    found = []
+    for shard, (had, shards) in itertools.product(range(target.shards), holders.items()):
+        needed = target.box(shard)
+        common = tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(had, needed, strict=True))
+        if all(common):
+            found.append(Piece(shards[shard % len(shards)], shard, _within(common, had), _within(common, needed)))
+    return found
+
+
+def _within(inner: Box, outer: Box) -> Index:
+    return *(slice(a.start - b.start, a.stop - b.start) for a, b in zip(inner, outer, strict=True)), ...
