@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[1]
         "docs/gpt-t5.md",
         "docs/planning.md",
         "docs/scaling.md",
+        "docs/sharding.md",
     ],
 )
 def test_examples_run(page, tmp_path, monkeypatch):

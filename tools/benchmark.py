@@ -81,8 +81,13 @@ class TorchBert(nn.Module):
                 nn.init.normal_(parameter, std=0.02)
 
     def forward(self, input_ids, token_type_ids, mlm_positions, mlm_labels, **_):
+        return self.score(self.layers(self.embed(input_ids, token_type_ids)), mlm_positions, mlm_labels)
+
+    def embed(self, input_ids, token_type_ids):
         x = self.words(input_ids) + self.types(token_type_ids) + self.positions.weight[:LENGTH]
-        x = self.layers(functional.dropout(self.norm(x), DROPOUT))
+        return functional.dropout(self.norm(x), DROPOUT)
+
+    def score(self, x, mlm_positions, mlm_labels):
         predicted = self.transform(x.gather(1, mlm_positions[..., None].expand(-1, -1, x.shape[2])).flatten(0, 1))
         return functional.cross_entropy(
             functional.linear(predicted, self.words.weight, self.bias), mlm_labels.flatten()

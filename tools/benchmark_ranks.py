@@ -1,8 +1,8 @@
 """Times the step of tools/benchmark.py on one rank and on two, each on a core of its own, and a rank's memory.
 
-    python tools/benchmark_ranks.py [--size mini] [--rounds 3]
+    python tools/benchmark_ranks.py [--size mini] [--rounds 9]
 
-Each contender is a job of its own, and the jobs take turns.
+The contenders take turns, step by step, in one job. While one rank is timed, the other has nothing to do.
 """
 
 import argparse
@@ -24,11 +24,13 @@ from stageline.models import bert
 from stageline.models.catalogue import built_in
 
 SEQUENCES = 64
-JOBS = {  # the ranks, the micro-batch size and the layout
-    "one rank": (1, 16, {}),
-    "two replicas": (2, 16, {"replicas": 2, "shard_optimizer": True}),
-    "two stages": (2, 4, {"devices": 2, "schedule": "auto"}),
-    "PyTorch DDP": (2, 16, None),
+CONTENDERS = {  # the micro-batch size and the layout
+    "one rank": (16, {}),
+    "two replicas": (16, {"replicas": 2, "shard_optimizer": True}),
+    "two stages": (8, {"devices": 2, "schedule": "auto"}),
+    "two shards": (16, {"shards": 2}),
+    "PyTorch DDP": (16, "ddp"),
+    "PyTorch pipelining": (4, "pipelining"),
 }
 
 
@@ -41,13 +43,10 @@ def stageline_step(config, data, micro_batch, layout):
     return lambda: session.run(feeds)
 
 
-def ddp_step(config, data, micro_batch, rank, meeting):
+def ddp_step(config, data, micro_batch, rank):
     import torch
     from benchmark import TorchBert
 
-    torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.distributed.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
     model = torch.nn.parallel.DistributedDataParallel(TorchBert(config), gradient_as_bucket_view=True)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     parts = {name: torch.from_numpy(array).split(micro_batch)[rank::2] for name, array in data.items()}
@@ -63,22 +62,64 @@ def ddp_step(config, data, micro_batch, rank, meeting):
     return step
 
 
-def time_job(name, size, rank, meeting):
+def pipelining_step(config, data, micro_batch, rank):
+    """1F1B, cut at the layer that evens out the work. Both ranks have the tied embedding, and add up its gradient."""
+    import torch
+    from benchmark import LENGTH, PREDICTIONS, TorchBert
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+    whole, width = TorchBert(config), config.hidden_size
+    head = PREDICTIONS * config.vocab_size / (LENGTH * (12 * width + 256))
+    cut = round((config.layers + head) / 2)
+    whole.layers = whole.layers[cut:] if rank else whole.layers[:cut]
+    whole.forward = whole.layers.forward if rank else lambda ids, types: whole.layers(whole.embed(ids, types))
+    stage = PipelineStage(whole, rank, 2, torch.device("cpu"))
+    schedule = Schedule1F1B(stage, SEQUENCES // micro_batch, lambda x, wanted: whole.score(x, *wanted.unbind(1)))
+    optimizer = torch.optim.AdamW(whole.parameters(), 1e-4, fused=True)
+    tensors = {name: torch.from_numpy(array) for name, array in data.items()}
+    wanted = torch.stack([tensors["mlm_positions"], tensors["mlm_labels"]], 1)
+
+    def step():
+        optimizer.zero_grad()
+        schedule.step(target=wanted) if rank else schedule.step(tensors["input_ids"], tensors["token_type_ids"])
+        torch.distributed.all_reduce(whole.words.weight.grad)
+        optimizer.step()
+
+    return step
+
+
+def compare(size, rounds, rank, meeting):
+    import torch
     from benchmark import batch
 
-    (_, micro_batch, layout), config, data = JOBS[name], bert.PRESETS[size], batch(SEQUENCES)
-    if layout is None:
-        step = ddp_step(config, data, micro_batch, rank, meeting)
-    else:
-        step = stageline_step(config, data, micro_batch, layout)
-    return statistics.median(timeit.repeat(step, number=1, repeat=4)[1:])
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
+    config, data, peers = bert.PRESETS[size], batch(SEQUENCES), {"ddp": ddp_step, "pipelining": pipelining_step}
+    steps = {
+        name: peers[layout](config, data, micro, rank)
+        if isinstance(layout, str)
+        else stageline_step(config, data, micro, layout)
+        for name, (micro, layout) in CONTENDERS.items()
+    }
+    times = {name: [] for name in steps}
+    for _ in range(1 + rounds):  # the first warms up
+        for name, step in steps.items():
+            torch.distributed.barrier()
+            times[name].append(timeit.timeit(lambda step=step: (step(), torch.distributed.barrier()), number=1))
+    for name, each in times.items() if rank == 0 else ():
+        low, ratio, high = statistics.quantiles(np.divide(times["one rank"], each)[1:], n=4)
+        print(
+            f"{name:18} {statistics.median(each[1:]):5.2f} s  {ratio:.2f}x one rank (quartiles {low:.2f} to {high:.2f})"
+        )
 
 
-def resident_bytes(devices):
+def resident_bytes(devices, memory):
     """Of this process, after a step of BERT-base on 8 micro-batches of 2 x 128."""
     model, shapes = built_in("bert-base", {}, 2, 128, hollow=False)
     feeds = sample_batches(Source(model, hollow=True), shapes, 8)
-    with sl.Session(model, loss="loss", optimizer=sl.optim.AdamW(), devices=devices, accumulation=8) as session:
+    layout = {"devices": devices, "accumulation": 8, "memory": memory}
+    with sl.Session(model, loss="loss", optimizer=sl.optim.AdamW(), **layout) as session:
         del model
         session.run(feeds)
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
@@ -89,32 +130,30 @@ def launch(ranks, *words):
     with tempfile.TemporaryDirectory() as folder:
         command = [Path(sys.executable).with_name("mpiexec"), "-n", str(ranks), sys.executable, __file__]
         subprocess.run([*command, "--folder", folder, *words], check=True)
-        return max(float(np.loadtxt(path)) for path in Path(folder).glob("result*"))
+        return max((float(np.loadtxt(path)) for path in Path(folder).glob("result*")), default=None)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", default="mini", choices=bert.PRESETS)
-    parser.add_argument("--rounds", type=int, default=3)
-    for name in ("--job", "--folder"):
+    parser.add_argument("--rounds", type=int, default=9)
+    for name in ("--part", "--folder", "--memory"):
         parser.add_argument(name, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.folder:
         rank, ranks = int(os.environ["PMI_RANK"]), int(os.environ["PMI_SIZE"])
         os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[rank]])
-        meeting = Path(given.folder, "meeting")
-        result = time_job(given.job, given.size, rank, meeting) if given.job else resident_bytes(ranks)
-        Path(given.folder, f"result{rank}").write_text(str(result))
+        if given.part == "time":
+            compare(given.size, given.rounds, rank, Path(given.folder, "meeting"))
+        else:
+            Path(given.folder, f"result{rank}").write_text(str(resident_bytes(ranks, given.memory)))
         return
-    times = {name: [] for name in JOBS}
-    for _ in range(given.rounds):
-        for name, (ranks, *_) in JOBS.items():
-            times[name].append(launch(ranks, "--job", name, "--size", given.size))
-    medians = {name: statistics.median(each) for name, each in times.items()}
-    for name, seconds in medians.items():
-        print(f"{name:14} {seconds * 1e3:7,.0f} ms  {medians['one rank'] / seconds:.2f}x one rank", flush=True)
-    one, two = launch(1), launch(2)
-    print(f"BERT-base: one rank holds {one / 1e6:,.0f} MB, and the larger of two {two / 1e6:,.0f} MB ({two / one:.0%})")
+    launch(2, "--part", "time", "--size", given.size, "--rounds", str(given.rounds))
+    one = launch(1)
+    print(f"BERT-base: one rank holds {one / 1e6:,.0f} MB")
+    for words in ([], ["--memory", "1.15GB"]):
+        two = launch(2, *words)
+        print(f"The larger of two holds {two / 1e6:,.0f} MB ({two / one:.0%})", *words)
 
 
 if __name__ == "__main__":

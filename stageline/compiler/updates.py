@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
@@ -70,7 +71,7 @@ def settings(
 
 
 def add_updates(plan: Plan, request: Request) -> None:
-    """Each weight is updated once, on the host or the first device that uses it, unless a gradient is not finite."""
+    """Each weight is updated once, on the host or on a device that uses it, unless a gradient is not finite."""
     moments = [plan.graph.outputs.pop(statistic.moment) for statistic in plan.statistics]
     if request.optimizer and plan.trained:
         update = _Update(plan, request, request.optimizer)
@@ -96,15 +97,24 @@ class _Update:
         for value in filter(is_accumulator, self.graph.inputs_with(Role.STATE)[::-1]):  # so, from the first stage on
             name, device = accumulated(value)
             self.accumulators.setdefault(name, {})[device] = self.b.tensor(value)
+        owners = self.owners()
         for name in plan.trained:
-            owner = min(self.accumulators[name], key=self.stages.__getitem__)
-            self.owned.setdefault(owner if keeper is None else keeper, []).append(name)
+            self.owned.setdefault(owners[name] if keeper is None else keeper, []).append(name)
             looked_up = plan.sparse.get(name, 0) * request.micro_batches * plan.replicas
             self.access[name] = Rows(self.b, self.graph.inputs[name], looked_up) if looked_up else Whole()
         self.groups = optimizer.groups_of(
             plan.trained, lambda glob: request.source.chosen(glob, "the optimizer's groups")
         )
         plan.groups = list(dict.fromkeys(self.groups.values()))
+
+    def owners(self) -> dict[str, int]:
+        """A tied weight goes to the user that has least. Under a budget, to the first, where the planner counts it."""
+        loads, chosen = Counter[int](), {}
+        for name in sorted(self.plan.trained, key=lambda name: len(self.accumulators[name])):
+            users = sorted(self.accumulators[name], key=self.stages.__getitem__)
+            chosen[name] = users[0] if self.request.target.is_limited else min(users, key=loads.__getitem__)
+            loads[chosen[name]] += self.graph.inputs[name].nbytes
+        return chosen
 
     def at(self, device: int, phase: Phase, name: str, replica: int | None = None) -> AbstractContextManager[None]:
         return self.b.at(Place(self.stages[device], phase=phase, replica=replica), name)

@@ -31,7 +31,8 @@ except (ImportError, RuntimeError) as error:
 _WORKING, _LEAVING = 0, 1  # tags of empty messages
 _LIMIT = "STAGELINE_TIMEOUT"
 _PIECE = 2**30  # MPI counts in 32 bits
-_SHORTEST, _LONGEST, _IDLE = 2e-5, 5e-4, 0.05  # pauses between polls, in seconds
+# Pauses between polls, in seconds. While a rank only sends, its devices compute, and each poll interrupts them.
+_SHORTEST, _RECEIVING, _SENDING, _IDLE = 2e-5, 5e-4, 3e-3, 0.05
 _ENDS = "error: the job ends, because"
 _NOTHING = bytearray()
 
@@ -42,6 +43,7 @@ class _Transfer:
     rank: int
     done: Future[None]
     since: float
+    longest_pause: float
 
 
 class MpiWorld(World):
@@ -132,8 +134,11 @@ class MpiWorld(World):
                 else:
                     start, content, rank, tag, done = asked
                     pieces = (content[at : at + _PIECE] for at in range(0, max(content.size, 1), _PIECE))
-                    transfers.append(_Transfer([start(x, rank, tag) for x in pieces], rank, done, time.monotonic()))
-            pause, now = min(2 * pause, _LONGEST), time.monotonic()
+                    longest = _SENDING if start == self._comm.Issend else _RECEIVING
+                    transfers.append(
+                        _Transfer([start(x, rank, tag) for x in pieces], rank, done, time.monotonic(), longest)
+                    )
+            pause, now = min([2 * pause, _IDLE, *(x.longest_pause for x in transfers)]), time.monotonic()
             for transfer in [each for each in transfers if MPI.Request.Testall(each.requests)]:
                 transfers.remove(transfer)
                 transfer.done.set_result(None)
