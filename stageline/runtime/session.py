@@ -141,6 +141,15 @@ class Session:
         return self._shared.progress.step
 
     @property
+    def seed(self) -> int:
+        """Random numbers follow from it and from `step`."""
+        return self._shared.progress.seed
+
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        self._shared.progress.seed = whole_number("seed", seed, least=0)
+
+    @property
     def skipped(self) -> int:
         """How many of them changed nothing, because a gradient was not finite."""
         return self._shared.progress.skipped
@@ -328,6 +337,31 @@ class Session:
                 raise Error(f"The weight {name!r} has shape {list(declared.shape)}, not {list(arrays[name].shape)}.")
         return arrays
 
+    def state(self) -> dict[str, dict[str, np.ndarray]]:
+        """A copy of the optimizer's state: for each trainable weight, its slots by name."""
+        with self._reading("state"):
+            found: dict[str, dict[str, np.ndarray]] = {name: {} for name in self._main.request.trainable}
+            for name, (weight, slot, blank) in self._slots().items():
+                if weight in found:
+                    found[weight][slot] = np.array(self._variables.read(name) if name in self._variables else blank)
+            return found
+
+    def set_state(self, state: Mapping[str, Mapping[str, Any]]) -> None:
+        """Replaces some or all of what `state` gives. If any is refused, none changes."""
+        with self._in_use():
+            if not isinstance(state, Mapping) or not all(isinstance(slots, Mapping) for slots in state.values()):
+                raise Error("The state comes as a dict of weight name to a dict of slot name to array.")
+            known, arrays = self._slots(), {}
+            for weight, slot, content in ((weight, *pair) for weight in state for pair in state[weight].items()):
+                if (name := updates.state_name(weight, slot)) not in known:
+                    raise Error(f"The optimizer keeps no {slot!r} for {weight!r}.")
+                blank = known[name][2]
+                arrays[name] = checks.checked_array("state", content, name, blank.dtype)
+                if arrays[name].shape != blank.shape:
+                    raise Error(f"The {slot} of {weight!r} must have shape {list(blank.shape)}.")
+            for name, array in arrays.items():
+                self._variables.write(name, array)
+
     def export(self, path: PathLike, outputs: Sequence[str] | None = None, *, external_data: bool = False) -> None:
         """Writes the model with today's weights and no dropout. With `outputs`, only what those need is kept.
 
@@ -341,7 +375,7 @@ class Session:
     def save(self, folder: PathLike, extra: Mapping[str, Any] | None = None) -> None:
         """Writes the weights, the optimizer's state, the step and seed, and any JSON data in `extra`."""
         with self._reading("save"):
-            names = [*self._source.weights, *(name for name in self._state() if name in self._variables)]
+            names = [*self._source.weights, *(name for name in self._slots() if name in self._variables)]
             self._shared.progress.optimizer = type(self._shared.optimizer).__name__ if self._shared.optimizer else None
             if not isinstance(extra, Mapping | None):
                 raise Error(f"extra must be a dict, not {extra!r}.")
@@ -360,7 +394,7 @@ class Session:
                 advice = "To take only the weights, restore it in an inference session and copy them."
                 raise Error(f"The checkpoint {folder} holds the state of {progress.optimizer}. {advice}")
             arrays = self._checked_weights({name: tensors[name] for name in self._source.weights})
-            for name, blank in self._state().items():
+            for name, (_, _, blank) in self._slots().items():
                 if name in tensors or name in self._variables:
                     arrays[name] = tensors.get(name, blank).astype(blank.dtype, copy=False)
                     if arrays[name].shape != blank.shape:
@@ -370,11 +404,11 @@ class Session:
             self._shared.progress = progress if progress.optimizer else Progress(seed=self._shared.progress.seed)
             return progress.extra
 
-    def _state(self) -> dict[str, np.ndarray]:
-        """The optimizer's state as it starts, by name."""
+    def _slots(self) -> dict[str, tuple[str, str, np.ndarray]]:
+        """For each variable of the optimizer's: its weight, its slot, and its content at the start."""
         optimizer = self._shared.optimizer
         return {
-            updates.state_name(name, slot): np.broadcast_to(np.zeros((), widened(weight.dtype)), shape)
+            updates.state_name(name, slot): (name, slot, np.broadcast_to(np.zeros((), widened(weight.dtype)), shape))
             for name, weight in self._source.weights.items()
             for slot, shape in (optimizer.slots(weight.shape) if optimizer else {}).items()
         }

@@ -178,3 +178,22 @@ def test_sums_do_not_overflow():
         {"small": [100] * 4, "half": [6e4] * 4}
     )
     assert (out["small"], out["half"]) == (400, 240_000)
+
+
+def test_the_optimizers_state_and_the_seed_can_be_carried_over():
+    first, second = (
+        sl.Session(mlp(dropout=0.5), loss="loss", optimizer=sl.optim.SGD(0.1, 0.9), seed=seed) for seed in (1, 2)
+    )
+    assert not first.state()["bias"]["velocity"].any()
+    for session in (first, second):
+        session.run(mlp_feeds(1))
+    second.seed = first.seed
+    second.set_weights(first.weights())
+    second.set_state(first.state())
+    for session in (first, second):
+        session.run(mlp_feeds(1))
+    assert_all_close(second.weights(), first.weights(), 0)
+    with pytest.raises(sl.Error, match="keeps no 'mean' for 'bias'"):
+        second.set_state({"bias": {"mean": 0}})
+    with pytest.raises(sl.Error, match=r"must have shape \[8\]"):
+        second.set_state({"bias": {"velocity": 0}})
