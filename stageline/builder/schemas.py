@@ -78,13 +78,18 @@ def _whole(number: Any) -> int:
 
 
 @functools.cache
-def _formal_types(op: str, opset: int) -> list[tuple[str, frozenset[str]]]:
+def formal_types(op: str, opset: int) -> list[tuple[str, frozenset[str]]]:
     return [(formal.type_str, frozenset(formal.types)) for formal in find(op, opset).inputs]
+
+
+def type_name(dtype: np.dtype) -> str:
+    """As schemas spell it."""
+    return f"tensor({onnx.TensorProto.DataType.Name(onnx_type(dtype)).lower()})"
 
 
 def literal_type(op: str, opset: int, position: int, literal: np.ndarray, known: Sequence[Value | None]) -> np.dtype:
     """The type for a Python number or list: that of an input that must match it, else one the operator takes."""
-    formals = _formal_types(op, opset)
+    formals = formal_types(op, opset)
     if not formals:
         raise Error("takes no inputs.")
     variable, allowed = formals[min(position, len(formals) - 1)]
@@ -92,7 +97,7 @@ def literal_type(op: str, opset: int, position: int, literal: np.ndarray, known:
         if value and formals[min(other, len(formals) - 1)][0] == variable:
             return value.dtype
     for dtype in (literal.dtype, INT64, FLOAT32):
-        if f"tensor({onnx.TensorProto.DataType.Name(onnx_type(dtype)).lower()})" in allowed:
+        if type_name(dtype) in allowed:
             return dtype
     return literal.dtype
 

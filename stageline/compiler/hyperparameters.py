@@ -93,6 +93,13 @@ class Optimizer:
         """The numbers that `update` needs for the t-th update, counting from 1."""
         raise NotImplementedError
 
+    def joint_sets(self, weights: Sequence[str]) -> list[list[str]]:
+        """Sets of weights whose `update` gets `c.joint_norm`: the norm of what `measured` gives for all of the set."""
+        return []
+
+    def measured(self, c: SimpleNamespace, w: Tensor, g: Tensor, *state: Tensor) -> Tensor:
+        return g
+
     def update(self, c: SimpleNamespace, w: Tensor, g: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
         """The new weight, and the new state."""
         raise NotImplementedError

@@ -80,7 +80,10 @@ def add_updates(plan: Plan, request: Request) -> None:
         with update.at(next(iter(update.owned)), Phase.NORM if len(squares) > 1 else Phase.REDUCE, "norm"):
             norm = update.b.op.Sqrt(_total(squares)) * setting(update.b, UNSCALE)
         plan.graph.outputs[NORM] = norm.value
-        finite = [update.step(device, norm) for device in update.owned]
+        joint = {
+            name: x for names in request.optimizer.joint_sets(plan.trained) for name, x in update.joint_norm(names)
+        }
+        finite = [update.step(device, norm, joint) for device in update.owned]
         update.follow(moments, next(iter(update.owned)), finite[0])
     drop_dead_nodes(plan.graph)
 
@@ -102,6 +105,7 @@ class _Update:
             self.owned.setdefault(owners[name] if keeper is None else keeper, []).append(name)
             looked_up = plan.sparse.get(name, 0) * request.micro_batches * plan.replicas
             self.access[name] = Rows(self.b, self.graph.inputs[name], looked_up) if looked_up else Whole()
+        self.coefficient_names = list(optimizer.coefficients(optimizer.settings(0), 1))
         self.groups = optimizer.groups_of(
             plan.trained, lambda glob: request.source.chosen(glob, "the optimizer's groups")
         )
@@ -133,18 +137,39 @@ class _Update:
             gradients = (self.access[name].once(self.gradient(name)) for name in self.owned[device])
             return _total((gradient**2).sum().astype(FLOAT64) for gradient in gradients)
 
-    def step(self, device: int, norm: Tensor) -> Tensor:
+    def variables(self, name: str) -> list[Tensor]:
+        """The weight and its state."""
+        w, found = self.graph.inputs[name], [self.graph.inputs[name]]
+        for slot, shape in self.optimizer.slots(w.shape).items():
+            state = state_name(name, slot)
+            found.append(self.graph.inputs.get(state) or self.b.declare(state, w.dtype, shape, Role.STATE).value)
+        return list(map(self.b.tensor, found))
+
+    def scalars(self, globs: tuple[str, ...], dtype: np.dtype) -> SimpleNamespace:
+        names = self.coefficient_names
+        return SimpleNamespace(**{x: setting(self.b, _coefficient_name(globs, x)).astype(dtype) for x in names})
+
+    def joint_norm(self, names: list[str]) -> list[tuple[str, Tensor]]:
+        squares, members = [], set(names)
+        for device, name in ((device, x) for device, owned in self.owned.items() for x in owned if x in members):
+            with self.at(device, Phase.REDUCE, name):
+                w, *state = self.variables(name)
+                gradient = self.gradient(name) * setting(self.b, UNSCALE).astype(w.dtype)
+                x = self.optimizer.measured(self.scalars(self.groups[name], w.dtype), w, gradient, *state)
+                squares.append((x * x).sum().astype(FLOAT64))
+        with self.at(next(iter(self.owned)), Phase.NORM, "norm"):
+            norm = self.b.op.Sqrt(_total(squares))
+        return [(name, norm) for name in names]
+
+    def step(self, device: int, norm: Tensor, joint: Mapping[str, Tensor]) -> Tensor:
         """Updates the device's weights. Returns whether all gradients were finite."""
         b, optimizer, names = self.b, self.optimizer, self.owned[device]
         with self.at(device, Phase.UPDATE, "clip"):
             finite = norm < math.inf
             factor = b.op.Min(setting(b, _MAX_NORM) / (norm + 1e-6), 1) * setting(b, UNSCALE)
             # Scalars come first, so that each weight's step is one loop over its elements.
-            coefficients = optimizer.coefficients(optimizer.settings(0), 1)
             scalars = {
-                (globs, dtype): SimpleNamespace(
-                    **{name: setting(b, _coefficient_name(globs, name)).astype(dtype) for name in coefficients}
-                )
+                (globs, dtype): self.scalars(globs, dtype)
                 for globs in dict.fromkeys(self.groups[name] for name in names)
                 for dtype in (FLOAT32, FLOAT64)
             }
@@ -152,12 +177,12 @@ class _Update:
         keepers = self.keepers(names)
         for name in names:
             with self.at(device, Phase.UPDATE, name, keepers.get(name)):
-                w, access = b.tensor(self.graph.inputs[name]), self.access[name]
-                slots = optimizer.slots(w.shape).items()
-                targets = [w, *(b.declare(state_name(name, slot), w.dtype, shape, Role.STATE) for slot, shape in slots)]
+                targets, access = self.variables(name), self.access[name]
+                w, c = targets[0], scalars[self.groups[name], targets[0].dtype]
+                c.joint_norm = joint[name].astype(w.dtype) if name in joint else None
                 self.plan.keepers |= {state.value: keepers[name] for state in targets[1:] if keepers}
                 old, gradient = list(map(access.read, targets)), self.gradient(name) * factors[w.dtype]
-                new = optimizer.update(scalars[self.groups[name], w.dtype], old[0], gradient, *old[1:])
+                new = optimizer.update(c, old[0], gradient, *old[1:])
                 gated = [b.op.Where(finite, *pair) for pair in zip(new, old, strict=True)]
                 for target, content in zip(targets, gated, strict=True):
                     access.write(target, content)

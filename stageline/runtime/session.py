@@ -140,6 +140,13 @@ class Session:
         """How many updates have been run."""
         return self._shared.progress.step
 
+    @step.setter
+    def step(self, step: int) -> None:
+        with self._in_use():
+            progress = self._shared.progress
+            progress.step = whole_number("step", step, least=0)
+            progress.skipped = min(progress.skipped, progress.step)
+
     @property
     def seed(self) -> int:
         """Random numbers follow from it and from `step`."""
@@ -352,7 +359,7 @@ class Session:
             if not isinstance(state, Mapping) or not all(isinstance(slots, Mapping) for slots in state.values()):
                 raise Error("The state comes as a dict of weight name to a dict of slot name to array.")
             known, arrays = self._slots(), {}
-            for weight, slot, content in ((weight, *pair) for weight in state for pair in state[weight].items()):
+            for weight, slot, content in ((x, *pair) for x in state for pair in state[x].items()):
                 if (name := updates.state_name(weight, slot)) not in known:
                     raise Error(f"The optimizer keeps no {slot!r} for {weight!r}.")
                 blank = known[name][2]

@@ -89,7 +89,7 @@ def verify(
         ):
             for each in (chosen, reference):
                 each.set_weights(before)
-                each._shared.progress.step = step  # which the random masks depend on
+                each.step = step  # which the random masks depend on
             found = _first(chosen.run(feeds), reference.run(feeds), step, tolerance) or found
     return found
 

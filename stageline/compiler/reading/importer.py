@@ -13,6 +13,7 @@ import onnx
 from stageline.builder.custom import CUSTOM_GRADIENTS, CUSTOM_OPERATORS, with_gradient
 from stageline.builder.tensor import Tensor
 from stageline.compiler.plan import KEY, Plan, Request, Statistic, grad
+from stageline.compiler.reading import graphcore
 from stageline.compiler.reading.branching import both_branches
 from stageline.compiler.reading.functions import BY_FUNCTION, function_body
 from stageline.compiler.reading.halves import widen
@@ -24,7 +25,7 @@ from stageline.compiler.reading.sequences import SEQUENCES, as_list, as_tensor
 from stageline.compiler.reading.unrolling import Unroller
 from stageline.compiler.reading.usual_forms import USUAL_FORMS
 from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
-from stageline.compiler.simplify import batch_moments
+from stageline.compiler.simplify import batch_moments, expand
 from stageline.ir import modes, protos
 from stageline.ir.dtypes import OBJECT, UINT32, widened
 from stageline.ir.errors import Error, listed
@@ -33,7 +34,7 @@ from stageline.ir.operators import ATTENTION, CHECKPOINT, DETACH, MICROSOFT, ML,
 
 LOSS = "stageline/loss"
 KEPT = "stageline/checkpoint"  # what the tap of a checkpoint is of
-_EXPANSIONS = FUSED | OLD_FORMS | USUAL_FORMS
+_EXPANSIONS = FUSED | OLD_FORMS | USUAL_FORMS | graphcore.OPERATORS
 _FEW = 16  # inference compiles for the values of so many fed numbers at most
 
 
@@ -75,7 +76,7 @@ def import_model(plan: Plan, request: Request) -> None:
 
 
 def _check_operators(nodes: Sequence[onnx.NodeProto], opset: int) -> None:
-    ours = {*WRITTEN, *_EXPANSIONS, *CUSTOM_OPERATORS, OLD_SCAN}
+    ours = {*WRITTEN, *_EXPANSIONS, *CUSTOM_OPERATORS, OLD_SCAN, graphcore.INIT, graphcore.SHAPED_DROPOUT}
     ops = [op for op in dict.fromkeys(map(protos.full_name, protos.all_nodes(nodes))) if op not in ours]
     if lacking := [op for op in ops if not (op.startswith((MICROSOFT, ML)) if "." in op else onnx.defs.has(op, opset))]:
         advice = " To define your own, call sl.register_operator." if any("." in op for op in lacking) else ""
@@ -120,7 +121,7 @@ class _Importer:
         while outputs and not outputs[-1]:
             outputs.pop()
         inputs: list[Any] = [self.find(name) if name else None for name in node.input]
-        given = inputs
+        inputs = given = graphcore.conformed(op, inputs, self.source.opset) if self.source.from_popart else inputs
         attrs = {x.name: protos.attribute_value(x) for x in protos.real_attributes(node)}
         captured = {name: self.find(name) for body in protos.subgraphs(node) for name in protos.free_names(body)}
         if op == ATTENTION and attrs.get("ratio") and self.request.optimizer:
@@ -216,6 +217,14 @@ class _Importer:
             return [self.kept(inputs[0])]
         if op == "Dropout" and 1 <= len(inputs) <= 3:
             return dropout(self.key, stream, bool(self.request.optimizer), *inputs)
+        if op == graphcore.SHAPED_DROPOUT and len(inputs) == 1:
+            ones = expand(self.b.constant(1, inputs[0].dtype), attrs.get("shape", ()))
+            rate, on = self.b.constant(attrs.get("ratio", 0.5)), self.b.constant(True)
+            return [inputs[0] * (dropout(self.key, stream, bool(self.request.optimizer), ones, rate, on) or [1])[0]]
+        if op == graphcore.INIT:
+            return [graphcore.initial(self.b, **attrs)]
+        if op == graphcore.ALL_REDUCE and self.request.target.replicas > 1:
+            raise Error("ReplicatedAllReduce is not supported with several replicas, which share only their gradients.")
         inputs = [as_list(x) for x in inputs] if op in SEQUENCES else inputs
         if op in CUSTOM_OPERATORS:
             result = CUSTOM_OPERATORS[op](*inputs, **attrs)
@@ -230,7 +239,10 @@ class _Importer:
             result = SEQUENCES[op](self.content, *inputs, **attrs)
             return None if result is None else [self.b.constant(result) if isinstance(result, int) else result]
         else:
-            result = _EXPANSIONS[op](*inputs, **attrs) if op in _EXPANSIONS else None
+            try:
+                result = _EXPANSIONS[op](*inputs, **attrs) if op in _EXPANSIONS else None
+            except (TypeError, KeyError, IndexError, AttributeError) as error:
+                raise Error(f"{node.output[0]} ({op}) has inputs or attributes that do not fit it: {error}") from None
         return [result] if isinstance(result, Tensor) else result
 
     def trains(self, tensors: Mapping[Any, Any]) -> bool:

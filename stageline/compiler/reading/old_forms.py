@@ -84,6 +84,40 @@ def pad(x: Tensor, *, pads: tuple[int, ...], mode: str = "constant", value: floa
     return x.op.Pad(x, pads, value, mode=mode)
 
 
+def _over_the_rest(op: str, x: Tensor, *, axis: int = 1) -> Tensor:
+    """It took all axes from `axis` on as one."""
+    if axis % x.ndim == x.ndim - 1:
+        return x.builder.call(op, x, axis=-1)
+    return x.builder.call(op, x.op.Flatten(x, axis=axis), axis=-1).reshape(x.shape)
+
+
+for _op in ("Softmax", "LogSoftmax", "Hardmax"):
+    before(13, _op)(partial(_over_the_rest, _op))
+
+
+def _recurrent(op: str, x: Tensor, *rest: Any, output_sequence: int = 0, **attrs: Any) -> Any:
+    return x.builder.call(op, x, *rest, outputs=2 + (op == "LSTM"), **attrs)
+
+
+for _op in ("RNN", "GRU", "LSTM"):
+    before(7, _op)(partial(_recurrent, _op))
+
+before(7, "Gemm")(lambda a, *rest, broadcast=0, **attrs: a.op.Gemm(a, *rest, **attrs))
+before(7, "PRelu")(lambda x, slope: x.op.PRelu(x, slope.reshape(-1, *[1] * (x.ndim - 2)) if slope.ndim == 1 else slope))
+before(_NEVER, "Scatter")(
+    lambda x, places, new, axis=0: x.op.ScatterElements(x, places.astype("int64"), new, axis=axis)
+)
+
+
+@before(_NEVER, "Upsample")
+@before(11, "Resize")
+def resize(x: Tensor, given: Any = None, *, mode: str = "nearest", scales: Any = None, **sizes: float) -> Tensor:
+    scales = scales or (1, 1, sizes.get("height_scale"), sizes.get("width_scale"))
+    factors = np.array(scales, np.float32) if given is None else given
+    how = {"mode": mode.removeprefix("bi"), "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return x.op.Resize(x, None, factors, **how)
+
+
 @before(21, "GroupNormalization")
 def group_norm(x: Tensor, gain: Tensor, shift: Tensor, *, num_groups: int, **attrs: Any) -> Tensor:
     """It had a gain and a shift for each group, where now there is one for each channel."""

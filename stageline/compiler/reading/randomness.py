@@ -35,11 +35,12 @@ def dropout(
     return b.call(DROP, x, key, ratio=share, stream=stream), kept(key, x.shape, share, stream)
 
 
-DRAWN = ("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike", "Bernoulli")
+DRAWN = ("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike", "Bernoulli", "Multinomial")
 
 
 def draw(key: Tensor, stream: int, op: str, x: Any = None, *, dtype: int | None = None, **attrs: Any) -> Tensor:
     b, shape = key.builder, attrs["shape"] if x is None else x.shape
+    shape = (shape[0], attrs.get("sample_size", 1), shape[1]) if op == "Multinomial" else shape
     kind = as_dtype(dtype) if dtype else FLOAT32 if x is None else x.dtype
 
     def uniform(number: int) -> Tensor:
@@ -47,6 +48,9 @@ def draw(key: Tensor, stream: int, op: str, x: Any = None, *, dtype: int | None 
         bits = b.call(RANDOM_BITS, key, shape=tuple(shape), stream=number)
         return ((bits & 0xFFFFFE00).astype(FLOAT32) + 256) * 2.0**-32
 
+    if op == "Multinomial":  # the class that is greatest once Gumbel's noise is added
+        noisy = x[:, None] - b.op.Log(-b.op.Log(uniform(stream))).astype(x.dtype)
+        return b.op.ArgMax(noisy, axis=2, keepdims=0).astype(as_dtype(dtype or "int32"))
     if op == "Bernoulli":  # ONNX's own definition gives 1 with the opposite chance
         return (uniform(stream).astype(x.dtype) < x).astype(kind)
     if op.startswith("RandomUniform"):

@@ -18,7 +18,7 @@ from stageline.compiler.reading.old_forms import hide_old_forms, restore_outputs
 from stageline.compiler.reading.parameters import parameter_names
 from stageline.compiler.reading.provenance import Provenance
 from stageline.compiler.reading.repairs import Repairs
-from stageline.ir import annotations, attachments, modes, protos
+from stageline.ir import annotations, attachments, modes, popart_files, protos
 from stageline.ir.dtypes import as_dtype, is_float, onnx_type
 from stageline.ir.errors import Error, as_names, listed
 from stageline.ir.files import PathLike
@@ -45,9 +45,12 @@ class Source:
         # The user's own graph, less the initializers, which export writes back.
         self.skeleton = _without(model, "graph")
         self.skeleton.graph.CopyFrom(_without(model.graph, "initializer", "sparse_initializer"))
+        self.from_popart, marked = popart_files.is_popart(model), popart_files.is_marked(model)
         try:
+            popart_files.unpack(self.skeleton.graph, marked)
+            popart_files.inline_calls(self.skeleton.graph)
             external_data_helper.load_external_data_for_model(self.skeleton, folder)
-            arrays = {tensor.name: _content(tensor, folder, hollow) for tensor in model.graph.initializer}
+            arrays = {tensor.name: _content(tensor, folder, hollow, marked) for tensor in model.graph.initializer}
             arrays |= {tensor.values.name: _dense(tensor, folder) for tensor in model.graph.sparse_initializer}
         except (OSError, ValueError, TypeError, IndexError, onnx.checker.ValidationError) as error:
             raise Error(f"Cannot read the model's initializers: {error}") from None
@@ -168,23 +171,26 @@ class Source:
             if foreign:
                 model = inliner.inline_selected_functions(model, foreign)
             if versions[0] < OLDEST_WORKING_OPSET:
-                model = _converted(model, versions[0])
+                model = _converted(model, versions[0], typed=not self.from_popart)
         except _CONVERSION_ERRORS as error:
             raise Error(f"Cannot bring the model from opset {versions[0]} to {OLDEST_WORKING_OPSET}: {error}") from None
         if versions[0] < 12:  # before Dropout had a mode, it followed the runtime's
             self.constants[_TRAINING] = np.array(True)
-            for node in model.graph.node:
+            for node in protos.all_nodes(model.graph.node):
                 if protos.full_name(node) == "Dropout":
                     node.input[:] = [*[*node.input, ""][:2], _TRAINING]
         self.constants.update((x.name, numpy_helper.to_array(x)) for x in model.graph.initializer)
         return max(versions[0], OLDEST_WORKING_OPSET), list(model.graph.node)
 
 
-def _converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
-    """Hiding a node also hides the types after it, which some conversions need, so that is only the second try."""
+def _converted(model: onnx.ModelProto, opset: int, typed: bool) -> onnx.ModelProto:
+    """Hiding a node also hides the types after it, which some conversions need, so that is only the second try.
+
+    Unless the model is `typed`, ONNX knows few of its types in any case.
+    """
     taken, converted = set_aside_outputs(model.graph.node, opset), None
     # An old scan's batch axis would be dropped without an error.
-    if opset > 8 or all(node.op_type != "Scan" for node in protos.all_nodes(model.graph.node)):
+    if typed and (opset > 8 or all(node.op_type != "Scan" for node in protos.all_nodes(model.graph.node))):
         with suppress(*_CONVERSION_ERRORS):
             converted = version_converter.convert_version(model, OLDEST_WORKING_OPSET)
     if converted is None:
@@ -194,10 +200,11 @@ def _converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     return converted
 
 
-def _content(tensor: onnx.TensorProto, folder: str, hollow: bool) -> np.ndarray:
+def _content(tensor: onnx.TensorProto, folder: str, hollow: bool, marked: bool) -> np.ndarray:
     if hollow and annotations.read_role(tensor) == annotations.WEIGHT:
         return np.broadcast_to(np.zeros((), as_dtype(tensor.data_type)), tuple(tensor.dims))
-    return numpy_helper.to_array(tensor, folder)
+    packed = popart_files.unpacked(tensor, marked)
+    return numpy_helper.to_array(tensor, folder) if packed is None else packed
 
 
 def _dense(tensor: onnx.SparseTensorProto, folder: str) -> np.ndarray:

@@ -1,0 +1,295 @@
+"""PopART's builder. It writes the very nodes that it is asked for, with PopART's names and storage."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from stageline.compat.popart import storage
+from stageline.compat.popart.annotating import RECOMPUTE, Annotating
+from stageline.compat.popart.enums import PREFIXES, CommGroupType, RecomputeType, ReplicatedStreamMode
+from stageline.compat.popart.errors import translating
+from stageline.compat.popart.graphcore import AiGraphcore, attribute
+from stageline.compat.popart.inference import Types, types_of
+from stageline.compat.popart.opsets import VERSIONS, AiOnnx, renamed
+from stageline.compat.popart.options import InputSettings, VariableSettings
+from stageline.compat.popart.tensors import TensorInfo
+from stageline.ir import popart_files, protos
+from stageline.ir.dtypes import is_float, onnx_type
+from stageline.ir.errors import Error
+from stageline.ir.files import PathLike
+from stageline.ir.graph import Value
+from stageline.ir.operators import ML
+from stageline.ir.popart_files import GRAPHCORE, MARK
+
+BROADCAST_INPUT = "the same for all replicas"  # as an input's description
+_USUAL_OPSET = 10
+
+
+@dataclass
+class _Family:
+    """What a builder and the builders of its subgraphs share."""
+
+    opsets: dict[str, int] = field(default_factory=dict)  # those that are fixed so far
+    names: Counter[str] = field(default_factory=Counter)
+    nodes: Iterator[int] = field(default_factory=itertools.count)
+
+
+@translating
+class Builder(Annotating):
+    def __init__(self, modelProtoOrFilename: Any = None, opsets: Mapping[str, int] | None = None) -> None:
+        super().__init__()
+        empty = onnx.ModelProto(ir_version=4, producer_name="popart", graph=onnx.GraphProto(name="BuilderGraph_0"))
+        self._stored = storage.Stored(empty if modelProtoOrFilename is None else modelProtoOrFilename)
+        self._model, self._graph, self._family = self._stored.model, self._stored.model.graph, _Family()
+        self._parent: Builder | None = None
+        self._scopes: list[str] = []
+        self._types = types_of(self._model, self._stored.arrays())
+        self._makers.update((name, node) for node in self._graph.node for name in node.output)
+        self._known = protos.names_bound(self._graph)
+        self._family.names.update(self._known)
+        self._family.opsets = {x.domain or "ai.onnx": x.version for x in self._model.opset_import}
+        for domain, version in (opsets or {}).items():
+            if version not in (VERSIONS if domain == "ai.onnx" else [1] if domain in (GRAPHCORE, ML) else [version]):
+                raise ValueError(f"Unsupported or unrecognized {domain} version: {version}")
+            self._use(domain, version)
+
+    def _use(self, domain: str, version: int) -> int:
+        if (fixed := self._family.opsets.setdefault(domain, version)) != version:
+            raise RuntimeError(
+                f"Invalid opset {version} selected. Opset for domain {domain} already defined as {fixed}"
+            )
+        return version
+
+    @property
+    def opsets(self) -> dict[str, int]:
+        return {"ai.onnx": _USUAL_OPSET, GRAPHCORE: 1} | self._family.opsets
+
+    @property
+    def aiOnnx(self) -> AiOnnx:
+        return AiOnnx(self, self._use("ai.onnx", self.opsets["ai.onnx"]))
+
+    @property
+    def aiGraphcore(self) -> AiGraphcore:
+        return AiGraphcore(self)
+
+    @property
+    def aiOnnxMl(self) -> AiOnnx:
+        return AiOnnx(self, self._use(ML, 1), ML)
+
+    aiGraphcoreOpset1, aiOnnxMlOpset1 = aiGraphcore, aiOnnxMl
+
+    def __getattr__(self, name: str) -> AiOnnx:
+        if name not in (f"aiOnnxOpset{version}" for version in VERSIONS):
+            raise AttributeError(f"'Builder' object has no attribute {name!r}")
+        return AiOnnx(self, self._use("ai.onnx", int(name.removeprefix("aiOnnxOpset"))))
+
+    @contextmanager
+    def nameScope(self, name: str) -> Iterator[None]:
+        self._scopes.append(name)
+        try:
+            yield
+        finally:
+            self._scopes.pop()
+
+    def getNameScope(self, name: str = "") -> str:
+        return "".join(f"{scope}/" for scope in self._scopes) + name
+
+    def _fresh(self, base: str) -> str:
+        names, name = self._family.names, self.getNameScope(base)
+        if reserved := next((prefix for prefix in PREFIXES.values() if name.startswith(prefix)), None):
+            raise Error(f"The name {name!r} starts with the reserved prefix {reserved!r}.")
+        wish = name
+        while name in names:
+            name = f"{wish}/{names[wish]}"
+            names[wish] += 1
+        names[name] += 1
+        self._known.add(name)
+        return name
+
+    def _sees(self, name: Any) -> bool:
+        return isinstance(name, str) and (name in self._known or bool(self._parent and self._parent._sees(name)))
+
+    def add_node(
+        self,
+        op: str,
+        inputs: Sequence[str],
+        attributes: Sequence[onnx.AttributeProto],
+        count: int,
+        name: Any,
+        domain: str = "",
+    ) -> list[str]:
+        """What the opsets' methods call."""
+        for missing in (x for x in inputs if not (isinstance(x, str) and (not x or self._sees(x)))):
+            raise Error(f"{op} is given {missing!r}, which is not a tensor of this builder.")
+        outputs = [self._fresh(f"{op}:{number}") for number in range(count)]
+        label = self.getNameScope(_text(name)) if _text(name) else None
+        node = self._graph.node.add(
+            op_type=op, input=inputs, output=outputs, name=label, domain=domain, attribute=attributes
+        )
+        node.attribute.extend(attribute(*pair) for pair in {**self._open, MARK: next(self._family.nodes)}.items())
+        self._makers.update(dict.fromkeys(outputs, node))
+        self._types.infer(node, self.opsets["ai.onnx"])
+        return outputs
+
+    def addInputTensor(self, *arguments: Any, **keywords: Any) -> str:
+        given = renamed(keywords)
+        rest = [*filter(None, [given.pop("tensorInfo", None)]), *arguments]
+        settings = next((x for x in (*rest, *given.values()) if isinstance(x, InputSettings)), InputSettings())
+        rest = [x for x in rest if x is not settings]
+        if rest and isinstance(rest[0], TensorInfo):
+            info, *rest = rest
+        else:
+            both = [given[key] if key in given else rest.pop(0) if rest else None for key in ("dataType", "shape")]
+            info = TensorInfo(*both)
+        name = self._fresh(_text(rest[0] if rest else given.get("debugContext", "")) or "input")
+        self._types[name] = Value(name, info.dtype, tuple(None if size < 0 else size for size in info.shape()))
+        self._graph.input.append(protos.value_info(name, self._types[name]))
+        if settings.replicatedStreamMode is ReplicatedStreamMode.Broadcast:
+            self._graph.input[-1].doc_string = BROADCAST_INPUT
+        return name
+
+    def addInitializedInputTensor(self, initVal: Any, *rest: Any, **keywords: Any) -> str:
+        given = [*rest, *keywords.values()]
+        for settings in (x for x in given if isinstance(x, VariableSettings)):
+            if settings.sharedVariableDomain.type is not CommGroupType.All:
+                raise Error("VariableSettings with several groups is not supported: all replicas share each weight.")
+        name = self._fresh(next((_text(x) for x in given if not isinstance(x, VariableSettings)), "") or "init_input")
+        array = np.array(initVal)
+        self._graph.initializer.append(popart_files.stored(array, name))
+        self._graph.input.append(helper.make_tensor_value_info(name, onnx_type(array.dtype), array.shape))
+        self._types.hold(name, array)
+        return name
+
+    def addUntypedInputTensor(self, debugContext: Any = "") -> str:
+        if not self._parent:
+            raise Error("Only a subgraph can have an untyped input.")
+        return self._graph.input.add(name=self._fresh(_text(debugContext) or "input")).name
+
+    def addInputTensorFromParentGraph(self, tensorId: str) -> None:
+        if not (self._parent and self._parent._sees(tensorId)):
+            raise Error(f"Failed to add unrecognised Tensor {tensorId} from higher scope.")
+
+    def addOutputTensor(self, outputName: str) -> None:
+        if not self._sees(outputName):
+            raise Error(f"The output {outputName!r} is not a tensor of this builder.")
+        known = self._types.get(outputName)
+        self._graph.output.append(
+            protos.value_info(outputName, known) if known else onnx.ValueInfoProto(name=outputName)
+        )
+
+    def createSubgraphBuilder(self) -> Builder:
+        child = Builder()
+        child._parent, child._family, child._types = self, self._family, Types({}, *self._types.maps)
+        child._graph.name = f"BuilderGraph_{next(self._family.nodes) + 1}"
+        return child
+
+    def graph_proto(self) -> onnx.GraphProto:
+        return self._graph
+
+    def setGraphName(self, name: str) -> None:
+        self._graph.name = name
+
+    def checkpointOutput(self, nodeOutputNames: Sequence[str]) -> list[str]:
+        with self._scope(RECOMPUTE, int(RecomputeType.Checkpoint)):
+            return [self.aiOnnx.identity([name]) for name in nodeOutputNames]
+
+    def reshape_const(self, aiOnnx: AiOnnx, args: Sequence[str], shape: Sequence[int], *name: Any, **named: Any) -> str:
+        sizes = aiOnnx.constant(np.array(shape, np.int64))
+        return aiOnnx.reshape([*args, sizes], *name, **named)
+
+    def customOp(
+        self,
+        opName: str,
+        opVersion: int,
+        domain: str,
+        inputs: Sequence[str],
+        attributes: Mapping[str, Any],
+        numOutputs: int = 1,
+        name: str = "",
+    ) -> list[str]:
+        """A session runs it once `sl.register_operator` has defined it."""
+        self._family.opsets.setdefault(domain or "ai.onnx", opVersion)
+        return self.add_node(
+            opName, inputs, [attribute(*pair) for pair in attributes.items()], numOutputs, name, domain
+        )
+
+    def getInputTensorIds(self) -> list[str]:
+        return [value.name for value in self._graph.input]
+
+    def getOutputTensorIds(self) -> list[str]:
+        return [value.name for value in self._graph.output]
+
+    def getValueTensorIds(self) -> list[str]:
+        outputs = set(self.getOutputTensorIds())
+        return [name for name in self._makers if name and name not in outputs]
+
+    def getTrainableTensorIds(self) -> list[str]:
+        return [x.name for x in self._graph.initializer if is_float(self._types[x.name].dtype)]
+
+    def isInitializer(self, id: str) -> bool:
+        return any(tensor.name == id for tensor in self._graph.initializer)
+
+    def hasValueInfo(self, id: str) -> bool:
+        return id in self._types
+
+    def _type(self, id: str) -> Value:
+        if id not in self._types:
+            problem = "has a type that cannot be inferred" if self._sees(id) else "is not a known tensor"
+            raise Error(f"{id} {problem}.")
+        return self._types[id]
+
+    def getTensorShape(self, id: str) -> list[int]:
+        return [size if isinstance(size, int) else -1 for size in self._type(id).shape]
+
+    def getTensorDtypeString(self, id: str) -> str:
+        return self._type(id).dtype.name
+
+    def getTensorDataType(self, id: str) -> Any:
+        return TensorInfo(self._type(id).dtype, []).dataType()
+
+    def finished(self) -> onnx.ModelProto:
+        del self._model.opset_import[:], self._graph.value_info[:]
+        self._model.opset_import.extend(
+            helper.make_opsetid("" if x == "ai.onnx" else x, n) for x, n in self.opsets.items()
+        )
+        self._graph.value_info.extend(
+            protos.value_info(x, self._types[x]) for x in self.getValueTensorIds() if x in self._types
+        )
+        return self._model
+
+    def getModelProto(self) -> bytes:
+        return self.finished().SerializeToString()
+
+    def saveModelProto(self, fn: PathLike) -> None:
+        storage.save(self.finished(), fn)
+
+    def saveInitializersExternally(self, ids: Sequence[str], filename: PathLike) -> None:
+        storage.check_new_file(filename)
+        tensors = {tensor.name: tensor for tensor in self._graph.initializer}
+        for name in ids:
+            if name not in tensors or storage.location(tensors[name]):
+                raise Error(f"Tensor '{name}' is not an initializer, or already has an external data_location.")
+        arrays = {name: self._stored.content(tensors[name]) for name in ids}
+        storage.store([tensors[name] for name in arrays], arrays, dict.fromkeys(ids, os.fspath(filename)))
+
+
+class DebugContext:
+    def __init__(self, name: Any = "", *_: Any) -> None:
+        self.name = _text(name)
+
+    def getPathName(self) -> str:
+        return self.name
+
+
+def _text(name: Any) -> str:
+    return name.name if isinstance(name, DebugContext) else str(name or "")

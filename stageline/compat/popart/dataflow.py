@@ -1,0 +1,200 @@
+"""What flows in and out of a run: anchors, and the two kinds of step IO."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from stageline.compat.popart.enums import AnchorReturnTypeId
+from stageline.compat.popart.errors import translating
+from stageline.ir.errors import Error, whole_number
+from stageline.ir.graph import Shape
+
+Arrays = dict[str, np.ndarray]
+_PATIENCE = 60  # seconds for which an input callback may say that it has no data yet
+
+
+@translating
+class AnchorReturnType:
+    def __init__(self, artString: str = "All", returnPeriod: int | None = None, *hints: object) -> None:
+        kinds = {kind.name.lower(): kind for kind in AnchorReturnTypeId}
+        if str(artString).lower() not in kinds:
+            raise Error(f"Invalid anchor return type ID supplied: {artString}")
+        self._kind = kinds[artString.lower()]
+        period = returnPeriod if isinstance(returnPeriod, int | np.integer) else None
+        if self._kind is AnchorReturnTypeId.EveryN and period is None:
+            raise Error("Must specify return period with option 'EVERYN'")
+        if self._kind is not AnchorReturnTypeId.EveryN and period is not None:
+            raise Error("A return period should not be supplied for this anchor return type")
+        if period is not None and period <= 0:
+            raise Error("Anchor return period must be greater than 0")
+        self._period = int(period or 1)
+
+    def id(self) -> object:
+        return self._kind
+
+    def rp(self) -> int:
+        if self._kind is not AnchorReturnTypeId.EveryN:
+            raise Error("A return period should not be supplied for this anchor return type")
+        return self._period
+
+
+@translating
+class DataFlow:
+    def __init__(
+        self,
+        batchesPerStep: int = 1,
+        anchorTensors: Mapping[str, AnchorReturnType] | Iterable[str] = (),
+        anchorReturnType: AnchorReturnType | None = None,
+        *,
+        anchorIds: Iterable[str] = (),
+    ) -> None:
+        if isinstance(batchesPerStep, int) and batchesPerStep <= 0:
+            raise Error("'Batches per step' must be greater than zero")
+        self._count, usual = whole_number("batchesPerStep", batchesPerStep), anchorReturnType or AnchorReturnType()
+        given = anchorTensors or anchorIds
+        self._anchors = dict(given) if isinstance(given, Mapping) else dict.fromkeys(given, usual)
+        if isinstance(given, str) or not all(isinstance(x, AnchorReturnType) for x in self._anchors.values()):
+            raise Error("Anchors come as a list of ids, or a dict of id to AnchorReturnType.")
+        for kind in self._anchors.values():
+            if kind._period > self._count:
+                raise Error("Return period must be <= to the number of batches per step")
+            if self._count % kind._period:
+                raise Error("Return period must be a factor of the number of batches per step")
+
+    def batchesPerStep(self) -> int:
+        return self._count
+
+    def anchors(self) -> list[str]:
+        return list(self._anchors)
+
+    def nAnchors(self) -> int:
+        return len(self._anchors)
+
+    def isAnchored(self, id: str) -> bool:
+        return id in self._anchors
+
+    def art(self, id: str) -> AnchorReturnType:
+        if id not in self._anchors:
+            raise Error(f"Tensor '{id}' is not an anchor")
+        return self._anchors[id]
+
+
+@dataclass(frozen=True)
+class Counts:
+    """Of a run."""
+
+    batches: int
+    accumulation: int
+    replicas: int
+
+    def leading(self, kind: AnchorReturnType) -> Shape:
+        """The axes of an anchor's array before those of the tensor."""
+        whole = kind.id() in (AnchorReturnTypeId.Final, AnchorReturnTypeId.Sum)
+        sizes = [self.replicas] if whole else [self.batches // kind._period, self.accumulation, self.replicas]
+        return tuple(size for size in sizes if size != 1)
+
+    def kept(self, kind: AnchorReturnType, rows: np.ndarray) -> np.ndarray:
+        """What an anchor returns of [batches * accumulation, replicas, ...], as a row for each micro-batch."""
+        if kind.id() is AnchorReturnTypeId.Sum:
+            return rows.sum(0)
+        period = len(rows) if kind.id() is AnchorReturnTypeId.Final else kind._period
+        chosen = rows[period - 1 :: period]
+        return chosen.reshape(math.prod(chosen.shape[:2]), *rows.shape[2:])
+
+
+def _checked(arrays: Mapping[str, np.ndarray]) -> Arrays:
+    for name, array in arrays.items():
+        if isinstance(array, np.ndarray) and not array.flags.c_contiguous:
+            raise Error(
+                f"PyStepIO is unable to use the numpy array provided for tensor '{name}' as it is not c-contiguous. "
+                "Use numpy.ascontiguousarray."
+            )
+    return {name: np.asarray(array) for name, array in arrays.items()}
+
+
+@translating
+class PyStepIO:
+    def __init__(self, inputs: Mapping[str, np.ndarray], outputs: Mapping[str, np.ndarray]) -> None:
+        self._inputs, self._outputs, self._strict = _checked(inputs), _checked(outputs), True
+
+    def enableRuntimeAsserts(self, enable: bool) -> None:
+        self._strict = enable
+
+    def read(self, name: str, count: int, shape: Shape) -> np.ndarray:
+        """So many micro-batches. Without the checks, the data starts again when it runs out."""
+        if name not in self._inputs:
+            raise Error(f"No buffer is provided for the input tensor {name}.")
+        array = self._inputs[name]
+        self._check(name, "input", array, (count, *shape))
+        return array.reshape(count, *shape) if self._strict else np.resize(array, (count, *shape))
+
+    def check_output(self, name: str, shape: Shape) -> None:
+        if name not in self._outputs or not self._outputs[name].flags.writeable:
+            raise Error(f"No writable buffer is provided for the anchor {name}. Use session.initAnchorArrays().")
+        self._check(name, "output", self._outputs[name], shape)
+
+    def _check(self, name: str, side: str, array: np.ndarray, shape: Shape) -> None:
+        if array.size != math.prod(shape) and (self._strict or not array.size):
+            raise Error(
+                f"Unexpected number of {side} elements for Tensor {name}. Expected {math.prod(shape)}, but received "
+                f"{array.size}. A run takes batchesPerStep x accumulationFactor x replicatedGraphCount micro-batches."
+            )
+
+    def write(self, name: str, rows: np.ndarray) -> None:
+        flat = self._outputs[name].reshape(-1)
+        flat[: rows.size] = rows.reshape(-1)[: flat.size]
+
+
+@translating
+class PyStepIOCallback:
+    def __init__(
+        self,
+        input_callback: Callable[[str, bool], np.ndarray],
+        input_complete_callback: Callable[[str], None],
+        output_callback: Callable[[str], np.ndarray],
+        output_complete_callback: Callable[[str], None],
+    ) -> None:
+        self._give, self._given = input_callback, input_complete_callback
+        self._take, self._taken = output_callback, output_complete_callback
+
+    def enableRuntimeAsserts(self, enable: bool) -> None:
+        """Each buffer is checked as it comes."""
+
+    def read(self, name: str, count: int, shape: Shape) -> np.ndarray:
+        return np.stack([self._next(name, shape) for _ in range(count)])
+
+    def _next(self, name: str, shape: Shape) -> np.ndarray:
+        deadline = time.monotonic() + _PATIENCE
+        while (reply := self._give(name, False)) is None or (shape and not np.ndim(reply)):
+            if time.monotonic() > deadline:
+                raise Error(f"The input callback has had no data for {name} for {_PATIENCE} seconds.")
+            time.sleep(1e-3)
+        array = _fitted(name, np.array(_checked({name: reply})[name]), shape)
+        self._given(name)
+        return array
+
+    def check_output(self, name: str, shape: Shape) -> None:
+        """The buffers come one at a time."""
+
+    def write(self, name: str, rows: np.ndarray) -> None:
+        for row in rows:
+            buffer = self._take(name)
+            if not isinstance(buffer, np.ndarray):
+                raise Error(f"The output callback must return an array for {name}, not {buffer!r}.")
+            _fitted(name, _checked({name: buffer})[name], row.shape)[...] = row
+            self._taken(name)
+
+
+def _fitted(name: str, array: np.ndarray, shape: Shape) -> np.ndarray:
+    if array.size < math.prod(shape):
+        raise Error(f"The callback gave {array.size} elements for {name}, and a micro-batch has {math.prod(shape)}.")
+    return array.reshape(-1)[: math.prod(shape)].reshape(shape)
+
+
+@translating
+class PyWeightsIO:
+    def __init__(self, weights: Mapping[str, np.ndarray]) -> None:
+        self.arrays = _checked(weights)

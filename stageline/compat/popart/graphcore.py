@@ -1,0 +1,174 @@
+"""`builder.aiGraphcore`: the methods that write Graphcore's own operators."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx
+
+from stageline.compat.popart.enums import CommGroupType, DataType, ReductionType, ScatterReduction
+from stageline.compat.popart.errors import translated
+from stageline.compat.popart.opsets import renamed
+from stageline.compat.popart.tensors import dtype_of
+from stageline.ir.dtypes import onnx_type
+from stageline.ir.errors import Error
+from stageline.ir.popart_files import GRAPHCORE
+
+if TYPE_CHECKING:
+    from stageline.compat.popart.builder import Builder
+
+_NEEDED = ...  # in place of a default
+_MEAN = ReductionType.Mean
+_FLOATS = ("epsilon", "lambda", "scale", "scale0", "scale1", "ratio")
+
+
+def attribute(name: str, value: Any) -> onnx.AttributeProto:
+    if isinstance(value, enum.Enum):
+        value = "None" if value.name == "NoReduction" else value.name
+    elif hasattr(value, "graph_proto"):
+        value = value.graph_proto()
+    elif isinstance(value, np.ndarray | np.generic | tuple | range):
+        value = np.asarray(value).tolist()
+    kind = onnx.AttributeProto.INTS if isinstance(value, list) and not value else None
+    try:
+        return onnx.helper.make_attribute(name, float(value) if name in _FLOATS else value, attr_type=kind)
+    except (TypeError, ValueError):
+        raise Error(f"The attribute {name} cannot be {value!r}.") from None
+
+
+def _method(op: str, inputs: tuple[int, int] = (1, 1), outputs: int = 1, /, **defaults: Any) -> Callable[..., Any]:
+    """It takes `args`, then these attributes, then `debugContext`."""
+    defaults = {name.rstrip("_"): value for name, value in defaults.items()}
+    order = [*defaults, *["debugContext"] * ("debugContext" not in defaults)]
+
+    @translated
+    def apply(self: AiGraphcore, args: Sequence[str], *rest: Any, **keywords: Any) -> Any:
+        given = dict(zip(order, rest, strict=False)) | {key.rstrip("_"): x for key, x in renamed(keywords).items()}
+        if len(rest) > len(order) or set(given) - set(order) or any(x is _NEEDED for x in (defaults | given).values()):
+            raise TypeError(f"{op} takes args, {', '.join(order)}.")
+        if isinstance(args, str) or not inputs[0] <= len(args) <= inputs[1]:
+            raise Error(
+                f"{op} has invalid number of inputs. It takes a list of {inputs[0]} to {inputs[1]}, not {args!r}."
+            )
+        return self.add(op, args, outputs, **defaults | given)
+
+    return apply
+
+
+def _window(op: str, inputs: tuple[int, int], **more: Any) -> Callable[..., Any]:
+    return _method(op, inputs, axes=_NEEDED, sizes=_NEEDED, **more)
+
+
+class AiGraphcore:
+    version = 1
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+
+    def add(self, op: str, inputs: Sequence[str], count: int = 1, /, debugContext: Any = "", **attrs: Any) -> Any:
+        attributes = [attribute(name, value) for name, value in attrs.items() if value is not None]
+        outputs = self._builder.add_node(op, inputs, attributes, count, debugContext, GRAPHCORE)
+        return outputs[0] if count == 1 else outputs
+
+    gelu, geluerf, swish, expm1, log1p = map(_method, ("Gelu", "GeluErf", "Swish", "Expm1", "Log1p"))
+    detach, nop, round, bitwisenot = map(_method, ("Detach", "Nop", "Round", "BitwiseNot"))
+    atan2, fmod, remainder = (_method(op, (2, 2)) for op in ("Atan2", "Fmod", "Remainder"))
+    bitwiseand, bitwiseor, bitwisexor, bitwisexnor = (
+        _method(f"Bitwise{x}", (2, 2)) for x in ("And", "Or", "Xor", "Xnor")
+    )
+    groupnormalization = _method("GroupNormalization", (3, 3), 3, num_groups=_NEEDED, epsilon=1e-5)
+    nllloss = _method("Nll", (2, 2), reduction=_MEAN, ignoreIndex=None, inputIsLogProbability=False)
+    l1loss = _method("L1", lambda_=_NEEDED, reduction=_MEAN)
+    identityloss = _method("IdentityLoss", reduction=_MEAN)
+    ctcloss = _method("Ctc", (4, 4), reduction=_MEAN, blank=0, outDataType="UNDEFINED", zeroInfinity=False)
+    scale = _method("Scale", scale=_NEEDED)
+    scaledadd = _method("ScaledAdd", (2, 2), scale0=1.0, scale1=1.0)
+    dynamicslice = _window("DynamicSlice", (2, 3), noOverlap=0)
+    dynamicupdate = _window("DynamicUpdate", (3, 3), noOverlap=0)
+    dynamicadd = _window("DynamicAdd", (3, 3))
+    dynamiczero = _window("DynamicZero", (2, 2))
+    printtensor = _method("PrintTensor", print_gradient=1, debugContext="", title="")
+    slice = _method("Slice", ends=_NEEDED, starts=_NEEDED, axes=None)
+    reverse = _method("Reverse", dimensions=_NEEDED)
+    subsample = _method("Subsample", strides=_NEEDED)
+    shapeddropout = _method("ShapedDropout", shape=_NEEDED, ratio=0.5)
+    depthtospace = _method("DepthToSpace", blocksize=_NEEDED, mode="DCR")
+    sort = _method("Sort", (1, 1), 2, axis=-1, descending=False, stable=False)
+    lstm = _method("LSTM", (2, 5), 2, outputFullSequence=1)
+
+    @translated
+    def reshape(self, args: str, shape: Sequence[int], debugContext: Any = "") -> str:
+        return self.add("Reshape", [args] if isinstance(args, str) else args, shape=shape, debugContext=debugContext)
+
+    @translated
+    def init(
+        self, shape: Sequence[int], data_type: Any, init_type: Any, *rest: Any, debugContext: Any = "", **_: Any
+    ) -> str:
+        kind = list(DataType)[data_type] if isinstance(data_type, int) else data_type
+        name = next((x for x in rest if isinstance(x, str)), debugContext)
+        return self.add(
+            "Init", [], debugContext=name, shape=shape, data_type=onnx_type(dtype_of(kind)), init_type=int(init_type)
+        )
+
+    @translated
+    def call(self, args: Sequence[str], num_outputs: int, callee: Builder, debugContext: Any = "") -> list[str]:
+        return self._builder.add_node("Call", args, [attribute("callee", callee)], num_outputs, debugContext, GRAPHCORE)
+
+    @translated
+    def scatterreduce(
+        self,
+        args: Sequence[str],
+        axis_size: int,
+        axis: int = -1,
+        reduction: Any = ScatterReduction.Sum,
+        *rest: Any,
+        debugContext: Any = "",
+        enable_index_broadcast: bool = True,
+    ) -> str:
+        how, name = (
+            reduction.name.lower().replace("noreduction", "none"),
+            next((x for x in rest if isinstance(x, str)), debugContext),
+        )
+        return self.add("ScatterReduce", args, debugContext=name, axis_size=axis_size, axis=axis, reduction=how)
+
+    @translated
+    def replicatedallreduce(
+        self, args: Sequence[str], collectiveOperator: Any = None, commGroup: Any = None, debugContext: Any = ""
+    ) -> str:
+        alone = (
+            getattr(commGroup, "type", None) is CommGroupType.Ungrouped
+            or getattr(collectiveOperator, "name", "") == "Local"
+        )
+        operator = collectiveOperator if isinstance(collectiveOperator, enum.Enum) and not alone else None
+        return self.add("Nop" if alone else "ReplicatedAllReduce", args, debugContext=debugContext, op=operator)
+
+    @translated
+    def multiconv(
+        self,
+        args: Sequence[Sequence[str]],
+        dilations: Any = (),
+        inDilations: Any = (),
+        pads: Any = (),
+        outPads: Any = (),
+        strides: Any = (),
+        *hints: Any,
+        debugContext: Any = "",
+        **more_hints: Any,
+    ) -> list[str]:
+        """Ordinary convolutions. That they may run side by side is a hint."""
+        if any(x != 1 for each in inDilations for x in each) or any(x for each in outPads for x in each):
+            raise Error("multiconv's inDilations and outPads are not supported.")
+        given = {"dilations": dilations, "pads": pads, "strides": strides}
+        if any(len(each) not in (0, len(args)) for each in given.values()):
+            raise Error(
+                f"multiconv has {len(args)} convolutions, and needs their dilations, pads and strides for all or none."
+            )
+        results = []
+        for number, inputs in enumerate(args):
+            channels, own = (self._builder.getTensorShape(x)[1] for x in inputs[:2])
+            attrs = {name: each[number] for name, each in given.items() if len(each)}
+            results.append(self._builder.aiOnnx.conv(inputs, group=channels // own, debugContext=debugContext, **attrs))
+        return results

@@ -1,0 +1,143 @@
+"""The types of a PopART model's tensors, node by node, as far as they can be known."""
+
+from collections import ChainMap
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from stageline.builder.emitter import Emitter
+from stageline.compiler.reading import graphcore
+from stageline.compiler.reading.old_forms import DOMAIN, OLD_FORMS
+from stageline.compiler.reading.source import OLDEST_WORKING_OPSET
+from stageline.compiler.rewriting import Rewriter
+from stageline.ir import popart_files, protos
+from stageline.ir.dtypes import BOOL, INT64, as_dtype, widened
+from stageline.ir.errors import Error
+from stageline.ir.graph import Graph, Place, Role, Value
+
+_MOST_SHOWN = 256  # elements of a constant that may decide a shape
+
+
+class Types(ChainMap[str, Value]):
+    """Small constants have their content."""
+
+    def hold(self, name: str, array: np.ndarray) -> None:
+        self[name] = Value(name, array.dtype, array.shape, const=array if array.size <= _MOST_SHOWN else None)
+
+    def declare(self, values: Iterable[onnx.ValueInfoProto]) -> None:
+        for value in (protos.typed_value(x.name, x.type) for x in values if x.name not in self):
+            self.update({} if value.opaque else {value.name: value})
+
+    def infer(self, node: onnx.NodeProto, opset: int) -> None:
+        """A mistake leaves the outputs unknown here, and is reported when a session reads the model."""
+        op, inputs = protos.full_name(node), [self.get(name) for name in node.input]
+        if op == "Constant" and (given := next((x.t for x in node.attribute if x.name == "value"), None)):
+            packed = popart_files.unpacked(given, marked=True)
+            return self.hold(node.output[0], numpy_helper.to_array(given) if packed is None else packed)
+        results: Sequence[Value | None] = ()
+        if any(protos.subgraphs(node)):
+            results = self._through_body(node, inputs, opset)
+        elif all(value or not name for name, value in zip(node.input, inputs, strict=True)):
+            with suppress(Error, TypeError, KeyError, IndexError, AttributeError, onnx.shape_inference.InferenceError):
+                by_rule = "." in op or op in ("Upsample", "Scatter")
+                results = _by_rule(node, inputs) if by_rule else _by_onnx(node, inputs, opset)
+        self.update({name: x for name, x in zip(node.output, results, strict=False) if name and x and not x.opaque})
+        return None
+
+    def _through_body(self, node: onnx.NodeProto, inputs: list[Any], opset: int) -> Sequence[Value | None]:
+        attrs = {x.name: protos.attribute_value(x) for x in protos.real_attributes(node)}
+        body, carried, trips = next(protos.subgraphs(node)), len(node.output), None
+        if node.op_type == "Loop":
+            carried, trips = len(inputs) - 2, inputs[0] and inputs[0].number
+            inputs = [Value("", INT64, ()), Value("", BOOL, ()), *inputs[2:]]
+        elif node.op_type == "Scan":
+            carried = len(inputs) - attrs["num_scan_inputs"]
+            if opset < 9 or not all(inputs):
+                return ()
+            for at, axis in enumerate(attrs.get("scan_input_axes") or [0] * attrs["num_scan_inputs"], start=carried):
+                sizes = list(inputs[at].shape)
+                trips, inputs[at] = sizes.pop(axis), Value("", inputs[at].dtype, ())
+                inputs[at].shape = tuple(sizes)
+        inner = self.new_child()
+        inner.update({x.name: replace(y, const=None) for x, y in zip(body.input, inputs, strict=False) if y})
+        inner.declare(body.input)
+        for each in body.node:
+            inner.infer(each, opset)
+        results = [
+            (x := inner.get(output.name)) and replace(x, const=None) for output in body.output[node.op_type == "Loop" :]
+        ]
+        for at, axis in enumerate(attrs.get("scan_output_axes") or [0] * (len(results) - carried), start=carried):
+            if stacked := results[at]:
+                axis %= len(stacked.shape) + 1
+                stacked.shape = *stacked.shape[:axis], trips, *stacked.shape[axis:]
+        return results
+
+
+def _by_onnx(node: onnx.NodeProto, inputs: list[Any], opset: int) -> list[Value]:
+    given = {name: value for name, value in zip(node.input, inputs, strict=True) if name}
+    if node.op_type == "Shape" and all(isinstance(size, int) for size in inputs[0].shape):
+        return [Value("", INT64, (len(inputs[0].shape),), const=np.array(inputs[0].shape, INT64))]
+    plain = onnx.NodeProto(
+        op_type=node.op_type, input=node.input, output=node.output, attribute=protos.real_attributes(node)
+    )
+    outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+    graph = helper.make_graph([plain], "node", [protos.value_info(*pair) for pair in given.items()], outputs)
+    for position, (name, value) in enumerate(given.items()):
+        if value.const is not None and (position or node.op_type in ("ConstantOfShape", "Range")):
+            wide = value.dtype.kind in "iu" and node.op_type in (
+                "Reshape",
+                "Expand",
+                "Tile",
+                "ConstantOfShape",
+                "Pad",
+                "TopK",
+            )
+            graph.initializer.append(numpy_helper.from_array(value.const.astype(INT64 if wide else value.dtype), name))
+            graph.input[position].type.tensor_type.elem_type = graph.initializer[-1].data_type
+    found = {x.name: x.type for x in onnx.shape_inference.infer_shapes(protos.make_model(graph, opset)).graph.output}
+    results = [protos.typed_value(name, found.get(name, onnx.TypeProto())) for name in node.output]
+    if node.op_type in ("BatchNormalization", "Dropout"):  # of whose further outputs old opsets say nothing
+        like = inputs[node.op_type != "Dropout"]
+        results[1:] = [replace(like, const=None) if x.opaque else x for x in results[1:]]
+    return results
+
+
+def _by_rule(node: onnx.NodeProto, inputs: list[Any]) -> list[Value]:
+    """The compiler's own reading of the node, in which half floats are float32."""
+    op, b = protos.full_name(node), Rewriter(Graph(OLDEST_WORKING_OPSET))
+    attrs = {x.name: protos.attribute_value(x) for x in protos.real_attributes(node)}
+    if op == graphcore.INIT:
+        return [Value("", as_dtype(attrs["data_type"]), tuple(attrs.get("shape", ())))]
+    if op == graphcore.SHAPED_DROPOUT:
+        return [replace(inputs[0], const=None)]
+    with b.at(Place(), op):
+        tensors = [x and _stand_in(b, f"x{n}", x) for n, x in enumerate(inputs)]
+        results = (graphcore.OPERATORS.get(op) or OLD_FORMS[f"{DOMAIN}.{op}"])(*tensors, **attrs)
+    first = inputs[0].dtype
+    results = results if isinstance(results, tuple | list) else [results]
+    return [Value("", first if x.dtype == widened(first) else x.dtype, x.shape) for x in results]
+
+
+def _stand_in(b: Emitter, name: str, x: Value) -> Any:
+    dtype = widened(x.dtype)
+    return b.declare(name, dtype, x.shape, Role.FEED) if x.const is None else b.constant(x.const, dtype)
+
+
+def standard_opset(model: onnx.ModelProto) -> int | None:
+    return next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None)
+
+
+def types_of(model: onnx.ModelProto, arrays: dict[str, np.ndarray]) -> Types:
+    types, opset = Types(), standard_opset(model) or 10
+    for name, array in arrays.items():
+        types.hold(name, array)
+    types.declare(model.graph.input)
+    for node in model.graph.node:
+        types.infer(node, opset)
+    types.declare([*model.graph.value_info, *model.graph.output])
+    return types

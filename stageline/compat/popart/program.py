@@ -1,0 +1,182 @@
+"""A PopART model as it runs: a session of ours, and the types that a program expects of its tensors."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+
+from stageline.compat.popart import anchors, preparing
+from stageline.compat.popart.anchors import Anchor
+from stageline.compat.popart.annotating import RECOMPUTE
+from stageline.compat.popart.builder import BROADCAST_INPUT
+from stageline.compat.popart.dataflow import Arrays, Counts, DataFlow
+from stageline.compat.popart.devices import DeviceInfo
+from stageline.compat.popart.enums import (
+    PREFIXES,
+    DeviceType,
+    RecomputationType,
+    RecomputeType,
+    SyntheticDataMode,
+    VirtualGraphMode,
+)
+from stageline.compat.popart.inference import types_of
+from stageline.compat.popart.losses import Loss, with_losses
+from stageline.compat.popart.options import SessionOptions
+from stageline.compat.popart.tensors import InputShapeInfo
+from stageline.compiler.passes import read
+from stageline.compiler.plan import GRADIENT
+from stageline.compiler.reading.source import Source
+from stageline.ir import protos
+from stageline.ir.dtypes import FLOAT32, HALVES, is_float
+from stageline.ir.errors import Error
+from stageline.ir.graph import Value
+from stageline.ir.operators import RANDOM
+from stageline.runtime.options import purpose
+from stageline.runtime.session import Session
+
+_NARROWED = {np.dtype(np.int64): np.dtype(np.int32), np.dtype(np.uint64): np.dtype(np.uint32)}
+_APART = 2**64  # so that no seed goes on where another starts
+
+
+class Program:
+    def __init__(
+        self,
+        stored: onnx.ModelProto,
+        arrays: Arrays,
+        shapes: InputShapeInfo,
+        flow: DataFlow,
+        loss: str | Sequence[Loss] | None,
+        options: SessionOptions,
+    ) -> None:
+        graph = onnx.GraphProto(node=stored.graph.node, input=stored.graph.input)
+        model = onnx.ModelProto(
+            ir_version=stored.ir_version, opset_import=stored.opset_import, graph=graph, functions=stored.functions
+        )
+        preparing.fix_shapes(model.graph, shapes, arrays)
+        own = protos.names_bound(model.graph)
+        if loss and not isinstance(loss, str):
+            model, loss = with_losses(model, loss, arrays)
+        self.model, self.loss, self.options, self.flow = model, str(loss or ""), options, flow
+        self.names = protos.names_bound(model.graph) | set(arrays)
+        self.added, self.types = self.names - own - set(arrays), types_of(model, arrays)
+        self.trainable = [name for name, x in arrays.items() if is_float(x.dtype) and not preparing.STATE.match(name)]
+        ops = {node.op_type for node in protos.all_nodes(model.graph.node)}
+        self.is_random = options.enableStochasticRounding or not ops.isdisjoint({*RANDOM, "Dropout", "ShapedDropout"})
+        self.seed, self.replays = 0, 0
+
+    def knows(self, name: str) -> bool:
+        return name.removeprefix(GRADIENT) in self.names
+
+    def open(self, arrays: Arrays, counts: Counts, device: DeviceInfo, equations: Any) -> None:
+        options, training = self.options, equations is not None
+        if training and self.loss not in self.names:
+            raise Error(f"Could not find loss tensor '{self.loss}' in main graph tensors")
+        if not training and not self.flow.anchors():
+            raise Error("User must specify at least one anchor for inference or evaluation")
+        self.titles = anchors.printed(self.model, training)
+        wanted = dict.fromkeys([*self.flow.anchors(), *self.titles])
+        self.anchors = {name: Anchor.of(name, self.names.__contains__, training) for name in wanted}
+        tensors = [*dict.fromkeys(x.tensor for x in self.anchors.values() if x.output), *[self.loss] * training]
+        model = preparing.prepared(self.model, arrays, self.types, dict.fromkeys(tensors), options)
+        ipus = device.numIpus // counts.replicas if device.type is not DeviceType.Cpu else 1
+        if not ipus:
+            raise Error(f"The device has {device.numIpus} IPU(s), which is too few for {counts.replicas} replicas.")
+        preparing.place(model, options, ipus, self.added)
+        self.source, self.known = Source(model, hollow=True), dict[str, Value]()
+        self.constants = {name: arrays[name] for name in self.source.constants if name in arrays}
+        self.counts, self.device = counts, device
+        outputs = [*dict.fromkeys(x.output for x in self.anchors.values() if x.output)]
+        self.inputs = self.source.feeds_for(tensors)
+        self.infer(tensors)
+        how: dict[str, Any] = {"batches_per_step": counts.batches}
+        if training:
+            if self.known[self.loss].size != 1:
+                raise Error(f"Loss tensor, '{self.loss}', must be a scalar tensor")
+            how = {"loss": self.loss, "optimizer": equations, "reduction": "sum", "accumulation": counts.accumulation}
+            how["recompute"] = self.recomputed()
+            if not self.trainable and not any(
+                x.startswith(GRADIENT) for x in outputs
+            ):  # it trains nothing, but drops out
+                outputs.append(GRADIENT + self.loss)
+        self.engine: Session = self.session(model, ipus, outputs=outputs, replicas=counts.replicas, **how)
+
+    def session(self, model: onnx.ModelProto, ipus: int, **arguments: Any) -> Session:
+        """Left to itself, it takes as many of the IPUs as the model has work for."""
+        for devices in range(ipus, 1, -1) if preparing.graph_mode(self.options) is VirtualGraphMode.Auto else ():
+            with suppress(Error):
+                return Session(model, devices=devices, **arguments)
+        return Session(model, **arguments)
+
+    def recomputed(self) -> bool | list[str] | None:
+        marks = {node.output[0]: x.i for node in self.model.graph.node for x in node.attribute if x.name == RECOMPUTE}
+        if (
+            self.options.autoRecomputation is RecomputationType.NoRecompute
+            and int(RecomputeType.Recompute) not in marks.values()
+        ):
+            return None
+        return [name for name, mark in marks.items() if mark == int(RecomputeType.Checkpoint)] or True
+
+    def infer(self, tensors: Sequence[str]) -> None:
+        """The compiler knows the shapes best, and the model which floats are half ones."""
+        request = purpose(self.source, dict.fromkeys(tensors, 1), "native", None, None, None, ())
+        shapes = {name: feed.shape for name, feed in self.source.feeds_for(tensors).items()}
+        for name, value in read(replace(request, shapes=shapes)).graph.outputs.items():
+            if value.opaque:
+                raise Error(f"The data decides the shape of {name!r}, so it cannot be an anchor.")
+            declared = self.types[name].dtype if name in self.types else value.dtype
+            dtype = declared if declared in HALVES else value.dtype
+            if dtype in _NARROWED and self.options.enableSupportedDataTypeCasting:
+                dtype = declared if declared.kind in "iu" and declared not in _NARROWED else _NARROWED[dtype]
+            self.known[name] = Value(name, dtype, value.shape)
+
+    def type_of(self, name: str) -> Value:
+        anchor = self.anchors.get(name) or Anchor.of(name, self.names.__contains__, self.engine.optimizer is not None)
+        if anchor.prefix == PREFIXES["LossScaling"]:
+            return Value(name, np.dtype(np.float16) if name.endswith("FLOAT16") else FLOAT32, ())
+        if anchor.tensor not in self.known:
+            self.infer([anchor.tensor])
+        return self.known[anchor.tensor]
+
+    def load(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """The compiler folds an initializer that is no weight, so a change to one compiles again."""
+        if not all(np.array_equal(arrays[name], array) for name, array in self.constants.items()):
+            self.open(dict(arrays), self.counts, self.device, self.engine.optimizer)
+        self.engine.set_weights({name: arrays[name] for name in self.source.weights})
+
+    def feeds(self, stepio: Any, counts: Counts) -> Arrays:
+        """Each shaped [batches * accumulation * replicas, ...]."""
+        count, mode = counts.batches * counts.accumulation, self.options.syntheticDataMode
+        random = None if mode is SyntheticDataMode.Off else np.random.default_rng([self.seed, self.replays])
+        shared = {value.name for value in self.model.graph.input if value.doc_string == BROADCAST_INPUT}
+
+        def read_feed(name: str, feed: Value) -> np.ndarray:
+            shape = count * counts.replicas, *feed.shape
+            if random is None and name in shared:
+                return stepio.read(name, count, feed.shape).repeat(counts.replicas, 0)
+            if random is None:
+                return stepio.read(name, shape[0], feed.shape)
+            if mode is SyntheticDataMode.Zeros or not is_float(feed.dtype):
+                return np.zeros(shape, feed.dtype)
+            return (
+                random.standard_normal(shape)
+                if mode is SyntheticDataMode.RandomNormal
+                else random.uniform(-1, 1, shape)
+            )
+
+        return {name: read_feed(name, feed) for name, feed in self.inputs.items()}
+
+    def run(self, feeds: Arrays) -> Arrays:
+        """One replay. Its random numbers follow from the seed and from the replays since that was set."""
+        self.engine.seed = self.seed + self.replays * _APART
+        self.engine.step = 0
+        outputs = self.engine.run(feeds)
+        self.replays += 1
+        bare = (
+            not feeds
+            and self.counts.accumulation * self.counts.replicas * (1 if self.engine.optimizer else self.counts.batches)
+            == 1
+        )
+        return {name: array[None] for name, array in outputs.items()} if bare else outputs
