@@ -106,12 +106,20 @@ def drop_dead_nodes(graph: Graph) -> None:
 
 def is_pure(node: Node) -> bool:
     """Whether running the node twice is the same as running it once."""
-    bodies = [body for body in node.attrs.values() if hasattr(body, "node")]
-    return node.op not in EFFECTS and node.op not in RANDOM and not any(map(_draws_numbers, bodies))
+    return node.op not in EFFECTS and not draws(node)
 
 
-def _draws_numbers(body: Any) -> bool:
-    return any(node.op_type in RANDOM or any(map(_draws_numbers, protos.subgraphs(node))) for node in body.node)
+def draws(node: Node) -> list[tuple[str, bool]]:
+    """The operators that take numbers from ONNX Runtime, in the node or its bodies, and whether each has a seed."""
+    found = [(node.op, "seed" in node.attrs)] if _may_draw(node.op, node.inputs) else []
+    for body in (body for body in node.attrs.values() if hasattr(body, "node")):
+        drawing = (x for x in protos.all_nodes(body.node) if _may_draw(x.op_type, x.input))
+        found += [(x.op_type, any(each.name == "seed" for each in x.attribute)) for x in drawing]
+    return found
+
+
+def _may_draw(op: str, inputs: Sequence[Any]) -> bool:
+    return op in RANDOM or (op == "Dropout" and any(inputs[2:]))
 
 
 def clone(graph: Graph, node: Node, clones: dict[Value, Value], **changes: Any) -> Node:

@@ -5,7 +5,17 @@ import itertools
 import numpy as np
 import onnx
 import pytest
-from oracles import BACKENDS, assert_all_close, assert_close, exported_mlp, mlp, mlp_feeds, normal, stock_onnxruntime
+from oracles import (
+    BACKENDS,
+    assert_all_close,
+    assert_close,
+    exported_mlp,
+    mlp,
+    mlp_feeds,
+    normal,
+    parsed,
+    stock_onnxruntime,
+)
 
 import stageline as sl
 from stageline.cli import main
@@ -192,6 +202,31 @@ def test_an_index_that_no_shard_has_is_refused():
         for bad in (9, -10):
             with pytest.raises(sl.Error, match=f"the index {bad} is out of range"):
                 session.run({"x": [0, bad, 4]})
+
+
+DRAWS = {
+    "branch": "k = If(on) <then_branch = a() => (float[99] r) { r = %s }, "
+    "else_branch = b() => (float[99] q) { q = Neg(u) }>",
+    "selection": "b = Cast<to = 9>(x) u = Compress(x, b) r = %s s = Shape(x) k = Reshape(r, s)",
+}
+
+
+def drawing(where, draw):
+    nodes = ("u = Neg(x) " if where == "branch" else "") + DRAWS[where] % draw
+    return parsed(23, f"g (float[99] x, bool on, float p) => (float[99] k, float[99] z) {{ {nodes} z = Add(k, x) }}")
+
+
+@pytest.mark.parametrize("where", DRAWS)
+@pytest.mark.parametrize("draw", ["Dropout%s(u, p, on)", "RandomNormalLike%s(u)"])
+def test_shards_agree_on_numbers_that_the_backend_draws(where, draw):
+    layout = {"mesh": {"m": 2}, "sharding": {"z": {"m": 0}, "k": {"m": "broadcast"}}}
+    feeds = {"x": normal(99), "on": True, "p": 0.5}
+    with pytest.raises(sl.Error, match=r"would draw other numbers in each shard\. Give it.* a seed"):
+        sl.Session(drawing(where, draw % ""), **layout).run(feeds)
+    model = drawing(where, draw % ("<seed = 3>" if "Dropout" in draw else "<seed = 3.0>"))
+    with sl.Session(model, **layout) as session, sl.Session(model) as plain:
+        for _ in range(2):
+            assert_all_close(session.run(feeds), plain.run(feeds))
 
 
 def feed_forward(b):

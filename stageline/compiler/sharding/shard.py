@@ -5,7 +5,7 @@ from dataclasses import replace
 from stageline.builder.emitter import Emitter
 from stageline.compiler.partition import repeat_views
 from stageline.compiler.plan import Plan, Request
-from stageline.compiler.rewriting import drop_dead_nodes, is_pure
+from stageline.compiler.rewriting import draws, drop_dead_nodes
 from stageline.compiler.sharding.hints import feed_wishes, hints
 from stageline.compiler.sharding.localising import Shard
 from stageline.compiler.sharding.propagation import Propagation, sharing_for
@@ -13,7 +13,7 @@ from stageline.ir.dtypes import BOOL
 from stageline.ir.errors import Error
 from stageline.ir.graph import Node, Place, Role, Value
 from stageline.ir.meshes import Wishes
-from stageline.ir.operators import EFFECTS, MOVE, TAP
+from stageline.ir.operators import MOVE, TAP
 from stageline.ir.parts import PARTIAL, Parts
 
 Mesh = tuple[int, ...]
@@ -33,8 +33,9 @@ def shard(plan: Plan, request: Request) -> None:
 def _check(plan: Plan, wishes: Wishes) -> None:
     graph = plan.graph
     for node in graph.nodes:
-        if node.op not in EFFECTS and not is_pure(node) and "seed" not in node.attrs:
-            raise Error(f"{node} would draw other numbers in each shard. Give it a seed.")
+        for op in (op for op, seeded in draws(node) if not seeded):
+            culprit = "it" if op == node.op else f"its {op}"
+            raise Error(f"{node} would draw other numbers in each shard. Give {culprit} a seed.")
     tapped = {node.attrs["of"]: node.output for node in graph.nodes if node.op == TAP}
     for name, x in ((name, x) for name, x in (tapped | graph.inputs).items() if name in wishes.tensors):
         for axis, wish in wishes.tensors[name].items():
