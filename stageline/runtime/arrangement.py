@@ -63,7 +63,7 @@ def _wishes(source: Source, axes: Sequence[str], in_use: Sequence[str], sharding
     for name in rules.keys() - set(known):
         raise unknown("logical axis", name, known)
     for axis in (axis for x in sharding.values() if x is not None for axis in (x if isinstance(x, Mapping) else [x])):
-        if axis not in axes:
+        if not isinstance(axis, str) or axis not in axes:
             raise unknown("axis of the mesh", axis, axes)
 
     tensors: Tensors = {name: dict(wishes) for name, wishes in source.sharding.tensors.items()}

@@ -204,6 +204,21 @@ def test_an_index_that_no_shard_has_is_refused():
                 session.run({"x": [0, bad, 4]})
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_padding_is_not_read_as_a_number(backend):
+    model = parsed(23, "g (string[3] text) => (float[3] y) { y = Cast<to = 1>(text) }")
+    with sl.Session(model, mesh={"data": 2}, backend=backend) as session:
+        assert session.run({"text": ["1.5", "2", "-3"]})["y"].tolist() == [1.5, 2, -3]
+
+
+def test_numbers_of_less_than_a_byte_stay_whole():
+    nodes = "q = Cast<to = 22>(x) t = Transpose(q) y = DequantizeLinear(t, scale)"
+    model = parsed(23, f"g (float[3, 4] x) => (float[4, 3] y) <float scale = {{0.5}}> {{ {nodes} }}")
+    feeds = {"x": np.arange(-6, 6, dtype=np.float32).reshape(3, 4)}
+    with sl.Session(model, mesh={"data": 2}) as session:
+        assert_close(session.run(feeds)["y"], feeds["x"].T / 2, 0)
+
+
 DRAWS = {
     "branch": "k = If(on) <then_branch = a() => (float[99] r) { r = %s }, "
     "else_branch = b() => (float[99] q) { q = Neg(u) }>",
@@ -308,6 +323,7 @@ def test_another_tools_specs_give_the_meshes(groups):
         ({"shards": "two"}, "a whole number or 'auto'"),
         ({"shards": 2, "sharding": {"head": "model"}}, "Did you mean 'heads'"),
         ({"shards": 2, "sharding": {"tied": {"m": 0}}}, "no axis of the mesh named 'm'"),
+        ({"shards": 2, "sharding": {"heads": np.arange(2)}}, "no axis of the mesh named"),
         ({"shards": 2, "sharding": {"tide": {"model": 0}}}, "Did you mean 'tied'"),
         ({"shards": 2, "sharding": {"first": {"model": 2}}}, "has no dimension 2"),
         ({"shards": 2, "sharding": {"tied": {"model": "partial"}}}, "it is a weight"),

@@ -8,7 +8,7 @@ from typing import Any
 
 from stageline.builder.definitions import Rules
 from stageline.compiler.views import slice_ranges
-from stageline.ir.dtypes import FLOAT64, is_float
+from stageline.ir.dtypes import FLOAT64, is_addressable, is_float
 from stageline.ir.graph import Node, Value
 from stageline.ir.operators import (
     ATTENTION,
@@ -92,7 +92,8 @@ way = WAYS = Rules()
 
 def signatures(node: Node, shards: int, sharing_of: Callable[[Value], Sharing]) -> Iterator[Signature]:
     """For each way: with the chunks that its values have now, and with even ones."""
-    if node.op not in WAYS or node.is_dynamic or not all(x.size for x in (*node.operands, *node.outputs)):
+    divisible = all(x.size and is_addressable(x.dtype) for x in (*node.operands, *node.outputs))
+    if node.op not in WAYS or node.is_dynamic or not divisible:
         return
     for each in (each for each in WAYS[node.op](node, *node.inputs, **node.attrs) if each.size > 1):
         steps = []
@@ -122,7 +123,8 @@ def _others(x: Value, *dims: int) -> list[int]:
 
 @way(*ELEMENTWISE)
 def elementwise(node: Node, x: Value, *_: Any, **__: Any) -> Iterable[Way]:
-    traps = node.op in ("Div", "Pow") and not is_float(x.dtype)  # as they might on padding
+    """Dividing integers, or reading text as numbers, might fail on padding."""
+    traps = (node.op in ("Div", "Pow") and not is_float(x.dtype)) or (node.op == "Cast" and x.dtype.hasobject)
     return () if traps else _along(node, _others(node.output))
 
 
