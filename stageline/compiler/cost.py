@@ -110,7 +110,7 @@ def _count_loop(kernel: Kernel, program: Program, work: dict[str, float]) -> Non
             walked.append(view.broadcast(shape) if len(value.shape) <= len(shape) else View.of(value))
     whole_rows = any(node.op in REDUCTIONS for node in kernel.nodes)
     sizes, strides = coalesce(shape, [view.strides for view in walked])
-    if sizes:
+    if sizes and math.prod(shape):
         work["rows"] = math.prod(shape) / (shape[-1] if whole_rows else sizes[-1])
         work["strided elements"] = math.prod(shape) * sum(steps[-1] not in (0, 1) for steps in strides)
 
