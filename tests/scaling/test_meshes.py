@@ -219,6 +219,19 @@ def test_numbers_of_less_than_a_byte_stay_whole():
         assert_close(session.run(feeds)["y"], feeds["x"].T / 2, 0)
 
 
+def test_a_fed_sequence_may_be_said_to_be_broadcast():
+    model = parsed(23, "g (seq(float[3]) items) => (float[3] y) <int64 at = {1}> { y = SequenceAt(items, at) }")
+    with sl.Session(model, mesh={"m": 2}, sharding={"items": {"m": "broadcast"}}) as session:
+        assert_close(session.run({"items": list(normal(2, 3))})["y"], normal(2, 3)[1], 0)
+
+
+@pytest.mark.parametrize("layout", [{}, {"devices": 2}, {"shards": "auto"}, {"mesh": [{"data": 2}, {}]}], ids=str)
+def test_an_empty_batch_can_be_planned_for(layout):
+    with sl.Session(mlp(batch="n"), **layout) as session:
+        assert session.run({"x": np.zeros((0, 8)), "y": np.zeros(0, int)})["logits"].shape == (0, 8)
+        assert str(session.report())
+
+
 DRAWS = {
     "branch": "k = If(on) <then_branch = a() => (float[99] r) { r = %s }, "
     "else_branch = b() => (float[99] q) { q = Neg(u) }>",

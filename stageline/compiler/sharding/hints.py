@@ -17,7 +17,7 @@ _MUCH_WIDER = 2  # times as many entries as each is wide make a vocabulary
 
 def feed_wishes(feed: Value, wishes: Wishes) -> dict[str, Wish]:
     """By the mesh's axis."""
-    by_role = BATCH in wishes.rules and feed.name != KEY and feed.shape and not feed.opaque
+    by_role = BATCH in wishes.rules and feed.name != KEY and feed.shape
     return {**({wishes.rules[BATCH]: 0} if by_role else {}), **wishes.tensors.get(feed.name, {})}
 
 

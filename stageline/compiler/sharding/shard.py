@@ -62,7 +62,7 @@ def _set_meshes_apart(plan: Plan, wishes: Wishes) -> None:
         mesh = _mesh_at(plan, node.place)
         if x.is_variable:
             return made.setdefault((x, mesh), replace(x, parts=Parts(x.shape)))
-        if x.role is Role.FEED and feed_wishes(x, wishes):
+        if x.role is Role.FEED and not x.opaque and feed_wishes(x, wishes):
             if (x, node.place) not in made:
                 with b.at(node.place, node.name):
                     made[x, node.place] = b.call(TAP, b.tensor(x), of=x.name).value
