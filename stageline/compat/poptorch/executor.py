@@ -1,0 +1,218 @@
+"""The callable that `trainingModel` and `inferenceModel` return."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from stageline.compat.poptorch import optim
+from stageline.compat.poptorch.batches import Arguments
+from stageline.compat.poptorch.compiled import Compiled
+from stageline.compat.poptorch.errors import UnsupportedError, UsageError
+from stageline.compat.poptorch.options import Options, checked
+from stageline.compat.poptorch.updating import kind_of
+from stageline.ir.errors import unknown
+from stageline.ir.files import PathLike
+from stageline.runtime.session import Session
+
+
+class PoplarExecutor:
+    """Compiles on first use. An attribute that it lacks is the module's."""
+
+    def __init__(
+        self, model: Any, options: Options | None, training: bool, optimizer: torch.optim.Optimizer | None = None
+    ) -> None:
+        model = model.model if isinstance(model, PoplarExecutor) else model
+        if not isinstance(model, torch.nn.Module):
+            raise UsageError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+        self._model, self._options = model, checked(options).clone()
+        if not training and self._options.Training.gradient_accumulation != 1:
+            raise UsageError("Gradient accumulation should be left to its default value (1) for inference.")
+        self._compiled: Compiled | None = None
+        self._optimizer: torch.optim.Optimizer | None = None
+        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
+        self._attached = False
+        seed = self._options.random_seed
+        self._seed = torch.initial_seed() % 2**32 if seed is None else seed
+        if training:
+            self._adopt(optim.SGD([{"params": list(model.parameters())}], lr=0.01) if optimizer is None else optimizer)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_model" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._model, name)
+
+    def __repr__(self) -> str:
+        return repr(self._model)
+
+    def __reduce__(self) -> Any:
+        self._fetch_state()
+        return PoplarExecutor, (self._model, self._options, self._optimizer is not None, self._optimizer)
+
+    @property
+    def model(self) -> torch.nn.Module:
+        return self._model
+
+    @property
+    def options(self) -> Options:
+        return self._options
+
+    @property
+    def session(self) -> Session:
+        """Stageline's own, for `report()` and `export()`."""
+        return self._ready().session
+
+    def _ready(self) -> Compiled:
+        if not self._compiled:
+            raise UsageError("The model has not been compiled yet. Call it, or its compile method, first.")
+        return self._compiled
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = Arguments(self._model, args, kwargs, self._options)
+        with torch.inference_mode(False):
+            return self._prepared(arguments).run(arguments, self.copyWeightsToHost)
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        with torch.inference_mode(False):
+            self._prepared(Arguments(self._model, args, kwargs, self._options))
+
+    def _prepared(self, arguments: Arguments) -> Compiled:
+        if self._compiled:
+            arguments.check_matches(self._compiled.arguments)
+            if not self._compiled.weights.push():
+                self.destroy()
+        if not self._compiled:
+            self._compiled = Compiled(self._model, arguments, self._options, self._optimizer, self._seed)
+        self._attached = True
+        return self._compiled
+
+    def setOptimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Takes the hyperparameters as they are now. The state is kept, unless another optimizer brings its own."""
+        if self._optimizer is None:
+            raise UsageError("setOptimizer needs a model from poptorch.trainingModel.")
+        if self._compiled:
+            if kind_of(optimizer).ours is not kind_of(self._optimizer).ours:
+                names = f"{type(self._optimizer).__name__} to {type(optimizer).__name__}"
+                raise UsageError(f"The optimizer's type cannot change from {names}. Call destroy() first.")
+            if optimizer is not self._optimizer:
+                self._fetch_state()
+            if not self._compiled.set_optimizer(optimizer):
+                self.destroy()
+        if optimizer is not self._optimizer:
+            self._adopt(optimizer)
+
+    def _adopt(self, optimizer: torch.optim.Optimizer) -> None:
+        kind_of(optimizer)
+        for hook in self._hooks:
+            hook.remove()
+        self._optimizer = optimizer
+        self._hooks = [
+            optimizer.register_state_dict_pre_hook(lambda _: self._fetch_state()),
+            optimizer.register_load_state_dict_post_hook(lambda _: self._push_state()),
+        ]
+        vars(optimizer)["_opt_called"] = True  # or a scheduler warns that `step` was never called
+
+    def _fetch_state(self) -> None:
+        if self._compiled and self._compiled.updates:
+            self._compiled.updates.fetch_state(self._compiled.session)
+
+    def _push_state(self) -> None:
+        if self._compiled and self._compiled.updates:
+            self._compiled.updates.push_state(self._compiled.session)
+            self.setOptimizer(self._compiled.updates.theirs)
+
+    def copyWeightsToHost(self) -> None:
+        if self._compiled:
+            self._compiled.weights.fetch()
+
+    copyWeightsToHostIfNeeded = copyWeightsToHost
+
+    def copyWeightsToDevice(self) -> None:
+        """Needed only after writing through `.data` or NumPy, which PyTorch does not count as a change."""
+        if self._compiled and not self._compiled.weights.push(everything=True):
+            self.destroy()
+
+    copyNamedBuffersToDevice = copyWeightsToDevice
+
+    def getTensorNames(self) -> list[str]:
+        return list(self._ready().tensor_names())
+
+    def getAnchoredTensor(self, short_name: str) -> torch.Tensor:
+        if short_name not in self._options.anchored_tensors:
+            raise unknown("anchor", short_name, self._options.anchored_tensors)
+        if short_name not in self._ready().anchored:
+            raise UsageError(f"The anchor {short_name!r} has no value until the model has been called.")
+        return self._ready().anchored[short_name]
+
+    @property
+    def random_seed(self) -> int:
+        return int(self._seed)
+
+    @random_seed.setter
+    def random_seed(self, seed: int) -> None:
+        if self._compiled:
+            self._compiled.session.seed = seed
+        self._seed = seed
+
+    def isCompiled(self) -> bool:
+        return self._compiled is not None
+
+    def isAttachedToDevice(self) -> bool:
+        return self._attached
+
+    def attachToDevice(self) -> None:
+        self._ready()
+        if self._attached:
+            raise UsageError("Device is already attached.")
+        self._attached = True
+
+    def detachFromDevice(self) -> None:
+        if not self._attached:
+            raise UsageError("Device is not attached.")
+        self.copyWeightsToHost()
+        self._attached = False
+
+    def destroy(self) -> None:
+        """The module and the optimizer get what was learnt. A later call compiles again."""
+        if self._compiled:
+            self.copyWeightsToHost()
+            self._fetch_state()
+            self._compiled.session.close()
+        self._compiled, self._attached = None, False
+
+    def save(self, filename: PathLike, export_model: bool = True, save_rng_state: bool = True) -> None:
+        """Pickles the module, the options and the optimizer. The compiled kernels are in Stageline's cache."""
+        torch.save(self if export_model else None, filename)
+
+    def compileAndExport(self, filename: PathLike, *args: Any, export_model: bool = True, **kwargs: Any) -> None:
+        self.compile(*args, **kwargs)
+        self.save(filename, export_model)
+
+    def loadExecutable(self, filename: PathLike) -> None:
+        """The model compiles on its first call instead."""
+
+    def cycleCount(self) -> int:
+        raise UnsupportedError("There is no IPU whose cycles could be counted. See `.session.profile`.")
+
+
+def trainingModel(
+    model: Any, options: Options | None = None, optimizer: torch.optim.Optimizer | None = None
+) -> PoplarExecutor:
+    return PoplarExecutor(model, options, True, optimizer)
+
+
+def inferenceModel(model: Any, options: Options | None = None) -> PoplarExecutor:
+    return PoplarExecutor(model, options, False)
+
+
+def load(filename: PathLike, edit_opts_fn: Callable[[Options], None] | None = None) -> PoplarExecutor:
+    """The file is a pickle, as in PopTorch, so load only one that you trust."""
+    try:
+        executor = torch.load(filename, weights_only=False)
+    except Exception as error:
+        raise UsageError(f"Cannot load {filename}, which must be from Stageline's compileAndExport: {error}") from error
+    if not isinstance(executor, PoplarExecutor):
+        raise UsageError(f"{filename} holds no model. Write it with compileAndExport and export_model=True.")
+    if edit_opts_fn:
+        edit_opts_fn(executor.options)
+    return executor

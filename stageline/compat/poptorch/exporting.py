@@ -1,0 +1,158 @@
+"""A module and one call's arguments as an ONNX model, with its blocks as stages and its final loss found."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+import torch
+
+from stageline.compat.poptorch import nests
+from stageline.compat.poptorch.batches import Arguments
+from stageline.compat.poptorch.errors import UnsupportedError, UsageError
+from stageline.compat.poptorch.recording import Recording, current
+from stageline.compat.poptorch.strategies import PipelinedExecution
+from stageline.compat.pytorch import from_module
+from stageline.ir import annotations, protos
+from stageline.ir.errors import listed
+from stageline.ir.graph import Place
+
+PREFIX = "model."  # of the module's tensors in the export
+SPARE = "spare"  # an input that counts the micro-batches, since a model may read none of its own
+
+
+@dataclass(frozen=True)
+class Exported:
+    layout: Any  # of the result, with slots
+    outputs: list[str]
+    loss: str | None
+    checkpoints: list[str]
+    titles: dict[str, str]  # of the tensors to print
+    changes: dict[str, str]  # the inputs and buffers that `forward` writes to, by the output that has the new value
+    stored: set[str]  # the initializers that are read
+    names: list[str]  # of all tensors
+
+
+def export(
+    module: torch.nn.Module, arguments: Arguments, strategy: PipelinedExecution, training: bool
+) -> tuple[onnx.ModelProto, Exported]:
+    traced = _traced(module, arguments, strategy)
+    example = {SPARE: torch.zeros(1)} | {name: x[0] for name, x in arguments.tensors.items()}
+    model = from_module(traced, example, dynamic_axes={})
+    graph, recording = model.graph, traced.recording
+    _place(model, recording.devices)
+    buffers = {name for name, x in traced.named_buffers() if x.is_floating_point()}
+    for initializer in (x for x in graph.initializer if x.name in buffers):  # so that they can be set later
+        annotations.write_role(initializer, annotations.FROZEN)
+    loss = f"total_{_final_loss(graph, recording)}" if training else None
+    read = _read_for(graph, [x.name for x in graph.output])
+    stored = [x.name for x in graph.initializer if x.name in read]
+    names = [*stored, *(name for node in graph.node for name in node.output)]
+    checkpoints = recording.named("checkpoint") if training else []
+    return model, Exported(
+        traced.layout, traced.outputs, loss, checkpoints, recording.titles, traced.changes, set(stored), names
+    )
+
+
+class _Traced(torch.nn.Module):
+    layout: Any
+    outputs: list[str]
+    recording: Recording
+    changes: dict[str, str]
+
+    def __init__(self, module: torch.nn.Module, arguments: Arguments, strategy: PipelinedExecution) -> None:
+        super().__init__()
+        self.model, self.training = module, module.training
+        self.arguments, self.strategy = arguments, strategy
+
+    def forward(self, **tensors: torch.Tensor) -> dict[str, torch.Tensor]:
+        recording = Recording(self.strategy)
+        versions = {name: x._version for name, x in tensors.items()}
+        token = current.set(recording)
+        try:
+            with _watching_buffers(self.model) as changed, torch.enable_grad(), recording:
+                result = self.arguments.call(self.model, tensors)
+        finally:
+            current.reset(token)
+        layout, outputs = nests.hollowed(result, "output")
+        if not torch.compiler.is_exporting():  # the exporter undoes what its own pass sets
+            if changed and (self.arguments.count > 1 or not all(x.is_floating_point() for x in changed.values())):
+                raise UnsupportedError(
+                    f"forward changes the buffers {listed(x.removeprefix(PREFIX) for x in changed)}. "
+                    "That is supported only for floats, and with one micro-batch in a call."
+                )
+            written = [name for name, x in tensors.items() if x._version != versions[name]]
+            self.changes = {f"changed_{number}": name for number, name in enumerate([*changed, *written])}
+            self.layout, self.outputs, self.recording = nests.mapped(layout, _plain), list(outputs), recording
+        totals = {f"total_{name}": _total(recording.marked[name]) for name in recording.named("loss")}
+        changes = {output: (tensors | changed)[name].clone() for output, name in self.changes.items()}
+        return {name: x.clone() for name, x in outputs.items()} | recording.marked | totals | changes
+
+
+def _traced(module: torch.nn.Module, arguments: Arguments, strategy: PipelinedExecution) -> _Traced:
+    """Its class has the module's name, which errors show."""
+    traced: _Traced = type(type(module).__name__, (_Traced,), {})(module, arguments, strategy)
+    return traced
+
+
+def _total(loss: torch.Tensor) -> torch.Tensor:
+    return loss.sum() if loss.ndim else loss.clone()
+
+
+def _plain(leaf: Any) -> Any:
+    """Another object, such as a cache, would hold the tensors of the first call for ever."""
+    return leaf if isinstance(leaf, nests.Slot | int | float | str | torch.Size | torch.dtype) else None
+
+
+@contextmanager
+def _watching_buffers(module: torch.nn.Module) -> Iterator[dict[str, torch.Tensor]]:
+    """Afterwards the dict has the new value of each buffer that changed. A session updates batch norm's itself."""
+    before = [
+        (path, layer, name, x, x._version)
+        for path, layer in module.named_modules(prefix=PREFIX.rstrip("."))
+        if not isinstance(layer, torch.nn.modules.batchnorm._BatchNorm)
+        for name, x in layer.named_buffers(recurse=False)
+    ]
+    changed: dict[str, torch.Tensor] = {}
+    try:
+        yield changed
+    finally:
+        for path, layer, name, x, version in before:
+            if (new := getattr(layer, name)) is not x or x._version != version:
+                changed[f"{path}.{name}"] = new.clone()
+                setattr(layer, name, x)
+
+
+def _place(model: onnx.ModelProto, devices: dict[str, int]) -> None:
+    """Nodes are in the order they ran in. Each change of IPU starts a stage, also a return to an earlier one."""
+    if not devices:
+        return
+    stage = device = 0
+    for node in model.graph.node:
+        if (wanted := devices.get(node.output[0], device)) != device:
+            stage, device = stage + 1, wanted
+        annotations.write_place(node, Place(stage, device))
+    annotations.declare_devices(model)
+
+
+def _read_for(graph: onnx.GraphProto, results: list[str]) -> set[str]:
+    return {name for _, node in protos.nodes_needed(graph.node, results) for name in protos.names_read(node)}
+
+
+def _final_loss(graph: onnx.GraphProto, recording: Recording) -> str:
+    losses = recording.named("loss")
+    if not losses:
+        raise UsageError(
+            "Couldn't find a loss in graph! In training, forward must call one of PyTorch's loss functions "
+            "or poptorch.identity_loss."
+        )
+    read = _read_for(graph, losses)
+    final = [name for name in losses if name not in read]
+    final = [name for name in final if recording.marked[name].requires_grad] or final  # the others are metrics
+    if len(final) > 1:
+        raise UsageError(
+            "Multiple independent losses found in graph. Graph must have one final loss. "
+            "Wrap final graph loss in poptorch.identity_loss."
+        )
+    return final[0]

@@ -1,0 +1,370 @@
+"""PopTorch programs give what plain PyTorch gives."""
+
+import collections
+import copy
+import io
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import stageline as sl
+from stageline.compat import poptorch
+from stageline.compat.poptorch import OutputMode
+
+pytestmark = pytest.mark.timeout(240)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def assert_same(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(3, 4), nn.Linear(4, 2)
+
+    def forward(self, x, y=None):
+        out = self.second(self.first(x).tanh())
+        return out if y is None else (out, functional.mse_loss(out, y))
+
+
+class Formula(Net):
+    def __init__(self, formula):
+        super().__init__()
+        self.formula = formula
+
+    def forward(self, *args):
+        return self.formula(self, *args)
+
+
+def twins(kind=Net, *args):
+    model = kind(*args)
+    return model, copy.deepcopy(model)
+
+
+def batch(rows=4):
+    return torch.randn(rows, 3), torch.randn(rows, 2)
+
+
+def step(model, optimizer, *args, clip=None):
+    optimizer.zero_grad()
+    result = model(*args)
+    result[1].backward()
+    if clip:
+        nn.utils.clip_grad_norm_([x for group in optimizer.param_groups for x in group["params"]], clip)
+    optimizer.step()
+    return result
+
+
+def test_the_example_runs_unchanged():
+    example = Path(__file__).parents[2] / "examples" / "poptorch_blocks.py"
+    run = subprocess.run([sys.executable, "-m", "stageline.compat", example], capture_output=True, text=True)
+    assert "The weights are PyTorch's" in run.stdout, run.stderr
+
+
+def test_weights_are_copied_implicitly_in_both_directions():
+    (model, plain), (x, y) = twins(), batch()
+    start, held = copy.deepcopy(model.state_dict()), model.first.weight
+    training, inference = poptorch.trainingModel(model), poptorch.inferenceModel(model)
+    optimizer = torch.optim.SGD(plain.parameters(), 0.01)
+
+    def reloaded(item):
+        torch.save(item, file := io.BytesIO())
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+    for read in (
+        lambda: inference(x),
+        lambda: inference(x=x),
+        lambda: model(x),
+        lambda: copy.deepcopy(model)(x),
+        lambda: reloaded(model)(x),
+        lambda: torch.func.functional_call(plain, training.state_dict(), x),
+    ):
+        for _ in range(2):
+            assert_same(training(x, y), step(plain, optimizer, x, y))
+        assert_same(read(), plain(x))
+    assert held is training.first.weight and type(held) is nn.Parameter
+    training(x, y)
+    for each in (model, plain):
+        each.load_state_dict(start)
+    assert_same(training(x, y), step(plain, optimizer, x, y))
+    for each in (model, plain):
+        each.second.bias.data.fill_(3)
+    training.copyWeightsToDevice()
+    assert_same(training(x, y), step(plain, optimizer, x, y))
+    training.destroy()
+    assert not training.isCompiled()
+    assert_same(model.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("name", "common", "own"),
+    [
+        ("SGD", {"momentum": 0.9, "weight_decay": 0.1, "nesterov": True}, {"loss_scaling": 64, "velocity_scaling": 2}),
+        ("Adam", {"weight_decay": 0.1}, {"max_grad_norm": 0.1}),
+        ("AdamW", {"amsgrad": True}, {"accum_type": torch.half}),
+        ("RMSprop", {"momentum": 0.5, "centered": True}, {}),
+        ("LAMB", {"max_weight_norm": 0.5, "bias_correction": False}, {}),
+    ],
+)
+def test_optimizers_with_groups_schedules_and_saved_state(name, common, own):
+    def make(kind, model, **more):
+        groups = [{"params": model.first.parameters()}, {"params": [model.second.weight], "lr": 0.003}]
+        return kind(groups, lr=0.02, **common, **more)
+
+    (model, plain), ours = twins(), getattr(poptorch.optim, name)
+    optimizer, reference = make(ours, model, **own), make(getattr(torch.optim, name, ours), plain)
+    training = poptorch.trainingModel(model, optimizer=optimizer)
+    schedulers = [torch.optim.lr_scheduler.ExponentialLR(each, 0.8) for each in (optimizer, reference)]
+    saved = None
+    for number in range(6):
+        x, y = batch()
+        assert_same(training(x, y), step(plain, reference, x, y, clip=own.get("max_grad_norm")))
+        for scheduler in schedulers:
+            scheduler.step()
+        training.setOptimizer(optimizer)
+        if number == 1:
+            saved = copy.deepcopy([each.state_dict() for each in (optimizer, reference)])
+        if number == 3:
+            optimizer.load_state_dict(saved[0])
+            reference.load_state_dict(saved[1])
+    assert training.session.report().compiles == 1
+    assert_same(model.state_dict(), plain.state_dict())
+
+
+def test_rmsprop_as_in_tensorflow():
+    (model, plain), (x, y) = twins(), batch()
+    optimizer = poptorch.optim.RMSprop(model.parameters(), 0.1, 0.9, 0.01, momentum=0.5, use_tf_variant=True)
+    training, state = poptorch.trainingModel(model, optimizer=optimizer), dict.fromkeys(plain.parameters(), (1, 0))
+    for _ in range(3):
+        training(x, y)
+        for w, g in zip(state, torch.autograd.grad(plain(x, y)[1], list(state)), strict=True):
+            square = 0.9 * state[w][0] + 0.1 * g * g
+            state[w] = square, 0.5 * state[w][1] + 0.1 * g / (square + 0.01).sqrt()
+            w.data -= state[w][1]
+    assert_same(model.state_dict(), plain.state_dict())
+
+
+def test_training_resumes_after_destroy_and_with_other_weights():
+    (model, plain), (x, y) = twins(), batch()
+    optimizer, reference = (torch.optim.Adam(each.first.parameters(), 0.05) for each in (model, plain))
+    training = poptorch.trainingModel(model, optimizer=optimizer)
+    for _ in range(2):
+        for _ in range(2):
+            assert_same(training(x, y), step(plain, reference, x, y))
+        training.destroy()
+    training(x, y)
+    step(plain, reference, x, y)
+    with pytest.raises(sl.Error, match="cannot change from Adam to SGD"):
+        training.setOptimizer(torch.optim.SGD(model.parameters(), 0.1))
+    training.setOptimizer(torch.optim.Adam(model.second.parameters(), 0.05))
+    training(x, y)
+    step(plain, torch.optim.Adam(plain.second.parameters(), 0.05), x, y)
+    assert_same(model.state_dict(), plain.state_dict())
+
+
+def test_batching_output_modes_and_anchors():
+    (model, plain), (x, y) = twins(), batch(2 * 3 * 2 * 2)
+    options = poptorch.Options().deviceIterations(2).replicationFactor(2).outputMode(OutputMode.All)
+    options.Training.gradientAccumulation(3).accumulationAndReplicationReductionType(poptorch.ReductionType.Sum)
+    modes = {"final": (OutputMode.Final,), "sum": (OutputMode.Sum,), "some": (OutputMode.EveryN, 3)}
+    for name, mode in modes.items():
+        options.anchorTensor(name, "Gradient___second.bias", *mode)
+    options.anchorTensor("new", "UpdatedVar___model.second.bias", OutputMode.Final)
+    training, optimizer = poptorch.trainingModel(model, options), torch.optim.SGD(plain.parameters(), 0.01)
+    outs, losses, gradients = [], [], []
+    for number, micro in enumerate(zip(x.split(2), y.split(2), strict=True)):
+        out, loss = plain(*micro)
+        outs.append(out)
+        losses.append(loss)
+        gradients += torch.autograd.grad(loss, plain.second.bias, retain_graph=True)
+        loss.backward()
+        if number % 6 == 5:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same(training(x, y), (torch.cat(outs), torch.stack(losses)))
+    rows = torch.stack(gradients).reshape(6, 4)
+    expected = {"final": rows[-1], "sum": rows.sum(0), "some": rows[2::3].flatten(), "new": plain.second.bias}
+    assert_same({name: training.getAnchoredTensor(name) for name in expected}, expected)
+    assert "Gradient___first.weight" in training.getTensorNames()
+    with pytest.raises(sl.Error, match="Invalid batch dimension"):
+        training(x[:5], y[:5])
+    with pytest.raises(sl.Error, match="Shape mismatch for x"):
+        training(x[:12], y[:12])
+
+
+Pair = collections.namedtuple("Pair", ["low", "high"])
+
+
+def test_structures_keywords_and_helpers(capsys):
+    class Nested(nn.Module):
+        def forward(self, pair, scale=2, *, more=None, shift=torch.ones(2, 1)):  # noqa: B008
+            x = poptorch.ipu_print_tensor(poptorch.nop(pair[0]), "seen")
+            looped = poptorch.for_loop(3, lambda x: x * scale, [x])
+            chosen = poptorch.cond(x.sum() > 0, torch.neg, [x], torch.abs, [pair[1][0]])
+            part = poptorch.dynamic_slice(x, 1, more["at"][0], 2)
+            return {"pair": Pair(x, [x + shift, None]), "rest": (looped, chosen, part, x > 0)}
+
+    pair, more = (torch.randn(2, 3), [torch.randn(2, 3)]), {"at": torch.tensor([1])}
+    inference = poptorch.inferenceModel(Nested())
+    assert_same(result := inference(pair, more=more), Nested()(pair, more=more))
+    assert isinstance(result["pair"], Pair) and capsys.readouterr().out.count("seen: ") == 1
+    assert_same(inference(more=more, scale=2, pair=pair), result)
+    with pytest.raises(sl.Error, match="mismatch for scale"):
+        inference(pair, 3, more=more)
+
+
+def test_a_model_without_inputs_knows_where_it_runs():
+    model = Formula(lambda m: m.second.bias + poptorch.isRunningOnIpu())
+    assert_same(poptorch.inferenceModel(model)(), model() + 1)
+
+
+def test_narrow_labels_and_inputs_that_change_in_place():
+    model, (x, _) = Formula(lambda m, x, labels: functional.cross_entropy(x.mul_(2), labels, reduction="none")), batch()
+    ours, labels = x.clone(), torch.tensor([0, 2, 1, 1])
+    inference = poptorch.inferenceModel(model, poptorch.Options().deviceIterations(2))
+    assert_same((inference(ours, labels.int()), ours), (model(x, labels), x))
+
+
+def test_blocks_become_stages_that_may_return_to_an_ipu():
+    def formula(m, x, y):
+        poptorch.Block.useAutoId()
+        with poptorch.Block():
+            h = poptorch.recomputationCheckpoint(poptorch.set_available_memory(m.first(x), 0.2).tanh()).sin()
+        out = poptorch.BlockFunction("middle", ipu_id=5)(m.second)(h)
+        with poptorch.Block():
+            back = poptorch.serializedMatMul(h, m.first.weight, poptorch.MatMulSerializationMode.OutputChannels, 3)
+            return out, poptorch.identity_loss(functional.l1_loss(out, y) + 3 * (back - x) ** 2, "mean")
+
+    (model, plain), (x, y) = twins(Formula, formula), batch(8)
+    strategy = poptorch.PipelinedExecution("0", poptorch.Stage("middle").ipu(1), "1")
+    strategy.stage("1").ipu(0)
+    options = poptorch.Options().setExecutionStrategy(strategy)
+    options.Training.gradientAccumulation(4)
+    training, optimizer = poptorch.trainingModel(model, options), torch.optim.SGD(plain.parameters(), 0.01)
+    for _ in range(2):
+        assert_same(training(x, y)[0], step(plain, optimizer, x, y)[0][-2:])
+    assert_same(model.state_dict(), plain.state_dict())
+    assert [stage.device for stage in training.session.report().stages] == [0, 1, 0]
+
+
+def test_begin_block_keeps_names_and_can_be_removed():
+    model = Net()
+    names = list(model.state_dict())
+    assert poptorch.BeginBlock(model.second, ipu_id=1) is model.second and list(model.state_dict()) == names
+    with pytest.raises(sl.Error, match="already been assigned"):
+        poptorch.BeginBlock(model.second)
+    copied, (x, _) = copy.deepcopy(model), batch()
+    poptorch.removeBlocks(model)
+    for module, devices in ((copied, 2), (model, 1)):
+        inference = poptorch.inferenceModel(module, poptorch.Options().deviceIterations(2))
+        assert_same(inference(x), module(x))
+        assert len(inference.session.report().devices) == devices
+
+
+def test_buffers_follow():
+    def formula(m, x, y):
+        m.seen += x.mean()
+        m.last = m.last * 0.5 + y.mean()
+        out = m.second(m.norm(m.first(x[:, m.order]))) + m.seen + m.last
+        return out, functional.mse_loss(out, y)
+
+    model, (x, y) = Formula(formula), batch()
+    model.norm = nn.BatchNorm1d(4)
+    for name, start in {"order": torch.tensor([0, 1, 2]), "seen": torch.zeros(1), "last": torch.ones(())}.items():
+        model.register_buffer(name, start)
+    plain, training, inference = copy.deepcopy(model), poptorch.trainingModel(model), poptorch.inferenceModel(model)
+    optimizer = torch.optim.SGD(plain.parameters(), 0.01)
+    for _ in range(2):
+        assert_same(training.train() and training(x, y), step(plain.train(), optimizer, x, y))
+        assert_same(inference.eval() and inference(x, y), plain.eval()(x, y))
+    model.order = plain.order = torch.tensor([2, 0, 1])
+    assert_same(inference(x, y), plain(x, y))
+    assert_same(model.state_dict(), plain.state_dict())
+
+
+def test_a_transformers_model_keeps_its_output_class():
+    import transformers as tf
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    config = tf.BertConfig(vocab_size=11, hidden_dropout_prob=0, attention_probs_dropout_prob=0, **sizes)
+    model, plain = twins(tf.BertForMaskedLM, config)
+    poptorch.BeginBlock(model.bert.encoder.layer[0], ipu_id=1)
+    poptorch.BeginBlock(model.cls, ipu_id=0)
+    ids, training = torch.randint(11, (2, 5)), poptorch.trainingModel(model)
+    result, expected = training(input_ids=ids, labels=ids), plain(input_ids=ids, labels=ids)
+    expected.loss.backward()
+    torch.optim.SGD(plain.parameters(), 0.01).step()
+    assert type(result) is type(expected) and training.config is model.config
+    assert_same((result.loss, result["logits"]), expected[:2])
+    assert_same(model.state_dict(), plain.state_dict())
+
+
+def test_an_exported_model_goes_on_training(tmp_path):
+    (model, plain), (x, y) = twins(), batch()
+    training = poptorch.trainingModel(model, optimizer=poptorch.optim.AdamW(model.parameters(), 0.1, loss_scaling=8))
+    optimizer = torch.optim.AdamW(plain.parameters(), 0.1)
+    assert_same(training(x, y), step(plain, optimizer, x, y))
+    training.compileAndExport(tmp_path / "model.poptorch", x, y)
+    loaded = poptorch.load(tmp_path / "model.poptorch")
+    for _ in range(2):
+        assert_same(loaded(x, y), step(plain, optimizer, x, y))
+
+
+def test_the_loader_combines_batches():
+    options = poptorch.Options().deviceIterations(2).replicationFactor(3)
+    loader = poptorch.DataLoader(options, range(30), batch_size=2, mode=poptorch.DataLoaderMode.Async)
+    assert loader.combinedBatchSize == 12 and [x.tolist() for x in loader] == [[*range(12)], [*range(12, 24)]]
+    sampler = torch.utils.data.BatchSampler(range(30), 2, True)
+    assert_same(list(poptorch.DataLoader(options, range(30), batch_sampler=sampler)), list(loader))
+    assert len(poptorch.DataLoader(options, range(30), 2, drop_last=False)) == 3
+
+
+def test_hints_chain_and_unknown_options_are_attribute_errors(tmp_path):
+    (tmp_path / "options").write_text("deviceIterations(3)  # a comment\nPrecision.setPartialsType(torch.half)\n")
+    options = poptorch.Options().useIpuModel(True).setAvailableMemoryProportion({"IPU0": 0.2})
+    options.enableExecutableCaching("cache").loadFromFile(tmp_path / "options")._Popart.set("outlineThreshold", 10.0)
+    options.TensorLocations.setOptimizerLocation(poptorch.TensorLocationSettings().useOnChipStorage(False))
+    assert (options.clone().device_iterations, options.Precision.partials_type) == (3, torch.half)
+    with pytest.raises(AttributeError, match="Did you mean 'deviceIterations'"):
+        options.deviceIteration(2)
+    with pytest.raises(AttributeError, match="PopART option named 'speed'"):
+        options._Popart.set("speed", 1)
+
+
+def train(formula):
+    model = Formula(formula)
+    model.register_buffer("count", torch.zeros(1, dtype=torch.int64))
+    return poptorch.trainingModel(model)(*batch())
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: train(lambda m, x, y: m.first(x)), "Couldn't find a loss"),
+        (lambda: train(lambda m, x, y: [poptorch.identity_loss(m.first(x), r) for r in ("sum", "none")]), "Multiple"),
+        (lambda: train(lambda m, x, y: m.count.add_(1)), "changes the buffers 'count'"),
+        (lambda: train(lambda m, x, y: poptorch.custom_op([x], "Cube", "com.acme", 1, [x])), "custom_op"),
+        (lambda: poptorch.trainingModel(Net())(), "missing a required argument"),
+        (lambda: poptorch.trainingModel(n := Net(), None, torch.optim.Rprop(n.parameters())), "optimizer type Rprop"),
+        (lambda: poptorch.inferenceModel(Net()).setOptimizer(None), "trainingModel"),
+        (lambda: poptorch.Options().enableSyntheticData(True), "enableSyntheticData"),
+        (lambda: poptorch.Options().inputReplicaGrouping(2, None), "inputReplicaGrouping"),
+        (lambda: poptorch.Options().outputMode(OutputMode.EveryN), "output_return_period"),
+        (lambda: poptorch.Options().deviceIterations(0), "at least 1"),
+        (lambda: poptorch.DataLoader(poptorch.Options(), range(3), 4), "fewer than the combined batch size"),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises(poptorch.Error, match=message):
+        mistake()
