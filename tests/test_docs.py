@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[1]
         "docs/bert.md",
         "docs/gpt-t5.md",
         "docs/planning.md",
+        "docs/popart.md",
         "docs/scaling.md",
         "docs/sharding.md",
     ],

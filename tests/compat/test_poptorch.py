@@ -316,9 +316,11 @@ def test_an_exported_model_goes_on_training(tmp_path):
     optimizer = torch.optim.AdamW(plain.parameters(), 0.1)
     assert_same(training(x, y), step(plain, optimizer, x, y))
     training.compileAndExport(tmp_path / "model.poptorch", x, y)
-    loaded = poptorch.load(tmp_path / "model.poptorch")
+    with pytest.raises(poptorch.Error, match="unpickle"):
+        poptorch.load(tmp_path / "model.poptorch")
+    training.loadExecutable(tmp_path / "model.poptorch")
     for _ in range(2):
-        assert_same(loaded(x, y), step(plain, optimizer, x, y))
+        assert_same(training(x, y), step(plain, optimizer, x, y))
 
 
 def test_the_loader_combines_batches():

@@ -12,7 +12,7 @@ from stageline.compat.poptorch.errors import UnsupportedError, UsageError
 from stageline.compat.poptorch.options import Options, checked
 from stageline.compat.poptorch.updating import kind_of
 from stageline.ir.errors import unknown
-from stageline.ir.files import PathLike
+from stageline.ir.files import PathLike, atomic
 from stageline.runtime.session import Session
 
 
@@ -181,8 +181,9 @@ class PoplarExecutor:
         self._compiled, self._attached = None, False
 
     def save(self, filename: PathLike, export_model: bool = True, save_rng_state: bool = True) -> None:
-        """Pickles the module, the options and the optimizer. The compiled kernels are in Stageline's cache."""
-        torch.save(self if export_model else None, filename)
+        """Writes a stand-in. The compiled kernels are in Stageline's cache."""
+        with atomic(filename) as scratch:
+            scratch.write_text("Stageline's stand-in for a PopTorch executable, format 1.\n")
 
     def compileAndExport(self, filename: PathLike, *args: Any, export_model: bool = True, **kwargs: Any) -> None:
         self.compile(*args, **kwargs)
@@ -206,13 +207,4 @@ def inferenceModel(model: Any, options: Options | None = None) -> PoplarExecutor
 
 
 def load(filename: PathLike, edit_opts_fn: Callable[[Options], None] | None = None) -> PoplarExecutor:
-    """The file is a pickle, as in PopTorch, so load only one that you trust."""
-    try:
-        executor = torch.load(filename, weights_only=False)
-    except Exception as error:
-        raise UsageError(f"Cannot load {filename}, which must be from Stageline's compileAndExport: {error}") from error
-    if not isinstance(executor, PoplarExecutor):
-        raise UsageError(f"{filename} holds no model. Write it with compileAndExport and export_model=True.")
-    if edit_opts_fn:
-        edit_opts_fn(executor.options)
-    return executor
+    raise UnsupportedError("poptorch.load would unpickle a model. Wrap your own module, and call its loadExecutable.")
