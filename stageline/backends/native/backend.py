@@ -27,7 +27,7 @@ _POINTER, _INT = ctypes.c_void_p, ctypes.c_int64
 
 class NativeBackend(Backend):
     lowering = LOWERING
-    running = staticmethod(blas.single_threaded)
+    running = staticmethod(blas.while_in_use)
 
     def __init__(self, opset: int, threads: int) -> None:
         toolchain = find_toolchain()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stageline.backends.native.blas import gemm_address
+from stageline.backends.native.blas import LARGE, gemm_address, is_faster
 from stageline.backends.native.calls import C_TYPES, Call, threads_for
 from stageline.backends.native.toolchain import c_file
 from stageline.builder.definitions import attention_scale, drop_threshold
@@ -19,7 +19,7 @@ from stageline.ir.graph import Node
 from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, PUT, STORE, TAKE
 
 _BLAS_LIMIT = 2**31
-_QUERY_BLOCK = 64
+_WIDEST_PANEL = 64  # columns, on any processor
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,25 @@ class Template:
 
 def _source(dtype: np.dtype, *files: str) -> str:
     return "\n".join([f"typedef {C_TYPES[dtype]} real;", *map(c_file, files)])
+
+
+def products_source() -> str:
+    """All that uses the register tiles is one library, so that they are compiled once."""
+    return _source(FLOAT32, "blas.h", "product.h", "matmul.c", "attention.c")
+
+
+def _panels(depth: int, columns: int) -> int:
+    """No fewer floats than c/product.h packs a matrix into."""
+    return (depth + 2) * (columns + _WIDEST_PANEL) + 16
+
+
+def _product_workspace(node: Node) -> int:
+    """A block of one operand, and one of the other's rows. A transposed result swaps the two."""
+    depth, longer = (
+        min(node.operands[0].shape[-1], 256),
+        max(node.output.size // max(node.output.shape[-1], 1), node.output.shape[-1]),
+    )
+    return 4 * (_panels(depth, min(longer, 192)) + (depth + 3) * (min(longer, 1026) + 12))
 
 
 def _target(kernel: Kernel, program: Program) -> tuple[View, bool]:
@@ -71,12 +90,15 @@ def _matmul(kernel: Kernel, program: Program, threads: int) -> Call:
         (x, z, addend), y, batch = flat, replace(y, shape=y.shape[-2:], strides=y.strides[-2:]), ()
 
     sizes, strides = coalesce(batch, [view.strides[:-2] for view in (x, y, z, addend)])
-    arguments = [gemm_address(node.output.dtype), *z.shape[-2:], x.shape[-1], accumulate]
+    dtype, sizes_of_one = node.output.dtype, (*z.shape[-2:], x.shape[-1])
+    tiled = dtype == FLOAT32 and x.shape[-1] and not (min(sizes_of_one) >= LARGE and is_faster(products_source()))
+    arguments = [0 if tiled else gemm_address(dtype), *sizes_of_one, accumulate]
     arguments += [part for view in (x, y, z) for part in _matrix(view) or ()]
     arguments += [addend if last.op == "Add" else 0, *addend.strides[-2:], len(sizes)]
     arguments += [number for axis in zip(sizes, *strides, strict=True) for number in axis]
     work = multiply_adds(node) + PER_ELEMENT * node.operands[1].size
-    return Call(_source(node.output.dtype, "blas.h", "matmul.c"), "matmul", arguments, threads_for(work, threads))
+    source = products_source() if dtype == FLOAT32 else _source(dtype, "blas.h", "matmul.c")
+    return Call(source, "matmul", arguments, threads_for(work, threads), _product_workspace(node))
 
 
 def _attention_inputs(node: Node) -> list[Any]:
@@ -94,20 +116,28 @@ def _attention(kernel: Kernel, program: Program, threads: int) -> Call:
     q, k, v, bias, segments, key, numbers = (value and program.view(value) for value in _attention_inputs(node))
     heads, ratio = node.attrs["heads"], node.attrs.get("ratio", 0.0)
     (batch, queries, width), keys = q.shape, k.shape[1]
-    arguments = [gemm_address(FLOAT32), batch, heads, queries, keys, width // heads, v.shape[2] // heads]
-    arguments += [node.attrs.get("causal", 0), _QUERY_BLOCK]
-    arguments += [float(attention_scale(width, heads, node.attrs.get("scale"))), 1 / (1 - ratio)]
+    arguments = [batch, heads, queries, keys, width // heads, v.shape[2] // heads]
+    arguments += [node.attrs.get("causal", 0), _query_block(node)]
+    arguments += [float(attention_scale(width, heads, node.attrs.get("scale"))), 1 / (1 - ratio) if key else 1.0]
     arguments += [drop_threshold(ratio), node.attrs.get("stream", 0), key or 0, numbers or 0, segments or 0]
     arguments += [bias, *bias.broadcast((batch, heads, queries, keys)).strides] if bias else [0] * 5
     for view in (q, k, v, *map(program.view, node.operands[:backward]), *map(View.of, node.outputs)):
         arguments += [view, view.strides[0], max(view.strides[1], view.shape[2])]
     function, workspace = "attention_gradient" if backward else "attention", _attention_workspace(node)
     threads = threads_for(multiply_adds(node), min(threads, batch * heads))
-    return Call(_source(FLOAT32, "blas.h", "attention.c"), function, arguments, threads, workspace)
+    return Call(products_source(), function, arguments, threads, workspace)
+
+
+def _query_block(node: Node) -> int:
+    """Whole tiles of rows: as many as keep the scores in the cache, and few where a block skips what it cannot see."""
+    return 132 if _attention_inputs(node)[1].shape[1] <= 256 and not node.attrs.get("causal") else 66
 
 
 def _attention_workspace(node: Node) -> int:
-    return -(-(2 * _QUERY_BLOCK + 1) * _attention_inputs(node)[1].shape[1] // 16) * 64
+    _, k, v, *_ = _attention_inputs(node)
+    keys, size, block = k.shape[1], max(k.shape[2], v.shape[2]) // node.attrs["heads"], _query_block(node)
+    scores = (2 * block + 1) * (keys + _WIDEST_PANEL + 32)
+    return 4 * (scores + 2 * _panels(size, keys) + _panels(keys, size) + _panels(block, size))
 
 
 def _takes_attention(node: Node) -> bool:
@@ -165,6 +195,7 @@ TEMPLATES = {
         absorbs=lambda product, node: (
             node.op == ACCUMULATE or (node.op == "Add" and node.output.shape == product.output.shape)
         ),
+        workspace=_product_workspace,
     ),
     ATTENTION: _ATTENTION,
     ATTENTION_GRAD: _ATTENTION,

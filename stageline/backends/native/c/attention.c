@@ -1,22 +1,22 @@
 /* Attention, a block of queries at a time, against only the keys that the block can see.
  * The whole score matrix is never held, and the gradient computes each block's weights again. */
 
-typedef struct { real *data; i64 batch, row; } Rows;
+typedef struct { float *data; i64 batch, row; } Rows;
 
 typedef struct {
-    Gemm *gemm;
     i64 batch, heads, queries, keys, size, value_size, causal, block;
     double scale, rescale;
     i64 threshold, stream;
     const uint32_t *key, *numbers;
     const i64 *segments;
-    const real *bias;
+    const float *bias;
     i64 bias_batch, bias_head, bias_row, bias_column;
     Rows q, k, v, y, dq, dk, dv; /* for the gradient, y is dy */
-} Arguments;
+} Attention;
 
-/* Queries [row, row + rows) of one head, and the keys [column, column + columns) that they may see. */
-typedef struct { i64 batch, head, row, rows, column, columns; } Block;
+/* Queries [row, row + rows) of one head, and the keys [column, column + columns) that they may see.
+ * Later blocks of a causal head go on to see `reach` keys from that column. */
+typedef struct { i64 batch, head, row, rows, column, columns, reach; } Block;
 
 enum { FEWEST_ROWS = 16 };
 
@@ -24,10 +24,26 @@ INLINE Matrix head_of(Rows x, Block block, i64 size, i64 row) {
     return (Matrix){x.data + block.batch * x.batch + row * x.row + block.head * size, x.row, 0};
 }
 
-INLINE Matrix tile(real *data, Block block) { return (Matrix){data, most(block.columns, 1), 0}; }
+INLINE i64 rounded(i64 count, i64 grain) { return (count + grain - 1) / grain * grain; }
+
+/* Takes so many floats from the workspace. */
+INLINE float *claim(float **room, i64 count) { return (*room += rounded(count, LINE)) - rounded(count, LINE); }
+
+INLINE float *claim_panels(float **room, i64 depth, i64 n) {
+    return claim(room, rounded(n, COLUMNS) / COLUMNS * panel_stride(depth));
+}
+
+/* Scores are held in whole panels, and a line more, so that their rows do not fall into the same sets of the cache. */
+INLINE i64 score_lead(i64 columns) { return rounded(columns, COLUMNS) + LINE; }
+
+static void multiply(i64 m, Matrix x, Panels y, i64 depth, i64 n, int accumulate, Matrix z) {
+    Ahead none = {0};
+    y.depth = depth, y.n = n;
+    packed_product(m, x, x.transposed ? ROWS : ROWS * x.lead, y, (Start){accumulate ? z.data : 0, z.lead}, z, &none, &none);
+}
 
 /* The block after `last`. It ends where a segment does, unless that would leave it tiny. */
-static Block next_block(const Arguments *p, Block last) {
+static Block next_block(const Attention *p, Block last) {
     i64 row = last.row + last.rows, end = least(row + p->block, p->queries), low = 0, high = p->keys;
     if (p->segments && row < end) {
         const i64 *ids = p->segments + last.batch * p->keys;
@@ -44,101 +60,145 @@ static Block next_block(const Arguments *p, Block last) {
             low = least(low, first), high = most(high, after);
         }
     }
-    if (p->causal) high = least(high, end);
-    return (Block){last.batch, last.head, row, end - row, low, high - low};
+    return (Block){last.batch, last.head, row, end - row, low, (p->causal ? least(high, end) : high) - low, high - low};
 }
 
-/* Leaves in `weights` the softmax of each row's visible scores. */
-static void weigh(const Arguments *p, Block block, real *restrict weights) {
-    i64 n = block.columns;
-    const i64 *ids = p->segments ? p->segments + block.batch * p->keys : 0;
-    product(p->gemm, block.rows, n, p->size, p->scale, head_of(p->q, block, p->size, block.row),
-            flip(head_of(p->k, block, p->size, block.column)), 0, tile(weights, block));
-    int mixed = 0; /* the block's queries are among its keys, so one segment in all the keys needs no mask */
-    for (i64 j = 1; p->segments && j < n; j++) mixed |= ids[block.column + j] != ids[block.column];
-    for (i64 i = block.row; i < block.row + block.rows; i++, weights += n) {
-        if (p->bias) {
-            const real *bias = p->bias + block.batch * p->bias_batch + block.head * p->bias_head + i * p->bias_row;
-            if (p->bias_column == 1)
-                for (i64 j = 0; j < n; j++) weights[j] += bias[block.column + j];
-            else
-                for (i64 j = 0; j < n; j++) weights[j] += bias[(block.column + j) * p->bias_column];
-        }
-        if (mixed)
-            for (i64 j = 0; j < n; j++) weights[j] = ids[block.column + j] == ids[i] ? weights[j] : -__builtin_inff();
-        if (p->causal)
-            for (i64 j = i + 1 - block.column; j < n; j++) weights[j] = -__builtin_inff();
+INLINE int needs_other_keys(Block block, Block last) { return block.column != last.column || block.reach != last.reach; }
 
-        real top = -__builtin_inff(), total = 0;
-#pragma omp simd reduction(max : top)
-        for (i64 j = 0; j < n; j++) top = weights[j] > top ? weights[j] : top;
-        top = top == -__builtin_inff() ? 0 : top;
-#pragma omp simd reduction(+ : total)
-        for (i64 j = 0; j < n; j++) total += weights[j] = exp_float(weights[j] - top);
-        real inverse = total == 0 ? 0 : 1 / total;
-        for (i64 j = 0; j < n; j++) weights[j] *= inverse;
+/* The block's queries are among its keys, so one segment in all the keys needs no mask. */
+static int is_mixed(const Attention *p, Block block) {
+    const i64 *ids = p->segments ? p->segments + block.batch * p->keys + block.column : 0;
+    int mixed = 0;
+    for (i64 j = 1; ids && j < block.columns; j++) mixed |= ids[j] != ids[0];
+    return mixed;
+}
+
+/* Turns a row of products into the powers of a softmax over its visible keys. Returns one over their sum. */
+INLINE float weigh(const Attention *p, Block block, i64 row, int mixed, float *restrict weights) {
+    const i64 n = block.columns, whole = rounded(n, LINE);
+    const i64 i = block.row + row;
+    const float scale = p->scale, hidden = -__builtin_inff();
+    const float *bias = p->bias + block.batch * p->bias_batch + block.head * p->bias_head + i * p->bias_row;
+    if (!p->bias)
+        for (i64 j = 0; j < whole; j++) weights[j] *= scale;
+    else if (p->bias_column == 1)
+        for (i64 j = 0; j < n; j++) weights[j] = weights[j] * scale + bias[block.column + j];
+    else
+        for (i64 j = 0; j < n; j++) weights[j] = weights[j] * scale + bias[(block.column + j) * p->bias_column];
+    if (mixed) {
+        const i64 *ids = p->segments + block.batch * p->keys;
+        for (i64 j = 0; j < n; j++) weights[j] = ids[block.column + j] == ids[i] ? weights[j] : hidden;
     }
+    for (i64 j = p->causal ? least(i + 1 - block.column, n) : n; j < whole; j++) weights[j] = hidden;
+    float tops[LINE], totals[LINE] = {0}, top = hidden, total = 0; /* by lane, so that no step waits for the last */
+    for (i64 lane = 0; lane < LINE; lane++) tops[lane] = hidden;
+    for (i64 j = 0; j < whole; j += LINE)
+#pragma omp simd
+        for (i64 lane = 0; lane < LINE; lane++) tops[lane] = weights[j + lane] > tops[lane] ? weights[j + lane] : tops[lane];
+#pragma omp simd reduction(max : top)
+    for (i64 lane = 0; lane < LINE; lane++) top = tops[lane] > top ? tops[lane] : top;
+    top = top == hidden ? 0 : top;
+    for (i64 j = 0; j < whole; j += LINE)
+#pragma omp simd
+        for (i64 lane = 0; lane < LINE; lane++) totals[lane] += weights[j + lane] = exp_of_negative(weights[j + lane] - top);
+#pragma omp simd reduction(+ : total)
+    for (i64 lane = 0; lane < LINE; lane++) total += totals[lane];
+    return total == 0 ? 0 : 1 / total;
 }
 
-/* What dropout multiplies the weights of one row by. */
-INLINE void dropout_factors(const Arguments *p, Block block, i64 row, real *restrict factors) {
-    Stream stream = open_stream(p->key, p->stream);
+/* The number, among all scores, of the first in a row of the block. */
+INLINE uint32_t first_number(const Attention *p, Block block, i64 row) {
     i64 task = block.batch * p->heads + block.head;
-    uint32_t first = ((p->numbers ? p->numbers[task] : task) * p->queries + block.row + row) * p->keys + block.column;
-    uint32_t threshold = p->threshold;
-    real rescale = p->rescale;
-    for (int32_t j = 0; j < block.columns; j++) factors[j] = random_bits(stream, first + j) >= threshold ? rescale : 0;
+    return ((p->numbers ? p->numbers[task] : task) * p->queries + block.row + row) * p->keys + block.column;
 }
 
 KERNEL(attention) {
-    const Arguments *p = (const Arguments *)a;
-    real *restrict weights = workspace(share, share->thread), *restrict factors = weights + p->block * p->keys;
-    for (i64 task = share->thread; task < p->batch * p->heads; task += share->threads) {
-        Block block = {task / p->heads, task % p->heads};
-        while ((block = next_block(p, block)).rows) {
-            weigh(p, block, weights);
-            for (i64 i = 0, n = block.columns; p->key && i < block.rows; i++) {
-                dropout_factors(p, block, i, factors);
-                for (i64 j = 0; j < n; j++) weights[i * n + j] *= factors[j];
+    const Attention *p = (const Attention *)a;
+    float *room = workspace(share, share->thread), *scores = claim(&room, p->block * score_lead(p->keys));
+    float *key_room = claim_panels(&room, p->size, p->keys), *value_room = claim_panels(&room, p->keys, p->value_size);
+    const Stream stream = p->key ? open_stream(p->key, p->stream) : (Stream){0};
+    const uint32_t threshold = p->threshold;
+    const i64 tasks = p->batch * p->heads, stop = border(tasks, 1, share->thread + 1, share->threads);
+    for (i64 task = border(tasks, 1, share->thread, share->threads); task < stop; task++) {
+        Panels keys = {0}, values = {0};
+        for (Block block, last = {task / p->heads, task % p->heads}; (block = next_block(p, last)).rows; last = block) {
+            if (needs_other_keys(block, last)) {
+                keys = pack(flip(head_of(p->k, block, p->size, block.column)), p->size, block.reach, key_room);
+                values = pack(head_of(p->v, block, p->value_size, block.column), block.reach, p->value_size, value_room);
             }
-            product(p->gemm, block.rows, p->value_size, block.columns, 1, tile(weights, block),
-                    head_of(p->v, block, p->value_size, block.column), 0, head_of(p->y, block, p->value_size, block.row));
+            const i64 n = block.columns, whole = rounded(n, LINE), mixed = is_mixed(p, block);
+            Matrix tile = {scores, score_lead(n), 0};
+            multiply(block.rows, head_of(p->q, block, p->size, block.row), keys, p->size, rounded(n, COLUMNS), 0, tile);
+            for (i64 i = 0; i < block.rows; i++) {
+                float *restrict weights = scores + i * tile.lead;
+                const float factor = weigh(p, block, i, mixed, weights) * (float)p->rescale;
+                const uint32_t first = first_number(p, block, i);
+                if (p->key)
+                    for (i64 j = 0; j < whole; j++) weights[j] *= random_bits(stream, first + (uint32_t)j) >= threshold ? factor : 0;
+                else
+                    for (i64 j = 0; j < whole; j++) weights[j] *= factor;
+            }
+            multiply(block.rows, tile, values, n, p->value_size, 0, head_of(p->y, block, p->value_size, block.row));
         }
     }
     return 0;
 }
 
 static void clear(Matrix x, i64 rows, i64 columns) {
-    for (i64 i = 0; i < rows; i++) __builtin_memset(x.data + i * x.lead, 0, columns * sizeof(real));
+    for (i64 i = 0; i < rows; i++) __builtin_memset(x.data + i * x.lead, 0, columns * sizeof(float));
+}
+
+/* From the products and the gradients of the dropped weights, to those weights and the gradients of the products. */
+INLINE void weigh_back(const Attention *p, Block block, i64 i, int mixed, float *restrict weights, float *restrict changes,
+                       float *restrict factors) {
+    const i64 n = block.columns, whole = rounded(n, LINE);
+    const float inverse = weigh(p, block, i, mixed, weights), rescale = p->rescale, scale = p->scale;
+    if (p->key) {
+        const Stream stream = open_stream(p->key, p->stream);
+        const uint32_t first = first_number(p, block, i), threshold = p->threshold;
+        for (i64 j = 0; j < whole; j++) factors[j] = random_bits(stream, first + (uint32_t)j) >= threshold ? rescale : 0;
+    }
+    for (i64 j = n; j < whole; j++) changes[j] = 0;
+    float means[LINE] = {0}, mean = 0;
+    for (i64 j = 0; j < whole; j += LINE)
+#pragma omp simd
+        for (i64 lane = 0; lane < LINE; lane++) means[lane] += (weights[j + lane] *= inverse) * (changes[j + lane] *= factors[j + lane]);
+#pragma omp simd reduction(+ : mean)
+    for (i64 lane = 0; lane < LINE; lane++) mean += means[lane];
+    for (i64 j = 0; j < whole; j++) changes[j] = weights[j] * (changes[j] - mean) * scale, weights[j] *= factors[j];
 }
 
 KERNEL(attention_gradient) {
-    const Arguments *p = (const Arguments *)a;
-    real *weights = workspace(share, share->thread), *changes = weights + p->block * p->keys;
-    real *restrict factors = changes + p->block * p->keys;
-    for (i64 j = 0; j < p->keys; j++) factors[j] = 1;
-    for (i64 task = share->thread; task < p->batch * p->heads; task += share->threads) {
-        Block block = {task / p->heads, task % p->heads};
-        clear(head_of(p->dk, block, p->size, 0), p->keys, p->size);
-        clear(head_of(p->dv, block, p->value_size, 0), p->keys, p->value_size);
-        while ((block = next_block(p, block)).rows) {
-            i64 m = block.rows, n = block.columns;
-            Matrix dy = head_of(p->y, block, p->value_size, block.row), d_scores = tile(changes, block);
-            weigh(p, block, weights);
-            product(p->gemm, m, n, p->value_size, 1, dy, flip(head_of(p->v, block, p->value_size, block.column)), 0, d_scores);
-            for (i64 i = 0; i < m; i++) {
-                real *restrict weight = weights + i * n, *restrict change = changes + i * n, mean = 0;
-                if (p->key) dropout_factors(p, block, i, factors);
-#pragma omp simd reduction(+ : mean)
-                for (i64 j = 0; j < n; j++) mean += weight[j] * (change[j] *= factors[j]);
-                for (i64 j = 0; j < n; j++) change[j] = weight[j] * (change[j] - mean), weight[j] *= factors[j];
+    const Attention *p = (const Attention *)a;
+    float *room = workspace(share, share->thread), *factors = claim(&room, score_lead(p->keys));
+    float *scores = claim(&room, p->block * score_lead(p->keys)), *changes = claim(&room, p->block * score_lead(p->keys));
+    float *across_room = claim_panels(&room, p->size, p->keys), *down_room = claim_panels(&room, p->keys, p->size);
+    float *value_room = claim_panels(&room, p->value_size, p->keys);
+    for (i64 j = 0; j < score_lead(p->keys); j++) factors[j] = 1;
+    const i64 tasks = p->batch * p->heads, stop = border(tasks, 1, share->thread + 1, share->threads);
+    for (i64 task = border(tasks, 1, share->thread, share->threads); task < stop; task++) {
+        Panels across = {0}, down = {0}, values = {0};
+        for (Block block, last = {task / p->heads, task % p->heads}; (block = next_block(p, last)).rows; last = block) {
+            const i64 m = block.rows, n = block.columns, mixed = is_mixed(p, block), adds = block.row || n < p->keys;
+            if (!block.row && adds) {
+                clear(head_of(p->dk, block, p->size, 0), p->keys, p->size);
+                clear(head_of(p->dv, block, p->value_size, 0), p->keys, p->value_size);
             }
-            product(p->gemm, n, p->value_size, m, 1, flip(tile(weights, block)), dy, 1,
-                    head_of(p->dv, block, p->value_size, block.column));
-            product(p->gemm, m, p->size, n, p->scale, d_scores, head_of(p->k, block, p->size, block.column), 0,
-                    head_of(p->dq, block, p->size, block.row));
-            product(p->gemm, n, p->size, m, p->scale, flip(d_scores), head_of(p->q, block, p->size, block.row), 1,
-                    head_of(p->dk, block, p->size, block.column));
+            if (needs_other_keys(block, last)) {
+                Matrix keys = head_of(p->k, block, p->size, block.column);
+                across = pack(flip(keys), p->size, block.reach, across_room);
+                down = pack(keys, block.reach, p->size, down_room);
+                values = pack(flip(head_of(p->v, block, p->value_size, block.column)), p->value_size, block.reach, value_room);
+            }
+            Matrix q = head_of(p->q, block, p->size, block.row), dy = head_of(p->y, block, p->value_size, block.row);
+            Matrix weights = {scores, score_lead(n), 0}, d_scores = {changes, weights.lead, 0};
+            multiply(m, q, across, p->size, rounded(n, COLUMNS), 0, weights);
+            multiply(m, dy, values, p->value_size, rounded(n, COLUMNS), 0, d_scores);
+            for (i64 i = 0; i < m; i++) weigh_back(p, block, i, mixed, scores + i * weights.lead, changes + i * weights.lead, factors);
+            Matrix dk = head_of(p->dk, block, p->size, block.column), dv = head_of(p->dv, block, p->value_size, block.column);
+            multiply(n, flip(weights), pack(dy, m, p->value_size, room), m, p->value_size, adds, dv);
+            multiply(m, d_scores, down, n, p->size, 0, head_of(p->dq, block, p->size, block.row));
+            multiply(n, flip(d_scores), pack(q, m, p->size, room), m, p->size, adds, dk);
         }
     }
     return 0;

@@ -38,6 +38,15 @@ INLINE float exp_float(float x) {
     return (1.f + (r + r * r * p)) * as_float((half + 127) << 23) * as_float((whole - half + 127) << 23);
 }
 
+/* The same for x <= 0, where one power of 2 will do. What would be denormal is 0, and NaN stays NaN. */
+INLINE float exp_of_negative(float x) {
+    float shifted = x * 1.44269504f + 12583039.f, n = shifted - 12583039.f; /* with the exponent's bias added */
+    float r = x - n * 0.693145752f - n * 1.42860677e-6f;
+    float p = 0.49999994f + r * (0.166665196f + r * (0.0416683927f + r * (0.00836878084f + r * 0.00138144661f)));
+    float y = (1.f + (r + r * r * p)) * as_float((uint32_t)as_bits(shifted) << 23);
+    return x < -87.3f ? 0.f : y;
+}
+
 /* log(x) = n ln(2) + 2 atanh((m - 1) / (m + 1)) for m within a factor of sqrt(2) from 1. */
 INLINE float log_float(float x) {
     int32_t n = (as_bits(x) - as_bits(0.70710678f)) >> 23;

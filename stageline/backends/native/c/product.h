@@ -1,0 +1,202 @@
+/* The product of float matrices, from register tiles in the compiler's own vector types.
+ *
+ * A block of y is packed into panels that stay in the second cache. A few rows of x, read where they are, stay in the
+ * first while they meet each panel. The order of each sum depends on neither the threads nor the other sizes. */
+#ifndef LANES
+#if defined(__AVX512F__)
+#define LANES 16
+#define VECTORS 4
+#elif defined(__AVX__)
+#define LANES 8
+#define VECTORS 2
+#elif defined(__aarch64__)
+#define LANES 4
+#define VECTORS 4
+#else
+#define LANES 4
+#define VECTORS 2
+#endif
+#endif
+
+enum { ROWS = 6, COLUMNS = LANES * VECTORS, DEPTH = 256, BLOCK_COLUMNS = 192, BLOCK_ROWS = 1026, LINE = 16 };
+
+typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef float Four __attribute__((vector_size(16), aligned(4)));
+#if defined(__clang__)
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int32_t __attribute__((vector_size(16)))){__VA_ARGS__})
+#endif
+#define UNROLLED _Pragma("GCC unroll 16")
+
+/* What a result starts as: nothing if `data` is null, and otherwise rows that are `lead` apart. */
+typedef struct { const float *data; i64 lead; } Start;
+
+/* Lines to bring closer while a tile is computed: runs of `run` lines, `lead` floats apart. */
+typedef struct { const float *data; i64 lead, run, lines, done; } Ahead;
+
+INLINE void fetch_next(Ahead *ahead) {
+    if (!ahead->lines) return;
+    __builtin_prefetch(ahead->data + ahead->done * LINE, 0, 2);
+    ahead->lines--;
+    if (++ahead->done == ahead->run) ahead->done = 0, ahead->data += ahead->lead;
+}
+
+INLINE Ahead ahead_of(Matrix x, i64 rows, i64 columns) {
+    i64 run = ((x.transposed ? rows : columns) + LINE - 1) / LINE;
+    return (Ahead){x.data, x.lead, run, run * (x.transposed ? columns : rows), 0};
+}
+
+/* z = x panel + start, for `rows` by COLUMNS. x's element (i, p) is at i * down + p * across. */
+INLINE void tile(const int rows, i64 depth, const float *x, const i64 down, const i64 across, const float *panel,
+                 Start start, float *z, i64 lead, Ahead *near, Ahead *far) {
+    Vector sums[ROWS][VECTORS] = {0};
+    UNROLLED for (int i = 0; i < rows; i++) {
+        UNROLLED for (int j = 0; j < COLUMNS; j += LINE) __builtin_prefetch(z + i * lead + j, 1);
+        __builtin_prefetch(z + i * lead + COLUMNS - 1, 1);
+    }
+#define STEP                                                                                               \
+    UNROLLED for (int i = 0; i < rows; i++)                                                                \
+        UNROLLED for (int v = 0; v < VECTORS; v++) sums[i][v] += x[i * down] * ((const Vector *)panel)[v]; \
+    x += across, panel += COLUMNS;
+    for (; rows == ROWS && depth >= LINE; depth -= LINE) {
+        fetch_next(near), fetch_next(far);
+        _Pragma("GCC unroll 4") for (int p = 0; p < LINE; p++) { STEP }
+    }
+    for (; depth; depth--) { STEP }
+    UNROLLED for (int i = 0; i < rows; i++)
+        UNROLLED for (int v = 0; v < VECTORS; v++) {
+            if (start.data) sums[i][v] += ((const Vector *)(start.data + i * start.lead))[v];
+            ((Vector *)(z + i * lead))[v] = sums[i][v];
+        }
+}
+
+static __attribute__((noinline)) void copy_edge(const float *edge, i64 rows, i64 n, Start start, float *z, i64 lead) {
+    for (i64 i = 0; i < rows; i++, edge += COLUMNS, z += lead)
+        for (i64 j = 0; j < n; j++) z[j] = start.data ? edge[j] + start.data[i * start.lead + j] : edge[j];
+}
+
+INLINE Start moved(Start start, i64 row, i64 column) {
+    return (Start){start.data ? start.data + row * start.lead + column : 0, start.lead};
+}
+
+/* Packed panels of `n` columns in all, `stride` apart, of which the first `depth` rows count. */
+typedef struct { const float *data; i64 depth, n, stride; } Panels;
+
+/* One run of rows against all panels. A last, narrow one goes through a tile of its own. */
+INLINE void tiles(const int rows, const float *x, const i64 down, const i64 across, Panels y, Start start, float *z,
+                  i64 lead, Ahead *near, Ahead *far) {
+    for (i64 j = 0; j < y.n; j += COLUMNS, y.data += y.stride) {
+        float edge[ROWS * COLUMNS];
+        int whole = j + COLUMNS <= y.n;
+        Start own = whole ? moved(start, 0, j) : (Start){0};
+        tile(rows, y.depth, x, down, across, y.data, own, whole ? z + j : edge, whole ? lead : COLUMNS, near, far);
+        if (!whole) copy_edge(edge, rows, y.n - j, moved(start, 0, j), z + j, lead);
+    }
+}
+
+/* Panels are a line further apart than they are long, so that they do not all fall into the same sets of the cache. */
+INLINE i64 panel_stride(i64 depth) { return depth * COLUMNS + LINE; }
+
+/* z = x y + start. x's runs of ROWS rows are `next` apart. Meanwhile `far` is fetched, and a transposed x's `near`. */
+static __attribute__((noinline)) void packed_product(i64 m, Matrix x, i64 next, Panels y, Start start, Matrix z,
+                                                     Ahead *near, Ahead *far) {
+    i64 down = x.transposed ? 1 : x.lead, across = x.transposed ? x.lead : 1, i = 0;
+    Ahead first = *near, second = *far;
+    for (; i + ROWS <= m; i += ROWS, x.data += next) {
+        float *into = z.data + i * z.lead, copy[ROWS][DEPTH + LINE] __attribute__((aligned(64)));
+        if (x.transposed) {
+            tiles(ROWS, x.data, 1, across, y, moved(start, i, 0), into, z.lead, &first, &second);
+            continue;
+        }
+        /* Rows that are a multiple of 2 KiB apart would push each other out of the first cache. */
+        int crowded = down % 512 == 0 && y.depth <= DEPTH && y.n > 2 * COLUMNS;
+        for (int r = 0; crowded && r < ROWS; r++) __builtin_memcpy(copy[r], x.data + r * down, y.depth * sizeof(float));
+        first = ahead_of((Matrix){x.data + next, down, 0}, least(m - i - ROWS, ROWS), y.depth);
+        const float *rows = crowded ? copy[0] : x.data;
+        tiles(ROWS, rows, crowded ? DEPTH + LINE : down, 1, y, moved(start, i, 0), into, z.lead, &first, &second);
+    }
+#define REST(rows)                                                                                       \
+    if (m - i >= rows) {                                                                                 \
+        tiles(rows, x.data, down, across, y, moved(start, i, 0), z.data + i * z.lead, z.lead, near, far); \
+        i += rows, x.data += rows * down;                                                                \
+    }
+    REST(4) REST(2) REST(1)
+    if (x.transposed) *near = first;
+    *far = second;
+}
+
+INLINE void transpose_four(const float *from, i64 from_lead, float *to, i64 to_lead) {
+    Four a = *(const Four *)from, b = *(const Four *)(from + from_lead);
+    Four c = *(const Four *)(from + 2 * from_lead), d = *(const Four *)(from + 3 * from_lead);
+    Four ab = SHUFFLE(a, b, 0, 4, 1, 5), ba = SHUFFLE(a, b, 2, 6, 3, 7);
+    Four cd = SHUFFLE(c, d, 0, 4, 1, 5), dc = SHUFFLE(c, d, 2, 6, 3, 7);
+    *(Four *)to = SHUFFLE(ab, cd, 0, 1, 4, 5), *(Four *)(to + to_lead) = SHUFFLE(ab, cd, 2, 3, 6, 7);
+    *(Four *)(to + 2 * to_lead) = SHUFFLE(ba, dc, 0, 1, 4, 5), *(Four *)(to + 3 * to_lead) = SHUFFLE(ba, dc, 2, 3, 6, 7);
+}
+
+/* y, of `depth` by n, as panels of COLUMNS columns. The last is filled up with zeros. */
+static __attribute__((noinline)) Panels pack(Matrix y, i64 depth, i64 n, float *restrict panels) {
+    i64 stride = panel_stride(depth), whole = n / COLUMNS * COLUMNS;
+    if (whole < n) __builtin_memset(panels + whole / COLUMNS * stride, 0, depth * COLUMNS * sizeof(float));
+    if (!y.transposed) {
+        for (i64 p = 0; p < depth; p++) {
+            const float *restrict row = y.data + p * y.lead;
+            float *to = panels + p * COLUMNS;
+            for (i64 j = 0; j < whole; j += COLUMNS, to += stride)
+                UNROLLED for (int v = 0; v < VECTORS; v++) ((Vector *)to)[v] = ((const Vector *)(row + j))[v];
+            for (i64 j = whole; j < n; j++) to[j - whole] = row[j];
+        }
+    }
+    for (i64 j = 0; y.transposed && j < n; j += 4) {
+        const float *from = y.data + j * y.lead;
+        float *to = panels + j / COLUMNS * stride + j % COLUMNS;
+        i64 p = 0;
+        for (; j + 4 <= n && p + 4 <= depth; p += 4) transpose_four(from + p, y.lead, to + p * COLUMNS, COLUMNS);
+        for (; p < depth; p++)
+            for (i64 c = 0; c < least(4, n - j); c++) to[p * COLUMNS + c] = from[c * y.lead + p];
+    }
+    return (Panels){panels, depth, n, stride};
+}
+
+/* A transposed x as runs of ROWS rows, each with its columns one after the other. */
+static void pack_rows(Matrix x, i64 m, i64 depth, float *restrict to, i64 next) {
+    for (i64 first = 0; first < depth; first += 8)
+        for (i64 i = 0; i < m; i += ROWS)
+            for (i64 p = first; p < least(first + 8, depth); p++) {
+                const float *from = x.data + p * x.lead + i;
+                float *into = to + i / ROWS * next + p * ROWS;
+                if (i + ROWS <= m) __builtin_memcpy(into, from, ROWS * sizeof(float));
+                else for (i64 r = 0; r < m - i; r++) into[r] = from[r];
+            }
+}
+
+/* As few equal parts of at most `limit` as cover `count`, in multiples of `grain`. */
+INLINE i64 even_part(i64 count, i64 limit, i64 grain) {
+    i64 parts = (count + limit - 1) / limit;
+    return ((count + parts - 1) / parts + grain - 1) / grain * grain;
+}
+
+/* z = x y + start, where z is not transposed and k is above 0. `room` is as large as templates.py says. */
+static void tiled_product(i64 m, i64 n, i64 k, Matrix x, Matrix y, Start start, Matrix z, float *room) {
+    i64 deep = even_part(k, DEPTH, 1), wide = even_part(n, BLOCK_COLUMNS, COLUMNS), tall = even_part(m, BLOCK_ROWS, ROWS);
+    float *panels = room, *runs = room + wide / COLUMNS * panel_stride(deep);
+    for (i64 i = 0; i < m; i += tall)
+        for (i64 p = 0; p < k; p += deep) {
+            i64 rows = least(tall, m - i), depth = least(deep, k - p), next = ROWS * x.lead;
+            i64 later_p = p + deep < k ? p + deep : 0, later_i = later_p ? i : least(i + tall, m);
+            Matrix part = from(x, i, p);
+            Ahead near = ahead_of(from(x, later_i, later_p), least(tall, m - later_i), least(deep, k - later_p));
+            if (x.transposed) {
+                pack_rows(part, rows, depth, runs, next = depth * ROWS + LINE);
+                part = (Matrix){runs, ROWS, 1};
+            }
+            for (i64 j = 0; j < n; j += wide) {
+                i64 then_j = j + wide < n ? j + wide : 0, then_p = then_j ? p : later_p;
+                Ahead far = ahead_of(from(y, then_p, then_j), least(deep, k - then_p), least(wide, n - then_j));
+                Start own = moved(p ? (Start){z.data, z.lead} : start, i, j);
+                Panels block = pack(from(y, p, j), depth, least(wide, n - j), panels);
+                packed_product(rows, part, next, block, own, from(z, i, j), &near, &far);
+            }
+        }
+}
