@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 import timeit
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -43,29 +42,10 @@ def stageline_step(config, data, micro_batch, layout):
     return lambda: session.run(feeds)
 
 
-def ddp_step(config, data, micro_batch, rank):
-    import torch
-    from benchmark import TorchBert
-
-    model = torch.nn.parallel.DistributedDataParallel(TorchBert(config), gradient_as_bucket_view=True)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-    parts = {name: torch.from_numpy(array).split(micro_batch)[rank::2] for name, array in data.items()}
-    batches = [dict(zip(parts, each, strict=True)) for each in zip(*parts.values(), strict=True)]
-
-    def step():
-        optimizer.zero_grad()
-        for each in batches:
-            with nullcontext() if each is batches[-1] else model.no_sync():
-                (model(**each) / len(batches)).backward()
-        optimizer.step()
-
-    return step
-
-
 def pipelining_step(config, data, micro_batch, rank):
     """1F1B, cut at the layer that evens out the work. Both ranks have the tied embedding, and add up its gradient."""
     import torch
-    from benchmark import LENGTH, PREDICTIONS, TorchBert
+    from peers import LENGTH, PREDICTIONS, TorchBert
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
     whole, width = TorchBert(config), config.hidden_size
@@ -90,12 +70,10 @@ def pipelining_step(config, data, micro_batch, rank):
 
 def compare(size, rounds, rank, meeting):
     import torch
-    from benchmark import batch
+    from peers import batch, ddp_rank_step, join_group
 
-    torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.distributed.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
-    config, data, peers = bert.PRESETS[size], batch(SEQUENCES), {"ddp": ddp_step, "pipelining": pipelining_step}
+    join_group(meeting, rank, 2)
+    config, data, peers = bert.PRESETS[size], batch(SEQUENCES), {"ddp": ddp_rank_step, "pipelining": pipelining_step}
     steps = {
         name: peers[layout](config, data, micro, rank)
         if isinstance(layout, str)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -336,6 +337,11 @@ class Plan:
     programs: list[Program] = field(default_factory=list)
     devices: list[Device] = field(default_factory=list)
     mailboxes: dict[Channel, int] = field(default_factory=dict)  # how many messages each holds
+
+    @functools.cached_property
+    def draws(self) -> bool:
+        """Whether the finished plan needs the key."""
+        return any(value.name == KEY for program in self.programs for value in program.inputs)
 
     @property
     def passing(self) -> list[int]:

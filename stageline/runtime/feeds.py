@@ -36,7 +36,28 @@ def check_names(given: Any, declared: Mapping[str, Value], needed: Collection[st
         raise Error(f"Missing from the feeds: {', '.join(repr(declared[name]) for name in missing)}.")
 
 
-def read_feeds(
+class Reader:
+    """Arrays with the names, types and shapes of the last ones, which needed no converting, need no checks either."""
+
+    def __init__(self, declared: Mapping[str, Value], needed: Collection[str], count: int) -> None:
+        self._declared, self._needed, self._count = declared, needed, count
+        self._last: list[Any] | None = None
+        self._bare = False
+
+    def read(self, feeds: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], bool]:
+        """As `_read_feeds`."""
+        given = feeds.items() if isinstance(feeds, dict) else [("", None)]
+        kinds = [(name, x.dtype, x.shape) if type(x) is np.ndarray else None for name, x in given]
+        if kinds == self._last:
+            return {name: feeds[name][None] if self._bare else feeds[name] for name in self._needed}, self._bare
+        arrays, bare = _read_feeds(feeds, self._declared, self._needed, self._count)
+        check_shapes({name: array.shape[1:] for name, array in arrays.items()}, self._declared)
+        if None not in kinds and all(OBJECT != x.dtype == feeds[name].dtype for name, x in arrays.items()):
+            self._last, self._bare = kinds, bare
+        return arrays, bare
+
+
+def _read_feeds(
     feeds: Mapping[str, Any], declared: Mapping[str, Value], needed: Collection[str], count: int
 ) -> tuple[dict[str, np.ndarray], bool]:
     """The needed feeds, each shaped [count, *micro-batch], and whether the caller left that first axis off."""

@@ -72,7 +72,7 @@ class Outputs:
 
     def exchange(self, world: World, rank_of: Callable[[str, int], int], replica_of: Callable[[int], int]) -> None:
         """Every rank gets the rows that others made. `rank_of` takes an output and a replica."""
-        for name, rows in self.arrays.items() if world.size > 1 else ():
+        for name, rows in self.arrays.items():
             mode = self._modes[name]
             period = self._count if isinstance(mode, str) else mode
             replicas = [row if mode == "sum" else replica_of((row + 1) * period - 1) for row in range(len(rows))]
@@ -82,10 +82,11 @@ class Outputs:
                 rows[ranks == rank] = part
 
     def results(self) -> dict[str, np.ndarray]:
-        def whole(mode: Mode, rows: np.ndarray) -> np.ndarray:
-            if mode == "sum" and len(rows) > 1:
-                with np.errstate(all="ignore"):
-                    rows = rows.sum(0, rows.dtype, keepdims=True)
-            return rows[0, ...] if isinstance(mode, str) else rows
+        return {name: _whole(self._modes[name], rows) for name, rows in self.arrays.items()}
 
-        return {name: whole(self._modes[name], rows) for name, rows in self.arrays.items()}
+
+def _whole(mode: Mode, rows: np.ndarray) -> np.ndarray:
+    if mode == "sum" and len(rows) > 1:
+        with np.errstate(all="ignore"):
+            rows = rows.sum(0, rows.dtype, keepdims=True)
+    return rows[0, ...] if isinstance(mode, str) else rows

@@ -7,8 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from stageline.backends.base import Backend
+from stageline.compiler.cost import program_seconds
 from stageline.compiler.plan import Instruction, Plan
-from stageline.compiler.targets import core_shares
+from stageline.compiler.targets import TYPICAL_CPU, core_shares
 from stageline.ir.errors import Error
 from stageline.ir.printing import format_bytes
 from stageline.runtime.interrupts import interrupts_deferred
@@ -16,6 +17,8 @@ from stageline.runtime.transport import Address, Ranks, Routes, Stopped, Transpo
 from stageline.runtime.variables import Variables
 from stageline.runtime.worker import Streams, Worker
 from stageline.runtime.world import ALONE, World
+
+_BRIEF = 0.05  # seconds
 
 
 class Pipeline:
@@ -27,6 +30,8 @@ class Pipeline:
         self._workers: dict[Address, tuple[Worker, ThreadPoolExecutor]] = {}
         self._host: Worker | None = None
         self._routes: weakref.WeakKeyDictionary[Plan, Routes] = weakref.WeakKeyDictionary()
+        self._brief: weakref.WeakKeyDictionary[Plan, Worker] = weakref.WeakKeyDictionary()
+        self._nowhere = Transport(Routes())  # for a worker that is on its own
         self._lasting: dict[int, tuple[dict[Any, int], int]] = {}  # each device's variables, and its other bytes
 
     def load(self, plan: Plan) -> None:
@@ -45,6 +50,8 @@ class Pipeline:
                 thread = ThreadPoolExecutor(1, f"stageline-device{address.device}")
                 self._workers[address] = Worker(address, plan.replicas, backend, self._variables), thread
             self._workers[address][0].load(plan)
+        if len(here) == self.ranks.workers == world.size == 1 and _is_brief(plan):
+            self._brief[plan] = self._workers[here[0]][0]
         if plan.prelude:
             self._host = self._host or Worker(Address(), 1, self._backend(opset, 1), self._variables)
             self._host.load(plan.prelude)
@@ -74,11 +81,17 @@ class Pipeline:
 
     def run_prelude(self, plan: Plan, streams: Streams) -> None:
         assert self._host and plan.prelude
-        self._host.replay(plan.prelude.devices[0].passes, streams, Transport(Routes()))
+        self._host.replay(plan.prelude.devices[0].passes, streams, self._nowhere)
 
     def replay(self, plan: Plan, streams: Streams, updated: Callable[[], None] = lambda: None) -> None:
         """The passes can be stopped. Once they are through, the update is made whole, and `updated` is called."""
         self._variables.serve(plan, self.ranks)
+        if (worker := self._brief.get(plan)) and not streams.stopwatch:
+            try:
+                worker.replay(plan.devices[0].passes, streams, self._nowhere)
+            except Exception as error:
+                raise _failure(worker, error) from (None if isinstance(error, Error) else error)
+            return updated()
         transport, here = Transport(self._routes[plan]), {x: plan.devices[x.device] for x in self._addresses(plan)}
         for address in (address for address in here if streams.stopwatch and not (address.replica or address.shard)):
             self._workers[address][0].take_apart(here[address].instructions)
@@ -86,7 +99,7 @@ class Pipeline:
         with interrupts_deferred():
             if any(device.update for device in plan.devices):
                 self._together(plan, {address: device.update for address, device in here.items()}, streams, transport)
-            updated()
+            return updated()
 
     def _together(
         self, plan: Plan, lists: dict[Address, list[Instruction]], streams: Streams, transport: Transport
@@ -124,6 +137,13 @@ class Pipeline:
         if self._host:
             self._host.close()
         self._workers, self._host = {}, None
+
+
+def _is_brief(plan: Plan) -> bool:
+    """Then waking a thread would take a good part of the time, and Ctrl-C can wait: the caller runs the plan itself."""
+    if plan.devices[0].update or any(node.is_dynamic or node.captured for node in plan.graph.nodes):
+        return False
+    return plan.micro_batches * sum(program_seconds(x, TYPICAL_CPU.chips[0]) for x in plan.programs) < _BRIEF
 
 
 def _failure(worker: Worker, error: BaseException) -> Error:

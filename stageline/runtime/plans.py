@@ -18,12 +18,13 @@ class Plans:
         self._load = load
         self._plans: dict[Hashable, Plan] = {}  # the most recently used comes last
         self._deciding: list[str] = []
+        self._last: tuple[Hashable, Plan | None] = None, None
 
-    @property
-    def latest(self) -> Plan | None:
-        return next(reversed(self._plans.values()), None)
+    def again(self, wish: Hashable) -> Plan | None:
+        """The last plan, if it was found for the same `wish`."""
+        return self._last[1] if self._last[0] == wish and not self._deciding else None
 
-    def find(self, request: Request, feeds: Mapping[str, np.ndarray] | None = None) -> Plan:
+    def find(self, request: Request, feeds: Mapping[str, np.ndarray] | None, wish: Hashable) -> Plan:
         """A plan that is ready to run. Without `feeds`, one that needs their values cannot be made."""
         while True:
             deciding = {name: feeds[name] for name in self._deciding} if feeds else {}
@@ -41,7 +42,7 @@ class Plans:
                     raise
                 self._deciding += need.feeds
             else:
-                self._plans[key] = plan
+                self._plans[key], self._last = plan, (wish, plan)
                 return plan
 
     def _compile(self, request: Request) -> Plan:

@@ -62,7 +62,9 @@ class Runner:
     def plan(
         self, shapes: Mapping[str, Shape], micro_batches: int, arrays: Mapping[str, np.ndarray] | None = None
     ) -> Plan:
-        plan = self.plans.find(self.ask(shapes, micro_batches), arrays)
+        optimizer = self.shared.optimizer if self.request.loss else None
+        key = tuple(shapes.values()), micro_batches, optimizer and optimizer.structure
+        plan = self.plans.again(key) or self.plans.find(self.ask(shapes, micro_batches), arrays, key)
         if self.request.loss or not self.shared.optimizer:
             self.shared.latest = plan
         return plan
@@ -78,15 +80,16 @@ class Runner:
             world.agree(
                 "a run", lambda: {"feeds' shapes": (shapes, count), "step": progress.step, **self._outline(plan)}
             )
-            arrays = {**feeds, KEY: checks.random_keys(progress.seed, progress.step, steps, accumulation)}
-            every: dict[str, Mode] = {name: 1 for name in plan.graph.outputs if name != NORM}
-            outputs = Outputs(every if self.modes is None else self.modes, plan.graph.outputs, count, plan.replicas)
+            arrays = dict(feeds)
+            if plan.draws:
+                arrays[KEY] = checks.random_keys(progress.seed, progress.step, steps, accumulation)
+            modes = {name: 1 for name in plan.graph.outputs if name != NORM} if self.modes is None else self.modes
+            outputs = Outputs(modes, plan.graph.outputs, count, plan.replicas)
             with self.shared.backend.running():
                 self._replay(plan, Streams(arrays, outputs.deliver, {}, range(count), stopwatch), accumulation)
-            period = accumulation if self.request.loss else count
-            outputs.exchange(
-                world, functools.partial(self._rank_of, plan), lambda micro: micro % period % plan.replicas
-            )
+            if world.size > 1:
+                period = accumulation if self.request.loss else count
+                outputs.exchange(world, functools.partial(self._rank_of, plan), lambda n: n % period % plan.replicas)
         return plan, outputs.results()
 
     def _outline(self, plan: Plan) -> dict[str, object]:

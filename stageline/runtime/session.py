@@ -105,6 +105,7 @@ class Session:
         kind = BACKENDS[self._backend]
         self._shared = Shared(kind, Pipeline(kind, self._variables, world=self._world), progress, optimizer)
         self._main, self._others = Runner(self._shared, request, self._modes), dict[Any, Runner]()
+        self._reader = checks.Reader(source.feeds, self._main.feeds, self._count)
         self._lock, self._process, self._closed = threading.RLock(), os.getpid(), False
         if self._static_shapes().keys() == self._main.feeds.keys():
             try:
@@ -184,8 +185,7 @@ class Session:
         return results
 
     def _run(self, feeds: Mapping[str, Any], watch: Stopwatch | None = None) -> tuple[Plan, dict[str, Any], bool]:
-        arrays, bare = checks.read_feeds(feeds, self._source.feeds, self._main.feeds, self._count)
-        checks.check_shapes({name: array.shape[1:] for name, array in arrays.items()}, self._source.feeds)
+        arrays, bare = self._reader.read(feeds)
         plan, outputs = self._main.run(arrays, self._updates, self._accumulation, watch)
         self._shared.progress.step += 0 if self._main.request.loss else self._updates
         return plan, outputs, bare
@@ -439,11 +439,23 @@ class Session:
             self._world.agree(purpose, dict)
             yield
 
-    @contextmanager
-    def _in_use(self) -> Iterator[None]:
-        if os.getpid() != self._process:
+    def _in_use(self) -> "_Use":
+        return _Use(self)
+
+
+class _Use:
+    """Holds the lock of a session that is open. It is a class because a generator would slow down a short run."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def __enter__(self) -> None:
+        if os.getpid() != self._session._process:
             raise Error("A session's threads do not survive a fork. Open the session in the child process.")
-        with self._lock:
-            if self._closed:
-                raise Error("The session is closed.")
-            yield
+        self._session._lock.acquire()
+        if self._session._closed:
+            self._session._lock.release()
+            raise Error("The session is closed.")
+
+    def __exit__(self, *_: object) -> None:
+        self._session._lock.release()

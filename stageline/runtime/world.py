@@ -5,9 +5,9 @@ import hashlib
 import importlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -34,10 +34,9 @@ class World:
     def fail(self, reason: str) -> None:
         """Ends the whole job, if there are other ranks, which would otherwise wait for this one."""
 
-    @contextmanager
-    def working(self) -> Iterator[None]:
+    def working(self) -> AbstractContextManager[None]:
         """Inside, this rank tells the others that it is worth waiting for."""
-        yield
+        return nullcontext()
 
     def broadcast(self, array: np.ndarray, root: int) -> None:
         if self.rank != root:
