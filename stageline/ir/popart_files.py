@@ -82,6 +82,15 @@ def unpack(graph: onnx.GraphProto, marked: bool) -> None:
             tensor.raw_data = array.tobytes()
 
 
+def add_outputs(graph: onnx.GraphProto) -> None:
+    """PopART fetches anchors, so its models need no outputs. One that has none gets its nodes' unread results."""
+    if not graph.output:
+        read = {name for node in graph.node for name in protos.names_read(node)}
+        last = (name for node in graph.node if read.isdisjoint(node.output) for name in node.output[:1] if name)
+        declared = {value.name: value for value in graph.value_info}
+        graph.output.extend(declared.get(name, onnx.ValueInfoProto(name=name)) for name in last)
+
+
 def inline_calls(graph: onnx.GraphProto) -> None:
     """Each Call becomes its callee's nodes, which take the call's annotations where they have none."""
     nodes: list[onnx.NodeProto] = []

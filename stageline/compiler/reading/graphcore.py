@@ -260,11 +260,15 @@ INIT, ALL_REDUCE = f"{GRAPHCORE}.Init", f"{GRAPHCORE}.ReplicatedAllReduce"
 
 
 def conformed(op: str, inputs: list[Any], opset: int) -> list[Any]:
-    """PopART takes any integer for an index or a condition, and has one type where ONNX has several."""
+    """PopART takes any integer for an index and any number for a truth, and has one type where ONNX has several."""
     name = op.rpartition(".")[2]
     formals = schemas.formal_types(name, opset) if name in schemas.operator_names() and "." not in op else []
     if not formals or not all(x is None or (isinstance(x, Tensor) and not x.value.opaque) for x in inputs):
         return inputs
+    if op in ("And", "Or", "Xor", "Not"):
+        return [x.astype(BOOL) for x in inputs]
+    if op == "TopK":
+        inputs = [*inputs[:1], *(k.reshape(-1) for k in inputs[1:])]
     kinds = [formals[min(position, len(formals) - 1)] for position in range(len(inputs))]
 
     def cast(x: Tensor, variable: str, allowed: frozenset[str]) -> Tensor:

@@ -3,7 +3,7 @@
 They are hidden from it in a domain of their own, and read at import by the rules here.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ import onnx
 from stageline.builder.definitions import Rules
 from stageline.builder.tensor import Tensor
 from stageline.compiler.reading.microsoft import FUSED
+from stageline.compiler.reading.usual_forms import with_hidden_size
 from stageline.ir import protos
 from stageline.ir.errors import Error
 
@@ -33,17 +34,25 @@ def before(opset: int, op: str) -> Callable[[Any], Any]:
 def hide_old_forms(model: onnx.ModelProto, opset: int) -> None:
     model.opset_import.add(domain=DOMAIN, version=1)
     for node in protos.all_nodes(model.graph.node):
-        if opset < _REPLACED_IN.get(protos.full_name(node), 0):
+        usual = node.op_type == "BatchNormalization" and all(x.i for x in node.attribute if x.name == "spatial")
+        if opset < _REPLACED_IN.get(protos.full_name(node), 0) and not usual:
             node.domain = DOMAIN
 
 
-def set_aside_outputs(nodes: Iterable[onnx.NodeProto], opset: int) -> dict[str, list[str]]:
-    """The converter refuses a mask of Dropout and the statistics of batch norm. Returns them, by first output."""
+def set_aside_outputs(graph: onnx.GraphProto, opset: int) -> dict[str, list[str]]:
+    """The converter refuses a mask of Dropout and the statistics of batch norm. Returns them, by first output.
+
+    Until they are restored, each is a copy of an input that has its type.
+    """
     limits = {"Dropout": 10, "BatchNormalization": 14}
-    taken = {}
-    for node in protos.all_nodes(nodes):
+    taken: dict[str, list[str]] = {}
+    for position, node in reversed(list(enumerate(graph.node))):
+        for body in protos.subgraphs(node):
+            taken |= set_aside_outputs(body, opset)
         if opset < limits.get(protos.full_name(node), 0) and any(node.output[1:]):
             taken[node.output[0]] = node.output[1:]
+            for name in filter(None, node.output[1:]):
+                graph.node.insert(position + 1, onnx.helper.make_node("Identity", node.input[-1:], [name]))
             del node.output[1:]
     return taken
 
@@ -51,11 +60,14 @@ def set_aside_outputs(nodes: Iterable[onnx.NodeProto], opset: int) -> dict[str, 
 def restore_outputs(graph: onnx.GraphProto, taken: Mapping[str, list[str]]) -> None:
     """Such a mask had the data's type, and such a batch norm was in training mode."""
     read = {value.name for value in graph.output}.union(*map(protos.names_read, graph.node))
+    stand_ins = {name for names in taken.values() for name in names if name}
     for position, node in reversed(list(enumerate(graph.node))):
         for body in protos.subgraphs(node):
             restore_outputs(body, taken)
         first, *others = taken.get(node.output[0]) or [""]
-        if node.op_type == "Dropout" and first in read:
+        if node.op_type == "Identity" and node.output[0] in stand_ins:
+            del graph.node[position]
+        elif node.op_type == "Dropout" and first in read:
             node.output.append(f"{first}/bool")
             graph.node.insert(position + 1, onnx.helper.make_node("CastLike", node.output[::-1], [first]))
         elif node.op_type == "BatchNormalization" and node.output[0] in taken:
@@ -72,6 +84,15 @@ def _broadcast_from_axis(op: str, a: Tensor, b: Tensor, *, broadcast: int = 0, a
 
 for _op in _BROADCASTING:
     before(7, _op)(partial(_broadcast_from_axis, _op))
+
+
+@before(9, "BatchNormalization")
+def norm_by_element(x: Tensor, *parameters: Tensor, training_mode: int = 0, **attrs: Any) -> list[Tensor]:
+    """With `spatial` off, each element of a sample had statistics of its own."""
+    how = {name: attrs.get(name) for name in ("epsilon", "momentum")} | {"training_mode": training_mode}
+    flat = x.op.Flatten(x), *(each.reshape(-1) for each in parameters)
+    y, *statistics = x.builder.emit("BatchNormalization", flat, how, count=3 if training_mode else 1)
+    return [y.reshape(x.shape), *(each.reshape(parameters[2].shape) for each in statistics)]
 
 
 @before(11, "Clip")
@@ -96,7 +117,7 @@ for _op in ("Softmax", "LogSoftmax", "Hardmax"):
 
 
 def _recurrent(op: str, x: Tensor, *rest: Any, output_sequence: int = 0, **attrs: Any) -> Any:
-    return x.builder.call(op, x, *rest, outputs=2 + (op == "LSTM"), **attrs)
+    return with_hidden_size(op, x, *rest, **attrs) or x.builder.call(op, x, *rest, outputs=2 + (op == "LSTM"), **attrs)
 
 
 for _op in ("RNN", "GRU", "LSTM"):

@@ -38,7 +38,7 @@ class Source:
         folder = ""
         if isinstance(model, str | os.PathLike):
             folder, model = str(Path(model).parent), _read(model)
-        if not isinstance(model, onnx.ModelProto) or not model.graph.output:
+        if not isinstance(model, onnx.ModelProto) or not _has_results(model):
             raise Error("The model must be an onnx.ModelProto that has outputs, or the path of one.")
         _check_format(model)
 
@@ -46,6 +46,7 @@ class Source:
         self.skeleton = _without(model, "graph")
         self.skeleton.graph.CopyFrom(_without(model.graph, "initializer", "sparse_initializer"))
         self.from_popart, marked = popart_files.is_popart(model), popart_files.is_marked(model)
+        popart_files.add_outputs(self.skeleton.graph)
         try:
             popart_files.unpack(self.skeleton.graph, marked)
             popart_files.inline_calls(self.skeleton.graph)
@@ -188,7 +189,7 @@ def _converted(model: onnx.ModelProto, opset: int, typed: bool) -> onnx.ModelPro
 
     Unless the model is `typed`, ONNX knows few of its types in any case.
     """
-    taken, converted = set_aside_outputs(model.graph.node, opset), None
+    taken, converted = set_aside_outputs(model.graph, opset), None
     # An old scan's batch axis would be dropped without an error.
     if typed and (opset > 8 or all(node.op_type != "Scan" for node in protos.all_nodes(model.graph.node))):
         with suppress(*_CONVERSION_ERRORS):
@@ -221,9 +222,13 @@ def _read(path: PathLike) -> onnx.ModelProto:
         raise Error(f"Cannot read {path}: {error.strerror}.") from None
     except DecodeError:
         raise Error(f"{path} is not an ONNX model, or is cut short.") from None
-    if not model.graph.output:
+    if not _has_results(model):
         raise Error(f"{path} is not an ONNX model with outputs.")
     return model
+
+
+def _has_results(model: onnx.ModelProto) -> bool:
+    return bool(model.graph.output) or popart_files.is_marked(model)
 
 
 def _check_format(model: onnx.ModelProto) -> None:
