@@ -1,5 +1,6 @@
 """The first pass: the source's nodes as a graph with static shapes."""
 
+import copy
 import functools
 import itertools
 import zlib
@@ -14,6 +15,7 @@ from stageline.builder.custom import CUSTOM_GRADIENTS, CUSTOM_OPERATORS, with_gr
 from stageline.builder.tensor import Tensor
 from stageline.compiler.plan import KEY, Plan, Request, Statistic, grad
 from stageline.compiler.reading import graphcore
+from stageline.compiler.reading.bodies import BodyWriter, with_standard_bodies
 from stageline.compiler.reading.branching import both_branches
 from stageline.compiler.reading.functions import BY_FUNCTION, function_body
 from stageline.compiler.reading.halves import widen
@@ -132,6 +134,7 @@ class _Importer:
             inputs = [self.b.call(DETACH, x) if _is_static(x) and x.value.const is None else x for x in inputs]
 
         results = self.control_flow(op, inputs, attrs, captured, stream) or self.expand(node, inputs, attrs, stream)
+        results = results or self.standardised(node, inputs, attrs, captured, stream)
         if results is None or any(name and result is None for name, result in itertools.zip_longest(outputs, results)):
             results = self.emit(node, inputs, attrs, captured, outputs, stream)
         if self.request.optimizer and outputs[0] in self.source.padding and _is_static(rows := results[0]):
@@ -175,6 +178,25 @@ class _Importer:
             else:
                 self.specialise(operands)
         return results
+
+    def standardised(
+        self, node: onnx.NodeProto, inputs: list[Any], attrs: dict[str, Any], captured: dict[str, Any], stream: int
+    ) -> list[Tensor] | None:
+        """The outputs of an If or a Loop that stays, if its bodies are not fit for ONNX Runtime as they are."""
+        if (op := protos.full_name(node)) not in ("If", "Loop"):
+            return None
+        old = any(protos.full_name(each) in OLD_FORMS for each in protos.all_nodes([node]))
+        static = all(x is None or _is_static(x) for x in (*inputs, *captured.values()))
+        if not (static and (old or self.source.from_popart or isinstance(self.b, BodyWriter))):
+            return None
+
+        def read(b: BodyWriter, body: onnx.GraphProto, arguments: Sequence[Tensor], seen: Mapping[str, Any]) -> Any:
+            inner = copy.copy(self)
+            inner.plan, inner.b, inner.key, inner.tensors = Plan(b.graph), b, seen[KEY], ChainMap()
+            inner.unroller, inner.selections, inner.postponed = Unroller(b), Selections(), {}
+            return inner.inline(stream, body, arguments, 0, seen)
+
+        return with_standard_bodies(self.b, read, op, inputs, attrs, captured | {KEY: self.key})
 
     def settle_selections(self) -> None:
         """A selection that is still read as a box is treated as any other."""
