@@ -1,5 +1,6 @@
 """The types of a PopART model's tensors, node by node, as far as they can be known."""
 
+import itertools
 from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -11,16 +12,20 @@ import onnx
 from onnx import helper, numpy_helper
 
 from stageline.builder.emitter import Emitter
+from stageline.compiler.plan import Plan
 from stageline.compiler.reading import graphcore
+from stageline.compiler.reading.importer import import_model
 from stageline.compiler.reading.old_forms import DOMAIN, OLD_FORMS
-from stageline.compiler.reading.source import OLDEST_WORKING_OPSET
+from stageline.compiler.reading.source import OLDEST_WORKING_OPSET, Source
 from stageline.compiler.rewriting import Rewriter
 from stageline.ir import popart_files, protos
 from stageline.ir.dtypes import BOOL, INT64, as_dtype, widened
 from stageline.ir.errors import Error
 from stageline.ir.graph import Graph, Place, Role, Value
+from stageline.runtime.options import purpose
 
 _MOST_SHOWN = 256  # elements of a constant that may decide a shape
+_MISTAKES = Error, TypeError, KeyError, IndexError, AttributeError, onnx.shape_inference.InferenceError
 
 
 class Types(ChainMap[str, Value]):
@@ -43,9 +48,12 @@ class Types(ChainMap[str, Value]):
         if any(protos.subgraphs(node)):
             results = self._through_body(node, inputs, opset)
         elif all(value or not name for name, value in zip(node.input, inputs, strict=True)):
-            with suppress(Error, TypeError, KeyError, IndexError, AttributeError, onnx.shape_inference.InferenceError):
-                by_rule = "." in op or op in ("Upsample", "Scatter")
+            by_rule = "." in op or op in ("Upsample", "Scatter")
+            with suppress(*_MISTAKES):
                 results = _by_rule(node, inputs) if by_rule else _by_onnx(node, inputs, opset)
+            if not by_rule and _is_doubtful(node, inputs, results, opset):
+                with suppress(*_MISTAKES):
+                    results = _by_compiler(node, inputs, results, opset)
         self.update({name: x for name, x in zip(node.output, results, strict=False) if name and x and not x.opaque})
         return None
 
@@ -104,6 +112,52 @@ def _by_onnx(node: onnx.NodeProto, inputs: list[Any], opset: int) -> list[Value]
     if node.op_type in ("BatchNormalization", "Dropout"):  # of whose further outputs old opsets say nothing
         like = inputs[node.op_type != "Dropout"]
         results[1:] = [replace(like, const=None) if x.opaque else x for x in results[1:]]
+    return results
+
+
+def _is_fixed(x: Value | None) -> bool:
+    return x is not None and not x.opaque and all(isinstance(size, int) for size in x.shape)
+
+
+def _is_doubtful(node: onnx.NodeProto, inputs: list[Any], results: Sequence[Any], opset: int) -> bool:
+    """ONNX folds nothing, and in old opsets it knows neither negative axes nor broadcasting, as PopART does."""
+    given = list(filter(None, inputs))
+    if not all(map(_is_fixed, given)):
+        return False
+    backwards = any(min([x.i, *x.ints]) < 0 for x in node.attribute if x.name in ("axis", "axes"))
+    return (
+        not (results and all(map(_is_fixed, results)))
+        or all(x.const is not None for x in given)
+        or (opset < 11 and backwards)
+        or (opset < 8 and len({x.shape for x in given}) > 1)
+    )
+
+
+def _by_compiler(node: onnx.NodeProto, inputs: list[Any], guesses: Sequence[Any], opset: int) -> list[Any]:
+    """From a model of this node alone. What ONNX has guessed stands where the compiler does not know."""
+    given = {name: value for name, value in zip(node.input, inputs, strict=True) if name}
+    feeds = {name: x for name, x in given.items() if x.const is None}
+    outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+    graph = helper.make_graph([], "node", [protos.value_info(*pair) for pair in feeds.items()], outputs)
+    for name in (name for name in given if name not in feeds):
+        graph.node.append(helper.make_node("Constant", [], [name], value=numpy_helper.from_array(given[name].const)))
+    graph.node.add(op_type=node.op_type, input=node.input, output=node.output, attribute=protos.real_attributes(node))
+    popart_files.unpack(graph, marked=True)
+    model = protos.make_model(graph, opset)
+    model.opset_import.add(domain=popart_files.GRAPHCORE, version=1)
+    source = Source(model)
+    request = purpose(source, dict.fromkeys(source.outputs, 1), "native", None, None, None, ())
+    plan = Plan(Graph(source.opset))
+    import_model(plan, replace(request, shapes={name: x.shape for name, x in feeds.items()}))
+    results = []
+    for name, guess in itertools.zip_longest(node.output, guesses):
+        if (x := plan.graph.outputs.get(name)) is None or x.opaque:
+            results.append(guess)
+            continue
+        like = guess if guess and not guess.opaque else next(iter(given.values()), x)
+        dtype = like.dtype if widened(like.dtype) == x.dtype else x.dtype
+        shown = x.const is not None and x.size <= _MOST_SHOWN
+        results.append(Value("", dtype, x.shape, const=np.asarray(x.const, dtype) if shown else None))
     return results
 
 
