@@ -34,7 +34,7 @@ def attribute(name: str, value: Any) -> onnx.AttributeProto:
         value = np.asarray(value).tolist()
     kind = onnx.AttributeProto.INTS if isinstance(value, list) and not value else None
     try:
-        return onnx.helper.make_attribute(name, float(value) if name in _FLOATS else value, attr_type=kind)
+        return onnx.helper.make_attribute(name, value, attr_type=kind)
     except (TypeError, ValueError):
         raise Error(f"The attribute {name} cannot be {value!r}.") from None
 
@@ -69,6 +69,7 @@ class AiGraphcore:
         self._builder = builder
 
     def add(self, op: str, inputs: Sequence[str], count: int = 1, /, debugContext: Any = "", **attrs: Any) -> Any:
+        attrs |= {name: np.asarray(attrs[name], float).item() for name in _FLOATS if attrs.get(name) is not None}
         attributes = [attribute(name, value) for name, value in attrs.items() if value is not None]
         outputs = self._builder.add_node(op, inputs, attributes, count, debugContext, GRAPHCORE)
         return outputs[0] if count == 1 else outputs

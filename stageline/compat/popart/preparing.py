@@ -19,7 +19,7 @@ from stageline.ir.popart_files import GRAPHCORE
 
 STATE = re.compile("|".join(PREFIXES[name] for name in ("Accl", "Accl1", "Accl2", "Accl3", "Step")))
 _LEAST_HALF = 6.104e-5
-_SETTINGS = {"Resize": 1, "Upsample": 1, "OneHot": 1, "Range": 0, "ConstantOfShape": 0}  # from this input on
+_SETTINGS = {"Resize": 1, "Upsample": 1, "Range": 0, "ConstantOfShape": 0}  # from this input on
 
 
 def fix_shapes(graph: onnx.GraphProto, given: InputShapeInfo, stored: Collection[str]) -> None:
@@ -40,7 +40,7 @@ def prepared(
     outputs: Collection[str],
     options: SessionOptions,
 ) -> onnx.ModelProto:
-    """Every float initializer is a weight, unless it decides a shape."""
+    """Every float initializer is a weight, unless it decides a shape. No gradient moves a batch norm's statistics."""
     result = onnx.ModelProto(
         ir_version=max(model.ir_version, 4), opset_import=model.opset_import, functions=model.functions
     )
@@ -52,13 +52,14 @@ def prepared(
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
     popart_files.unpack(graph, popart_files.is_marked(model))
     popart_files.inline_calls(graph)
-    settings = {
-        name for node in graph.node if node.op_type in _SETTINGS for name in node.input[_SETTINGS[node.op_type] :]
-    }
+    settings = _settings(graph)
+    norms = (node for node in protos.all_nodes(graph.node) if node.op_type == "BatchNormalization")
+    fixed = {name for node in norms for name in node.input[3:]}
     for name, array in ((name, array) for name, array in arrays.items() if not STATE.match(name)):
         graph.initializer.append(numpy_helper.from_array(array, name))
         learnt = is_float(array.dtype) and name not in settings
-        annotations.write_role(graph.initializer[-1], annotations.WEIGHT if learnt else annotations.CONSTANT)
+        role = annotations.FROZEN if name in fixed else annotations.WEIGHT
+        annotations.write_role(graph.initializer[-1], role if learnt else annotations.CONSTANT)
     for node in protos.all_nodes(graph.node):
         op, first = protos.full_name(node), types.get(node.input[0]) if node.input else None
         if op == f"{GRAPHCORE}.GroupNormalization" and options.groupNormStridedChannelGrouping:
@@ -66,6 +67,17 @@ def prepared(
         if op == f"{GRAPHCORE}.Nll" and first and first.dtype == np.float16:
             node.attribute.append(helper.make_attribute("epsilon", _LEAST_HALF))
     return result
+
+
+def _settings(graph: onnx.GraphProto) -> set[str]:
+    """The tensors that decide a shape, and those that they are computed from."""
+    found: set[str] = set()
+    for node in reversed(graph.node):
+        if node.op_type not in ("Shape", "Size") and not found.isdisjoint(filter(None, node.output)):
+            found.update(node.input)
+        found.update(node.input[1:2] if node.op_type == "OneHot" else ())
+        found.update(node.input[_SETTINGS.get(node.op_type, len(node.input)) :])
+    return found
 
 
 def graph_mode(options: SessionOptions) -> object:

@@ -102,6 +102,10 @@ class Program:
             ):  # it trains nothing, but drops out
                 outputs.append(GRADIENT + self.loss)
         self.engine: Session = self.session(model, ipus, outputs=outputs, replicas=counts.replicas, **how)
+        try:
+            self.trained = self.engine.report().trainable if training else ()
+        except Error:
+            raise Error("To train, no input may decide a shape or a loop's trips. Make those constants.") from None
 
     def session(self, model: onnx.ModelProto, ipus: int, **arguments: Any) -> Session:
         """Left to itself, it takes as many of the IPUs as the model has work for."""

@@ -69,7 +69,7 @@ class Session:
         """What the model brings is kept, and the rest starts anew."""
         equations = self._program.engine.optimizer
         self._state: dict[str, tuple[str, str]] = {}  # the weight and slot of each such tensor
-        for weight in self._program.engine.report().trainable if self._optimizer else ():
+        for weight in self._program.trained:
             assert self._optimizer
             array, shapes = self._host[weight], equations.slots(self._host[weight].shape)
             start = equations.start(equations.settings(0, [weight] * (weight in equations.groups)), array)
