@@ -72,6 +72,12 @@ def as_reshape(y: Tensor, x: Tensor, *_: Any, **__: Any) -> Tensor:
 def reshape(y: Tensor, x: Tensor, *_: Any, **__: Any) -> Tensor | None:
     if inner := made_by(x, "Reshape"):
         return x.builder.tensor(inner.operands[0]).reshape(y.shape)
+    # Exporters swap the last two axes between joining the others and parting them again.
+    swap = made_by(x, "Transpose")
+    if swap and swap.attrs["perm"] == (0, 2, 1) and (joined := made_by(x.builder.tensor(swap.operands[0]), "Reshape")):
+        source = x.builder.tensor(joined.operands[0])
+        if source.shape[-2:] == joined.output.shape[1:] and y.shape == (*source.shape[:-2], *x.shape[1:]):
+            return source.swapaxes(-1, -2)
     return x if x.shape == y.shape else None
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracles import assert_all_close, normal
+from oracles import assert_all_close, assert_close, normal
 
 import stageline as sl
 from stageline.compiler import recognition
@@ -81,3 +81,16 @@ def test_norms_and_gelu(form, monkeypatch):
     )
     monkeypatch.delitem(recognition._PATTERNS, "Mul")
     assert_all_close(found, sl.Session(model, optimizer=sl.optim.SGD(), backend="onnxruntime", **options).run({}))
+
+
+def test_an_exporters_detour_around_a_transpose_leaves_nothing_behind():
+    b = sl.Builder()
+    x = b.input("x", "float32", [2, 3, 4, 5])
+    y = x.reshape(6, 4, 5).transpose(0, 2, 1).reshape(2, 3, 5, 4).swapaxes(2, 3)
+    with sl.Session(
+        b.model({"y": y + 1, "other": x.reshape(6, 4, 5).transpose(0, 2, 1).reshape(2, 3, 4, 5)})
+    ) as session:
+        found, given = session.run({"x": normal(2, 3, 4, 5)}), normal(2, 3, 4, 5)
+        assert "Add(x, " in session.passes()["simplify"]
+    assert_close(found["y"], given + 1)
+    assert_close(found["other"], given.swapaxes(2, 3).reshape(2, 3, 4, 5))

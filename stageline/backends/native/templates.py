@@ -136,7 +136,7 @@ def _query_block(node: Node) -> int:
 def _attention_workspace(node: Node) -> int:
     _, k, v, *_ = _attention_inputs(node)
     keys, size, block = k.shape[1], max(k.shape[2], v.shape[2]) // node.attrs["heads"], _query_block(node)
-    scores = (2 * block + 1) * (keys + _WIDEST_PANEL + 32)
+    scores = (2 * block + 1) * (keys + _WIDEST_PANEL + 32) + block + 16
     return 4 * (scores + 2 * _panels(size, keys) + _panels(keys, size) + _panels(block, size))
 
 

@@ -65,6 +65,27 @@ static Block next_block(const Attention *p, Block last) {
 
 INLINE int needs_other_keys(Block block, Block last) { return block.column != last.column || block.reach != last.reach; }
 
+/* The first, if it is larger. So a NaN is passed over here, and shows in its power instead. */
+#define LARGER(a, b)                                                             \
+    ({                                                                           \
+        __typeof__((a) > (b)) first = (a) > (b);                                 \
+        (__typeof__(a))(((__typeof__(first))(a) & first) | ((__typeof__(first))(b) & ~first)); \
+    })
+
+INLINE float largest_lane(Vector x) {
+    Four top = ((Four *)&x)[0];
+    UNROLLED for (int part = 1; part < LANES / 4; part++) top = LARGER(((Four *)&x)[part], top);
+    top = LARGER(SHUFFLE(top, top, 2, 3, 0, 1), top);
+    return top[0] > top[1] ? top[0] : top[1];
+}
+
+INLINE float sum_of_lanes(Vector x) {
+    Four total = ((Four *)&x)[0];
+    UNROLLED for (int part = 1; part < LANES / 4; part++) total += ((Four *)&x)[part];
+    total += SHUFFLE(total, total, 2, 3, 0, 1);
+    return total[0] + total[1];
+}
+
 /* The block's queries are among its keys, so one segment in all the keys needs no mask. */
 static int is_mixed(const Attention *p, Block block) {
     const i64 *ids = p->segments ? p->segments + block.batch * p->keys + block.column : 0;
@@ -73,37 +94,45 @@ static int is_mixed(const Attention *p, Block block) {
     return mixed;
 }
 
-/* Turns a row of products into the powers of a softmax over its visible keys. Returns one over their sum. */
-INLINE float weigh(const Attention *p, Block block, i64 row, int mixed, float *restrict weights) {
-    const i64 n = block.columns, whole = rounded(n, LINE);
-    const i64 i = block.row + row;
+/* Each step below goes through all rows before the next begins, so that one row's last sums overlap the next row. */
+
+/* Turns products into scores, with minus infinity for hidden keys and for what fills up the last line. */
+static void score(const Attention *p, Block block, Matrix tile, float *restrict tops) {
+    const i64 n = block.columns, whole = rounded(n, LINE), *ids = is_mixed(p, block) ? p->segments + block.batch * p->keys : 0;
     const float scale = p->scale, hidden = -__builtin_inff();
-    const float *bias = p->bias + block.batch * p->bias_batch + block.head * p->bias_head + i * p->bias_row;
-    if (!p->bias)
-        for (i64 j = 0; j < whole; j++) weights[j] *= scale;
-    else if (p->bias_column == 1)
-        for (i64 j = 0; j < n; j++) weights[j] = weights[j] * scale + bias[block.column + j];
-    else
-        for (i64 j = 0; j < n; j++) weights[j] = weights[j] * scale + bias[(block.column + j) * p->bias_column];
-    if (mixed) {
-        const i64 *ids = p->segments + block.batch * p->keys;
-        for (i64 j = 0; j < n; j++) weights[j] = ids[block.column + j] == ids[i] ? weights[j] : hidden;
+    for (i64 i = block.row; i < block.row + block.rows; i++) {
+        float *restrict scores = tile.data + (i - block.row) * tile.lead;
+        const float *restrict bias = p->bias + block.batch * p->bias_batch + block.head * p->bias_head + i * p->bias_row;
+        if (!p->bias)
+            for (i64 j = 0; j < whole; j++) scores[j] *= scale;
+        else if (p->bias_column == 1)
+            for (i64 j = 0; j < n; j++) scores[j] = scores[j] * scale + bias[block.column + j];
+        else
+            for (i64 j = 0; j < n; j++) scores[j] = scores[j] * scale + bias[(block.column + j) * p->bias_column];
+        if (ids)
+            for (i64 j = 0; j < n; j++) scores[j] = ids[block.column + j] == ids[i] ? scores[j] : hidden;
+        for (i64 j = p->causal ? least(i + 1 - block.column, n) : n; j < whole; j++) scores[j] = hidden;
+        Vector top = (Vector){0} + hidden;
+        for (i64 j = 0; j < whole; j += LANES) top = LARGER(*(Vector *)(scores + j), top);
+        const float found = largest_lane(top);
+        tops[i - block.row] = found == hidden ? 0 : found;
     }
-    for (i64 j = p->causal ? least(i + 1 - block.column, n) : n; j < whole; j++) weights[j] = hidden;
-    float tops[LINE], totals[LINE] = {0}, top = hidden, total = 0; /* by lane, so that no step waits for the last */
-    for (i64 lane = 0; lane < LINE; lane++) tops[lane] = hidden;
-    for (i64 j = 0; j < whole; j += LINE)
-#pragma omp simd
-        for (i64 lane = 0; lane < LINE; lane++) tops[lane] = weights[j + lane] > tops[lane] ? weights[j + lane] : tops[lane];
-#pragma omp simd reduction(max : top)
-    for (i64 lane = 0; lane < LINE; lane++) top = tops[lane] > top ? tops[lane] : top;
-    top = top == hidden ? 0 : top;
-    for (i64 j = 0; j < whole; j += LINE)
-#pragma omp simd
-        for (i64 lane = 0; lane < LINE; lane++) totals[lane] += weights[j + lane] = exp_of_negative(weights[j + lane] - top);
-#pragma omp simd reduction(+ : total)
-    for (i64 lane = 0; lane < LINE; lane++) total += totals[lane];
-    return total == 0 ? 0 : 1 / total;
+}
+
+/* Turns scores into the powers of a softmax, and each row's top into one over the sum of its powers. */
+static void exponentiate(Block block, Matrix tile, float *restrict tops) {
+    const i64 whole = rounded(block.columns, LINE);
+    for (i64 i = 0; i < block.rows; i++) {
+        float *restrict scores = tile.data + i * tile.lead;
+        const float top = tops[i];
+        for (i64 j = 0; j < whole; j++) scores[j] = exp_of_negative(scores[j] - top);
+    }
+    for (i64 i = 0; i < block.rows; i++) {
+        Vector total = {0};
+        for (i64 j = 0; j < whole; j += LANES) total += *(Vector *)(tile.data + i * tile.lead + j);
+        tops[i] = sum_of_lanes(total);
+    }
+    for (i64 i = 0; i < block.rows; i++) tops[i] = tops[i] == 0 ? 0 : 1 / tops[i];
 }
 
 /* The number, among all scores, of the first in a row of the block. */
@@ -115,6 +144,7 @@ INLINE uint32_t first_number(const Attention *p, Block block, i64 row) {
 KERNEL(attention) {
     const Attention *p = (const Attention *)a;
     float *room = workspace(share, share->thread), *scores = claim(&room, p->block * score_lead(p->keys));
+    float *factors = claim(&room, p->block);
     float *key_room = claim_panels(&room, p->size, p->keys), *value_room = claim_panels(&room, p->keys, p->value_size);
     const Stream stream = p->key ? open_stream(p->key, p->stream) : (Stream){0};
     const uint32_t threshold = p->threshold;
@@ -126,19 +156,21 @@ KERNEL(attention) {
                 keys = pack(flip(head_of(p->k, block, p->size, block.column)), p->size, block.reach, key_room);
                 values = pack(head_of(p->v, block, p->value_size, block.column), block.reach, p->value_size, value_room);
             }
-            const i64 n = block.columns, whole = rounded(n, LINE), mixed = is_mixed(p, block);
-            Matrix tile = {scores, score_lead(n), 0};
+            const i64 n = block.columns, whole = rounded(n, LINE);
+            Matrix tile = {scores, score_lead(n), 0}, y = head_of(p->y, block, p->value_size, block.row);
             multiply(block.rows, head_of(p->q, block, p->size, block.row), keys, p->size, rounded(n, COLUMNS), 0, tile);
-            for (i64 i = 0; i < block.rows; i++) {
-                float *restrict weights = scores + i * tile.lead;
-                const float factor = weigh(p, block, i, mixed, weights) * (float)p->rescale;
+            score(p, block, tile, factors);
+            exponentiate(block, tile, factors);
+            for (i64 i = 0; p->key && i < block.rows; i++) {
+                float *restrict powers = scores + i * tile.lead;
                 const uint32_t first = first_number(p, block, i);
-                if (p->key)
-                    for (i64 j = 0; j < whole; j++) weights[j] *= random_bits(stream, first + (uint32_t)j) >= threshold ? factor : 0;
-                else
-                    for (i64 j = 0; j < whole; j++) weights[j] *= factor;
+                for (i64 j = 0; j < whole; j++) powers[j] *= random_bits(stream, first + (uint32_t)j) >= threshold ? 1.f : 0.f;
             }
-            multiply(block.rows, tile, values, n, p->value_size, 0, head_of(p->y, block, p->value_size, block.row));
+            multiply(block.rows, tile, values, n, p->value_size, 0, y);
+            for (i64 i = 0, size = p->value_size; i < block.rows; i++) {
+                const float factor = factors[i] * (float)p->rescale;
+                for (i64 j = 0; j < size; j++) y.data[i * y.lead + j] *= factor;
+            }
         }
     }
     return 0;
@@ -148,23 +180,21 @@ static void clear(Matrix x, i64 rows, i64 columns) {
     for (i64 i = 0; i < rows; i++) __builtin_memset(x.data + i * x.lead, 0, columns * sizeof(float));
 }
 
-/* From the products and the gradients of the dropped weights, to those weights and the gradients of the products. */
-INLINE void weigh_back(const Attention *p, Block block, i64 i, int mixed, float *restrict weights, float *restrict changes,
+/* From a row's powers and the gradients of the dropped weights, to those weights and the gradients of the products. */
+INLINE void weigh_back(const Attention *p, Block block, i64 i, float inverse, float *restrict weights, float *restrict changes,
                        float *restrict factors) {
     const i64 n = block.columns, whole = rounded(n, LINE);
-    const float inverse = weigh(p, block, i, mixed, weights), rescale = p->rescale, scale = p->scale;
+    const float rescale = p->rescale, scale = p->scale;
     if (p->key) {
         const Stream stream = open_stream(p->key, p->stream);
         const uint32_t first = first_number(p, block, i), threshold = p->threshold;
         for (i64 j = 0; j < whole; j++) factors[j] = random_bits(stream, first + (uint32_t)j) >= threshold ? rescale : 0;
     }
     for (i64 j = n; j < whole; j++) changes[j] = 0;
-    float means[LINE] = {0}, mean = 0;
-    for (i64 j = 0; j < whole; j += LINE)
-#pragma omp simd
-        for (i64 lane = 0; lane < LINE; lane++) means[lane] += (weights[j + lane] *= inverse) * (changes[j + lane] *= factors[j + lane]);
-#pragma omp simd reduction(+ : mean)
-    for (i64 lane = 0; lane < LINE; lane++) mean += means[lane];
+    Vector means = {0};
+    for (i64 j = 0; j < whole; j += LANES)
+        means += (*(Vector *)(weights + j) *= inverse) * (*(Vector *)(changes + j) *= *(Vector *)(factors + j));
+    const float mean = sum_of_lanes(means);
     for (i64 j = 0; j < whole; j++) changes[j] = weights[j] * (changes[j] - mean) * scale, weights[j] *= factors[j];
 }
 
@@ -173,13 +203,13 @@ KERNEL(attention_gradient) {
     float *room = workspace(share, share->thread), *factors = claim(&room, score_lead(p->keys));
     float *scores = claim(&room, p->block * score_lead(p->keys)), *changes = claim(&room, p->block * score_lead(p->keys));
     float *across_room = claim_panels(&room, p->size, p->keys), *down_room = claim_panels(&room, p->keys, p->size);
-    float *value_room = claim_panels(&room, p->value_size, p->keys);
+    float *value_room = claim_panels(&room, p->value_size, p->keys), *inverses = claim(&room, p->block);
     for (i64 j = 0; j < score_lead(p->keys); j++) factors[j] = 1;
     const i64 tasks = p->batch * p->heads, stop = border(tasks, 1, share->thread + 1, share->threads);
     for (i64 task = border(tasks, 1, share->thread, share->threads); task < stop; task++) {
         Panels across = {0}, down = {0}, values = {0};
         for (Block block, last = {task / p->heads, task % p->heads}; (block = next_block(p, last)).rows; last = block) {
-            const i64 m = block.rows, n = block.columns, mixed = is_mixed(p, block), adds = block.row || n < p->keys;
+            const i64 m = block.rows, n = block.columns, adds = block.row || n < p->keys;
             if (!block.row && adds) {
                 clear(head_of(p->dk, block, p->size, 0), p->keys, p->size);
                 clear(head_of(p->dv, block, p->value_size, 0), p->keys, p->value_size);
@@ -194,7 +224,10 @@ KERNEL(attention_gradient) {
             Matrix weights = {scores, score_lead(n), 0}, d_scores = {changes, weights.lead, 0};
             multiply(m, q, across, p->size, rounded(n, COLUMNS), 0, weights);
             multiply(m, dy, values, p->value_size, rounded(n, COLUMNS), 0, d_scores);
-            for (i64 i = 0; i < m; i++) weigh_back(p, block, i, mixed, scores + i * weights.lead, changes + i * weights.lead, factors);
+            score(p, block, weights, inverses);
+            exponentiate(block, weights, inverses);
+            for (i64 i = 0; i < m; i++)
+                weigh_back(p, block, i, inverses[i], scores + i * weights.lead, changes + i * weights.lead, factors);
             Matrix dk = head_of(p->dk, block, p->size, block.column), dv = head_of(p->dv, block, p->value_size, block.column);
             multiply(n, flip(weights), pack(dy, m, p->value_size, room), m, p->value_size, adds, dv);
             multiply(m, d_scores, down, n, p->size, 0, head_of(p->dq, block, p->size, block.row));
