@@ -234,7 +234,8 @@ class Session:
         return self._program.seed
 
     def getSummaryReport(self, resetProfile: bool = True) -> str:
-        return str(self._program.engine.report())
+        report = self._program.engine.report()
+        return f"{report}\n\nCompiles: {report.compiles}"
 
     def getCycleCount(self, id: str = "") -> int:
         """The last run's time on this machine, in cycles of an IPU's clock."""
