@@ -55,27 +55,38 @@ class Bert:
             words = self.look_up("word", ids)
             if spare_padding and mask is not None:
                 words = op.Where(mask[..., None] == 0, self.b.detach(words), words)
-            x = words + self.look_up("token_type", types) + self.look_up("position", positions)
-            x = self.drop(self.norm(x, "bert/embeddings"))
+            x = self.embed(words, types, positions)
             bias = None if mask is None else op.Where(mask == 0, _HIDDEN, 0.0)[:, None, None, :]
         for index in range(self.config.layers):
             with self.stages.layer(index):
                 x = self.layer(x, f"bert/encoder/layer_{index}", bias, sequences)
         return x
 
+    def embed(self, words: Tensor, types: Tensor, positions: Tensor) -> Tensor:
+        x = words + self.look_up("token_type", types) + self.look_up("position", positions)
+        return self.drop(self.norm(x, "bert/embeddings"))
+
     def layer(self, x: Tensor, scope: str, bias: Tensor | None, sequences: Tensor | None) -> Tensor:
-        q, k, v = (self.dense(x, f"{scope}/attention/self/{part}") for part in ("query", "key", "value"))
+        q, k, v = self.project(x, f"{scope}/attention/self")
         with self.b.scope(f"{scope}/attention/self"):
             heads, dropout = self.config.heads, self.config.attention_dropout
             context = self.b.attention(q, k, v, heads=heads, bias=bias, segments=sequences, dropout=dropout)
         x = self.add_and_norm(x, context, f"{scope}/attention/output")
         return self.add_and_norm(x, self.activate(self.dense(x, f"{scope}/intermediate/dense")), f"{scope}/output")
 
+    def project(self, x: Tensor, scope: str) -> list[Tensor]:
+        return [self.dense(x, f"{scope}/{part}") for part in ("query", "key", "value")]
+
     def pool(self, first_tokens: Tensor) -> Tensor:
         return self.b.op.Tanh(self.dense(first_tokens, "bert/pooler/dense"))
 
     def predict_words(self, x: Tensor) -> Tensor:
-        x = self.norm(self.activate(self.dense(x, "cls/predictions/transform/dense")), "cls/predictions/transform")
+        return self.score_words(self.transform(x))
+
+    def transform(self, x: Tensor) -> Tensor:
+        return self.norm(self.activate(self.dense(x, "cls/predictions/transform/dense")), "cls/predictions/transform")
+
+    def score_words(self, x: Tensor) -> Tensor:
         return x @ self.weight("bert/embeddings/word_embeddings").T + self.weight("cls/predictions/output_bias")
 
     def classify(self, x: Tensor, scope: str) -> Tensor:
