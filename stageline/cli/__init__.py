@@ -18,6 +18,7 @@ _COMMANDS = {
     "run": "run an ONNX file on NumPy arrays",
     "split": "cut an ONNX file into one standard file for each stage of a pipeline",
     "plan": "fit a model to devices with fixed memory, and predict its step time",
+    "export": "write a model and its placement for PopART, at opset 11",
     "verify": "compare a layout with one device, and name the first tensor that differs",
     "demo": "pretrain a small packed BERT on two devices, with no download and no data file",
     "bert": "prepare, pretrain, export, squad, fill-mask and warmup",

@@ -1,8 +1,9 @@
-"""The arguments that `plan` and `verify` share: a model, its shapes and a layout."""
+"""The arguments that `plan`, `verify` and `export` share: a model, its shapes and a layout."""
 
 import argparse
 import os
 import re
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,10 +35,23 @@ class Subject:
     options: dict[str, Any]  # of a session
 
 
-def layout_parser(command: str, about: str) -> argparse.ArgumentParser:
+def layout_parser(command: str, about: str, only: Collection[str] | None = None) -> argparse.ArgumentParser:
+    """Flags that are not among `only` keep their defaults."""
     parser = argparse.ArgumentParser(prog=f"stageline {command}", description=about, allow_abbrev=False)
     parser.add_argument("model", metavar="MODEL", help=f"an .onnx file, or one of {', '.join(NAMES)}")
-    add = parser.add_argument_group("the model").add_argument
+
+    def group(title: str) -> Callable[..., None]:
+        offered = parser.add_argument_group(title)
+
+        def add(name: str, **details: Any) -> None:
+            if only is None or name in only:
+                offered.add_argument(name, **details)
+            else:
+                parser.set_defaults(**{name[2:].replace("-", "_"): details.get("default")})
+
+        return add
+
+    add = group("the model")
     add("--loss", metavar="NAME", help=f"a tensor to train on, or one of {', '.join(KINDS)} (default: inference)")
     add("--inference", action="store_true", help="only the forward pass of a built-in model")
     add("--fetch", action="append", metavar="TENSOR", help="an output to fetch (default: the model's own)")
@@ -46,7 +60,7 @@ def layout_parser(command: str, about: str) -> argparse.ArgumentParser:
     add("--batch-size", type=int, metavar="N", help="examples in a micro-batch, where that is open (default: 1)")
     add("--length", type=int, metavar="N", help="of a built-in model's rows (default: its positions, up to 1024)")
     add_shapes(parser)
-    add = parser.add_argument_group("the layout").add_argument
+    add = group("the layout")
     add("--devices", type=_count, metavar="N", help="devices in the pipeline, or auto (default: as annotated, or 1)")
     add("--replicas", type=_count, default=1, metavar="R", help="copies of the pipeline, or auto (default: 1)")
     add("--shards", type=_count, metavar="S", help="divide each device's heads, features and vocabulary, or auto")
