@@ -138,6 +138,9 @@ CASES = {
     "reductions": lambda x, n: x.mean((0, 2)) + x.op.ReduceL2(x, [0, -1], keepdims=0) + x.max() + x.sum((0, 2)),
     "gathers": lambda x, n: x.op.GatherND(x, n[:, :, :1] - 1, batch_dims=1),
     "activations": lambda x, n: x.op.Mish(x) + x.op.Celu(x, alpha=0.5) + x**2 + x.op.LogSoftmax(x, axis=0),
+    "einsum": lambda x, n: x.op.Einsum(x, x * x, equation="bij,bkj->kib"),
+    "attention": lambda x, n: x.op.Attention(x, x, x, n[0, :, :3] > 0, q_num_heads=2, kv_num_heads=2),
+    "sampling": lambda x, n: x.op.GridSample(x[None], x.op.AffineGrid(x[:1, :2, :3], [1, 2, 3, 3])),
     "norm": lambda x, n: x.op.RMSNormalization(x, np.float32([1, 2, 3, 4])),
     "hidden rows": lambda x, n: x.builder.attention(
         x, x, x, heads=2, bias=x.op.Where(n[:, None, :, :1] > 0, 0.0, -np.inf)
@@ -178,13 +181,13 @@ def test_batch_norm_goes_on_training(tmp_path):
 def test_all_that_cannot_be_expressed_is_named_and_nothing_is_written(tmp_path, capsys):
     b, path = sl.Builder(), tmp_path / "out.onnx"
     x = b.input("x", "float32", [2, 2])
-    outputs = [b.op.Einsum(x, x, equation="ij,jk->ik", name="product"), b.op.NonZero(x)]
+    outputs = [b.op.DFT(x[..., None], name="spectrum")[..., 0], b.op.NonZero(x)]
     outputs.append(b.op.ScatterElements(x, [[0, 0]], x[:1] + outputs[0][:1], reduction="add").reshape(-1))
     onnx.save(b.model(outputs), tmp_path / "in.onnx")
     path.write_text("before")
     assert main(["export", "--popart", str(tmp_path / "in.onnx"), "-o", str(path)]) == 1
     message = capsys.readouterr().err
-    assert all(x in message for x in ("Einsum (at product)", "NonZero with a shape", "with reduction=add")), message
+    assert all(x in message for x in ("DFT (at spectrum)", "NonZero with a shape", "with reduction=add")), message
     assert path.read_text() == "before"
 
 

@@ -1,12 +1,14 @@
 """Rewrites of what PopART's opsets lack, into operators that they have."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from stageline.builder.definitions import Rules, attention_scale
 from stageline.builder.tensor import Tensor
+from stageline.compiler.gradients import DECOMPOSITIONS, Unsupported
 from stageline.compiler.rewriting import defined, rewrite
 from stageline.compiler.simplify import SIMPLIFY
 from stageline.ir.dtypes import is_float
@@ -29,7 +31,6 @@ rule = _RULES = Rules(
         "Pow": lambda y, x, power: x ** power.astype(x.dtype) if is_float(x.dtype) and power.dtype != x.dtype else None,
         "Clip": lambda y, *inputs: None if is_float(y.dtype) else defined("Clip")["Clip"](y, *inputs),
         "HardSwish": lambda y, x: x * y.op.HardSigmoid(x, alpha=1 / 6, beta=0.5),
-        "Mish": lambda y, x: x * y.op.Tanh(y.op.Softplus(x)),
         "Celu": lambda y, x, alpha=1.0: y.op.Elu(x / alpha) * alpha,
         DROP: lambda y, x, *_, ratio, stream: y.op.Dropout(x, ratio, True),
     }
@@ -39,6 +40,19 @@ rule = _RULES = Rules(
 def lower(graph: Graph) -> None:
     """What is left is an operator of PopART's in a newer form, or else cannot be expressed there."""
     rewrite(graph, Rules({op: SIMPLIFY[op] for op in _SIMPLIFIED}), _RULES, defined("RMSNormalization", TAP))
+
+
+@rule("Attention", "RotaryEmbedding", "Einsum", "Mish", "AffineGrid", "GridSample")
+def decomposed(y: Tensor, *inputs: Any, **attrs: Any) -> Sequence[Tensor] | None:
+    """As for the gradient. A case that this does not cover stays, to be refused."""
+    node = y.value.producer
+    assert node
+    try:
+        results = DECOMPOSITIONS[node.op](y, *inputs, **attrs)
+    except (TypeError, Unsupported):  # the first for an input or attribute that the rule has not heard of
+        return None
+    results = [results] if isinstance(results, Tensor) else results
+    return results if len(results) >= len(node.outputs) else None
 
 
 @rule("Softmax", "LogSoftmax", "Hardmax")
