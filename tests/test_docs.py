@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[1]
         "docs/gpt-t5.md",
         "docs/planning.md",
         "docs/popart.md",
+        "docs/popart-bert.md",
         "docs/scaling.md",
         "docs/sharding.md",
     ],

@@ -138,20 +138,22 @@ class DdpStep:
 
 
 def jax_step(config, data, micro_batch):
-    """TorchBert again. Its masks come from XLA's own generator, which is faster than JAX's default."""
+    """TorchBert again, with a whole step as one program."""
     import jax
     import optax
     from jax import numpy as jnp
 
-    weights = {name: jnp.array(x.detach().numpy()) for name, x in TorchBert(config).named_parameters()}
-    batches = [{name: jnp.array(x.numpy()) for name, x in each.items()} for each in micro_batches(data, micro_batch)]
+    arrays = {name: x.detach().numpy() for name, x in TorchBert(config).named_parameters()}
+    weights = {name: jnp.array(x.T if name.startswith(("layers", "transform")) else x) for name, x in arrays.items()}
+    batches = {name: jnp.array(x.reshape(-1, micro_batch, x.shape[1])) for name, x in data.items()}
+    count = len(batches["input_ids"])
     optimizer = optax.adamw(1e-4)
 
     def loss(w, key, input_ids, token_type_ids, mlm_positions, mlm_labels, **_):
         keys = iter(jax.random.split(key, 3 * config.layers + 1))
 
         def dense(x, name):
-            return x @ w[f"{name}.weight"].T + w[f"{name}.bias"]
+            return x @ w[f"{name}.weight"] + w[f"{name}.bias"]
 
         def norm(x, name):
             return jax.nn.standardize(x, epsilon=1e-5) * w[f"{name}.weight"] + w[f"{name}.bias"]
@@ -169,24 +171,21 @@ def jax_step(config, data, micro_batch):
             x = norm(x + drop(dense(jax.nn.gelu(dense(x, f"{at}.up"), False), f"{at}.down")), f"{at}.norm2")
         x = x[(mlm_positions + length * jnp.arange(rows)[:, None]).reshape(-1)]
         logits = norm(jax.nn.gelu(dense(x, "transform.0"), False), "transform.2") @ w["words.weight"].T + w["bias"]
-        return optax.softmax_cross_entropy_with_integer_labels(logits, mlm_labels.reshape(-1)).mean() / len(batches)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, mlm_labels.reshape(-1)).mean() / count
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def accumulate(total, key, w, each):
-        key, own = jax.random.split(key)
-        return jax.tree.map(jnp.add, total, jax.grad(loss)(w, own, **each)), key
+    def update(w, state, key):
+        def accumulate(total, each):
+            return jax.tree.map(jnp.add, total, jax.grad(loss)(w, **each)), None
 
-    @functools.partial(jax.jit, donate_argnums=(0, 1, 2))
-    def update(w, state, total):
+        keys = jax.random.split(key, count + 1)
+        total, _ = jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, w), batches | {"key": keys[1:]})
         changes, state = optimizer.update(total, state, w)
-        return optax.apply_updates(w, changes), state, jax.tree.map(jnp.zeros_like, total)
+        return optax.apply_updates(w, changes), state, keys[0]
 
-    held = [weights, optimizer.init(weights), jax.tree.map(jnp.zeros_like, weights), jax.random.key(0, impl="rbg")]
+    held = [weights, optimizer.init(weights), jax.random.key(0)]
 
     def step():
-        w, state, total, key = held
-        for each in batches:
-            total, key = accumulate(total, key, w, each)
-        held[:] = jax.block_until_ready([*update(w, state, total), key])
+        held[:] = jax.block_until_ready(update(*held))
 
     return step

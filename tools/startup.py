@@ -1,7 +1,7 @@
 """The parts of tools/benchmark.py that need a fresh process for each figure: the time to start, and memory."""
 
 import os
-import resource
+import re
 import subprocess
 import sys
 import tempfile
@@ -42,10 +42,14 @@ def resident():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
 
 
+def peak():
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def our_peak(rows):
     session, _ = opened(bert.PRESETS["base"], accumulation=2)
     session.run(feeds(2, rows))
-    return [1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss]
+    return [peak()]
 
 
 def torch_peak(rows):
@@ -53,7 +57,7 @@ def torch_peak(rows):
 
     step = peers.torch_step(bert.PRESETS["base"], peers.batch(2 * rows), rows)
     step(), step()  # the optimizer's state is made in the first
-    return [1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss]
+    return [peak()]
 
 
 def growth(steps):

@@ -71,3 +71,13 @@ def test_attention_and_its_gradients(width, length, size, causal):
     expected.backward(torch.tensor(weights))
     for name, tensor in zip(outputs, [expected, *(x.grad for x in leaves)], strict=True):
         assert_close(found[name], tensor, name=name)
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1), (2, 1, 0), (1, 2, 0), (2, 0, 1)], ids=str)
+def test_transposing_copies_and_accumulations(order):
+    b, w = sl.Builder(), normal(5, 70, 131)
+    y = b.weight("w", w).transpose(order)
+    model, x = b.model({"y": y, "loss": (y * b.input("x", "float32", y.shape)).sum()}), normal(2, *y.shape)
+    with sl.Session(model, loss="loss", optimizer=sl.optim.SGD(1.0), accumulation=2, reduction="sum") as session:
+        assert_close(session.run({"x": x})["y"][1], w.transpose(order), 0)
+        assert_close(session.weights()["w"], w - x.sum(0).transpose(np.argsort(order)))

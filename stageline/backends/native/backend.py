@@ -14,7 +14,7 @@ from stageline.backends.native import blas
 from stageline.backends.native.calls import Call
 from stageline.backends.native.loops import loop_calls
 from stageline.backends.native.lowering import LOWERING
-from stageline.backends.native.templates import TEMPLATES
+from stageline.backends.native.templates import TEMPLATES, transposing
 from stageline.backends.native.toolchain import c_file, find_toolchain
 from stageline.backends.onnxruntime import OnnxRuntimeBackend
 from stageline.compiler.plan import Kernel, Kind, Program
@@ -63,7 +63,8 @@ class NativeBackend(Backend):
         if not any(value.size for node in kernel.nodes for value in node.outputs or node.operands):
             return []
         if kernel.kind is Kind.LOOP:
-            return loop_calls(kernel, program, self.threads)
+            copy = transposing(kernel, program, self.threads)
+            return [copy] if copy else loop_calls(kernel, program, self.threads)
         return [TEMPLATES[kernel.nodes[0].op].call(kernel, program, self.threads)]
 
     def bind(self, program: Program, storage: Storage) -> Callable[[], None]:

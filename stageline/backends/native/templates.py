@@ -19,6 +19,7 @@ from stageline.ir.graph import Node
 from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, PUT, STORE, TAKE
 
 _BLAS_LIMIT = 2**31
+_WORTH_TRANSPOSING = 4096  # elements
 _WIDEST_PANEL = 64  # columns, on any processor
 
 
@@ -37,7 +38,7 @@ def _source(dtype: np.dtype, *files: str) -> str:
 
 def products_source() -> str:
     """All that uses the register tiles is one library, so that they are compiled once."""
-    return _source(FLOAT32, "blas.h", "product.h", "matmul.c", "attention.c")
+    return _source(FLOAT32, "blas.h", "product.h", "matmul.c", "attention.c", "transposing.c")
 
 
 def _panels(depth: int, columns: int) -> int:
@@ -99,6 +100,33 @@ def _matmul(kernel: Kernel, program: Program, threads: int) -> Call:
     work = multiply_adds(node) + PER_ELEMENT * node.operands[1].size
     source = products_source() if dtype == FLOAT32 else _source(dtype, "blas.h", "matmul.c")
     return Call(source, "matmul", arguments, threads_for(work, threads), _product_workspace(node))
+
+
+def transposing(kernel: Kernel, program: Program, threads: int) -> Call | None:
+    """For a loop that only copies or accumulates, and would take a line of the cache for each element."""
+    node = kernel.nodes[0]
+    if len(kernel.nodes) > 1 or node.op not in ("Identity", ACCUMULATE) or node.operands[0].dtype != FLOAT32:
+        return None
+    source, (target, accumulate) = program.view(node.operands[-1]), _target(kernel, program)
+    sizes, (reads, writes) = coalesce(source.shape, [source.strides, target.strides])
+    if node.operands[0].size < _WORTH_TRANSPOSING or 1 not in reads or 1 not in writes or 0 in writes:
+        return None
+    column, row = reads.index(1), writes.index(1)
+    if row == column or min(sizes[row], sizes[column]) < 4:
+        return None
+    batch = [axis for n, axis in enumerate(zip(sizes, reads, writes, strict=True)) if n not in (row, column)]
+    arguments: list[Any] = [
+        source,
+        target,
+        sizes[row],
+        sizes[column],
+        reads[row],
+        writes[column],
+        accumulate,
+        len(batch),
+    ]
+    arguments += [number for axis in batch for number in axis]
+    return Call(products_source(), "transposing", arguments, threads_for(PER_ELEMENT * math.prod(sizes), threads))
 
 
 def _attention_inputs(node: Node) -> list[Any]:

@@ -41,7 +41,7 @@ class Toolchain:
     def load(self, sources: Iterable[str]) -> None:
         """Makes these sources ready for `library`, compiling those that are not cached side by side."""
         with self._lock:
-            if missing := [source for source in dict.fromkeys(sources) if source not in self._libraries]:
+            if missing := sorted(set(sources) - self._libraries.keys(), key=len, reverse=True):  # the slowest first
                 with ThreadPoolExecutor(cores()) as pool:
                     self._libraries.update(zip(missing, pool.map(self._open, missing), strict=True))
 
