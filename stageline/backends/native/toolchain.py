@@ -19,7 +19,7 @@ from stageline.compiler.targets import cores
 from stageline.ir.errors import Error
 
 # The two math flags only say that nothing reads errno or the exception flags. Results stay IEEE's.
-_FLAGS = ["-O3", "-fPIC", "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-fopenmp-simd"]
+FLAGS = ["-O3", "-fPIC", "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-fopenmp-simd"]
 _TUNINGS = [["-march=native", "-mprefer-vector-width=512"], ["-mcpu=native"], []]
 _DIGEST_BYTES = 32
 
@@ -113,7 +113,7 @@ def _find(chosen: str | None, *_environment: str | None) -> Toolchain | None:
     for compiler in [chosen] if chosen else ["cc", "gcc", "clang"]:
         for tuning in _TUNINGS:
             try:
-                command = [*shlex.split(compiler), *_FLAGS, *tuning]
+                command = [*shlex.split(compiler), *FLAGS, *tuning]
                 probe = [*command, "-E", "-dM", "-x", "c", "-"]
                 result = subprocess.run(probe, input=b"#include <pthread.h>", capture_output=True, timeout=60)
             except (OSError, ValueError, subprocess.TimeoutExpired):
