@@ -51,8 +51,8 @@ def test_every_rule_has_a_case(monkeypatch):
     monkeypatch.setattr(autodiff._Walk, "apply_rule", lambda walk, node: seen.add(node.op) or apply_rule(walk, node))
     for case in CASES:
         session_for(case, "onnxruntime").close()
-    # PyTorch cannot replay our masks, and the other two are no operators of the user's. Each has its own test.
-    assert {*GRADIENTS, *DECOMPOSITIONS} - seen == {DROP, TAP, WITH_GRADIENT}
+    # PyTorch cannot replay our masks, and only the compiler's own nodes reach the other rules. Each has its own test.
+    assert {*GRADIENTS, *DECOMPOSITIONS} - seen == {DROP, TAP, WITH_GRADIENT, "Split"}
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

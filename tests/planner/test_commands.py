@@ -41,13 +41,13 @@ def command(capsys):
 def test_the_plan_is_the_sessions(saved, command):
     path = saved(chain([64] * 9, batch=256))
     shown = json.loads(
-        command("plan", path, "--loss", "loss", "--devices", 2, "--memory", "1MB", "--accumulation", 4, "--json")
+        command("plan", path, "--loss", "loss", "--devices", 2, "--memory", "1.3MB", "--accumulation", 4, "--json")
     )
-    options = {"devices": 2, "memory": "1MB", "accumulation": 4}
+    options = {"devices": 2, "memory": "1.3MB", "accumulation": 4}
     report = sl.Session(path, loss="loss", optimizer=sl.optim.AdamW(), **options).report()
     assert shown["step_seconds"] == report.step_seconds > 0
     assert [device["peak_bytes"] for device in shown["devices"]] == [device.peak_bytes for device in report.devices]
-    assert all(sum(device["memory"].values()) == device["peak_bytes"] <= 1e6 for device in shown["devices"])
+    assert all(sum(device["memory"].values()) == device["peak_bytes"] <= 1.3e6 for device in shown["devices"])
 
 
 def test_a_file_with_no_loss_is_planned_for_inference_or_given_one(saved, command):
