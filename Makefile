@@ -16,6 +16,7 @@ lint: .venv/test
 	$(BIN)/lint-imports
 
 benchmark: .venv/test
+	$(BIN)/pip install --quiet --editable '.[benchmark]'
 	$(BIN)/python tools/benchmark.py
 
 $(BIN)/pip:

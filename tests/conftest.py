@@ -2,9 +2,20 @@ from pathlib import Path
 
 import pytest
 
+import stageline as sl
 from stageline.runtime import calibration
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", help="for every session that names none. Tests of the native one's own traits fail")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def default_backend(request):
+    if name := request.config.getoption("--backend"):
+        sl.Session.__init__.__kwdefaults__["backend"] = name
 
 
 @pytest.fixture

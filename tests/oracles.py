@@ -7,7 +7,7 @@ import onnx
 
 import stageline as sl
 
-BACKENDS = ["native", "onnxruntime"]
+BACKENDS = ["native", "onnxruntime", "torch"]
 
 
 def stock_onnxruntime(model, feeds):

@@ -88,11 +88,16 @@ def module_step(model, batches, loss=lambda result: result):
     return step
 
 
+def compile_parts(model):
+    for layer in model.layers:  # one compile serves them all
+        layer.compile(dynamic=False)
+    model.score = torch.compile(model.score, dynamic=False)
+
+
 def torch_step(config, data, micro_batch, compiled=False):
     model = TorchBert(config)
-    for layer in model.layers if compiled else ():  # one compile serves them all
-        layer.compile(dynamic=False)
-    model.score = torch.compile(model.score, dynamic=False) if compiled else model.score
+    if compiled:
+        compile_parts(model)
     return module_step(model, micro_batches(data, micro_batch))
 
 

@@ -1,22 +1,39 @@
 """Backends turn a plan's programs into functions."""
 
 import warnings
+from importlib import import_module
+from importlib.util import find_spec
 
 from stageline.backends.base import Backend
-from stageline.backends.native.backend import NativeBackend
 from stageline.backends.native.toolchain import find_toolchain
-from stageline.backends.onnxruntime import OnnxRuntimeBackend
-from stageline.ir.errors import unknown
+from stageline.ir.errors import Error, unknown
 
-BACKENDS: dict[str, type[Backend]] = {"native": NativeBackend, "onnxruntime": OnnxRuntimeBackend}
+# Each is loaded when it is first asked for, since PyTorch takes seconds.
+BACKENDS = {
+    "native": ("native.backend", "NativeBackend"),
+    "onnxruntime": ("onnxruntime", "OnnxRuntimeBackend"),
+    "torch": ("torch.backend", "TorchBackend"),
+}
 
 
-def choose_backend(name: str) -> str:
-    """`name`, or the fallback if the native backend is asked for and cannot be had."""
+def find_backend(name: str | None, cuda: bool = False) -> type[Backend]:
+    """By default the native one, or for GPUs PyTorch."""
+    name = ("torch" if cuda else "native") if name is None else name
     if not isinstance(name, str) or name not in BACKENDS:
         raise unknown("backend", name, BACKENDS)
-    if name == "native" and find_toolchain() is None:
+    if cuda and name != "torch":
+        raise Error(f"The {name} backend cannot run on the target 'cuda'. Leave the backend out, or choose 'torch'.")
+    if name == "torch" and find_spec("torch") is None:
+        needs = "The target 'cuda'" if cuda else "The torch backend"
+        raise Error(f"{needs} needs PyTorch: pip install 'stageline[torch]'.")
+    module, kind = ("torch.cuda", "CudaBackend") if cuda else BACKENDS[name]
+    return getattr(import_module(f"{__name__}.{module}"), kind)
+
+
+def runnable(backend: type[Backend]) -> type[Backend]:
+    """It, or the fallback if it is the native backend and that cannot be had."""
+    if backend.name == "native" and find_toolchain() is None:
         advice = "Install gcc or clang, or set CC, for the faster native backend."
         warnings.warn(f"Found no working C compiler, so the model runs on ONNX Runtime. {advice}", stacklevel=3)
-        return "onnxruntime"
-    return name
+        return find_backend("onnxruntime")
+    return backend

@@ -1,29 +1,39 @@
 """What the runtime needs from a backend."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from stageline.compiler.memory import ALIGNMENT
 from stageline.compiler.plan import Lowering, Program
 from stageline.ir.errors import Error
-from stageline.ir.graph import Shape, Value
+from stageline.ir.graph import Node, Shape, Value
+from stageline.ir.operators import PUT, TAKE
 from stageline.ir.printing import format_bytes
 
+# An array in a device's memory. It is NumPy's, or else a backend's own that is indexed, reshaped, viewed, copied,
+# joined and added up in the same way, and that `np.asarray` brings to the host.
+Array = Any
 # The dense array that holds a value which is no view. Its address does not change.
-Storage = Callable[[Value], np.ndarray]
+Storage = Callable[[Value], Array]
 
 
 class Backend:
-    """One device's way of running programs, on `threads` cores."""
+    """One device's way of running programs, on `threads` cores. `seat` counts the job's devices; the host has none."""
 
+    name: ClassVar[str]
     lowering: ClassVar[Lowering]
+    carrier: ClassVar[str | None] = None  # what takes its arrays to other ranks, if MPI itself does not
 
-    def __init__(self, opset: int, threads: int) -> None:
+    def __init__(self, opset: int, threads: int, seat: int | None = None) -> None:
         self.opset, self.threads = opset, threads
+
+    def zeros(self, shape: Shape, dtype: np.dtype) -> Array:
+        return aligned(shape, dtype)
 
     def load(self, programs: Sequence[Program]) -> None:
         """Does the slow part of `bind` ahead of time."""
@@ -32,6 +42,23 @@ class Backend:
         """The function that runs `program` on these arrays."""
         raise NotImplementedError
 
+    def viewed(self, program: Program, storage: Storage, value: Value) -> Array:
+        return viewed(program, storage, value)
+
+    def feed(self, value: Value, array: Array, content: Any) -> None:
+        array[...] = content
+
+    def fetch(self, array: Array, deliver: Callable[[np.ndarray], None]) -> None:
+        """Lends what the array holds now to `deliver`, by the end of the replay."""
+        deliver(array)
+
+    def replay(self, instructions: Callable[[], None]) -> None:
+        """Calls the function. When this returns, the device has done all that it was asked to."""
+        instructions()
+
+    def wait(self) -> None:
+        """Until the device has caught up."""
+
     @staticmethod
     def running() -> AbstractContextManager[None]:
         """Surrounds each run, for settings that belong to the whole process."""
@@ -39,6 +66,12 @@ class Backend:
 
     def close(self) -> None:
         """Ends any threads."""
+
+
+@functools.singledispatch
+def handed_over(array: Array) -> Array:
+    """The array as another worker may read it: once this one's device has written it."""
+    return array
 
 
 def in_turn(steps: Sequence[Callable[[], None]]) -> Callable[[], None]:
@@ -55,9 +88,22 @@ def aligned(shape: Shape, dtype: np.dtype) -> np.ndarray:
     try:
         raw = np.zeros(size + ALIGNMENT, np.uint8)
     except (MemoryError, ValueError):
-        raise Error(f"Cannot allocate {format_bytes(size)}. Try a smaller micro-batch, or recompute=True.") from None
+        raise out_of_memory(size) from None
     start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def out_of_memory(size: int) -> Error:
+    return Error(f"Cannot allocate {format_bytes(size)}. Try a smaller micro-batch, or recompute=True.")
+
+
+def entries(node: Node) -> int:
+    """Of the table that a Take, a Put or a Store indexes."""
+    return node.output.shape[1] if node.op == PUT else node.operands[0].shape[node.op == TAKE]
+
+
+def out_of_range(node: Node, index: int) -> Error:
+    return Error(f"{node.name} (stage {node.stage}): the index {index} is out of range for {entries(node)} entries.")
 
 
 def viewed(program: Program, storage: Storage, value: Value) -> np.ndarray:

@@ -24,6 +24,7 @@ _MOST_SESSIONS = 256
 
 
 class OnnxRuntimeBackend(Backend):
+    name = "onnxruntime"
     lowering = Lowering(
         rules=[defined(*(op for op in SIGNATURES if op in DEFINITIONS), "Log1p", "Expm1", "RMSNormalization")],
         kind=lambda node: Kind.FOREIGN,
@@ -31,7 +32,7 @@ class OnnxRuntimeBackend(Backend):
         absorbs=lambda template, node: False,
     )
 
-    def __init__(self, opset: int, threads: int) -> None:
+    def __init__(self, opset: int, threads: int, seat: int | None = None) -> None:
         super().__init__(opset, threads)
         self._sessions: dict[bytes, Any] = {}  # equal layers share one
 

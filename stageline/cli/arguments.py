@@ -2,6 +2,9 @@
 
 import argparse
 
+from stageline.backends import BACKENDS
+from stageline.compiler.precision import PRECISIONS
+
 
 def model_parser(command: str, about: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"stageline {command}", description=about, allow_abbrev=False)
@@ -18,6 +21,12 @@ def add_devices(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--devices", type=int, metavar="N", help="devices in the pipeline (default: as annotated, or 1)"
     )
+
+
+def add_hardware(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", choices=["cpu", "cuda"], default="cpu", help="default: cpu")
+    parser.add_argument("--backend", choices=BACKENDS, help="default: native, or torch for cuda")
+    parser.add_argument("--precision", choices=PRECISIONS, default="float32", help="of products (default: float32)")
 
 
 def add_shapes(parser: argparse.ArgumentParser) -> None:

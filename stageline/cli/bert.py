@@ -74,7 +74,7 @@ def fill_mask(parser: Parser, arguments: Sequence[str]) -> None:
 
 def warmup(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_argument("--steps", type=int, default=500, metavar="N", help="steps of each kind (default: 500)")
-    parser.add_argument("--backend", default="native", help="native or onnxruntime")
+    parser.add_argument("--backend", default="native", help="native, onnxruntime or torch")
     given = options.parse(parser, arguments)
     say("One layer, hidden 768, length 128, vocabulary 9,728, batch 1, SGD")
     result = bert.warmup(given.steps, backend=given.backend)

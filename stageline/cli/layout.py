@@ -13,6 +13,7 @@ from stageline.backends import BACKENDS
 from stageline.cli import options
 from stageline.cli.arguments import add_shapes
 from stageline.compiler.plan import AUTO, OFFLOADS
+from stageline.compiler.precision import PRECISIONS
 from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_shapes
 from stageline.compiler.schedules import SCHEDULES
@@ -24,7 +25,7 @@ from stageline.tuning.losses import KINDS, LOSS, with_loss
 
 _PASSED_ON = (
     *("target", "devices", "replicas", "shard_optimizer", "shards", "max_devices"),
-    *("accumulation", "schedule", "backend"),
+    *("accumulation", "schedule", "backend", "precision"),
 )
 
 
@@ -70,14 +71,15 @@ def layout_parser(command: str, about: str, only: Collection[str] | None = None)
     add("--max-devices", type=int, metavar="N", help="that replicas, shards and stages may take together")
     add("--shard-optimizer", action="store_true", help="keep each weight's optimizer state on one replica only")
     add("--memory", metavar="SIZE", help="of each device, such as 900MB, or a list such as 2GB,1GB")
-    add("--target", default="cpu", metavar="T", help=f"cpu, {', '.join(CHIPS)}, or a JSON file (default: cpu)")
+    add("--target", default="cpu", metavar="T", help=f"cpu, cuda, {', '.join(CHIPS)}, or a JSON file (default: cpu)")
     add("--accumulation", type=int, default=1, metavar="A", help="each replica's micro-batches in a step (default: 1)")
     add("--schedule", choices=[*SCHEDULES, AUTO], help="default: auto if memory is limited, else 1f1b")
     about = "in every stage, or in none (default: where memory is short)"
     add("--recompute", type=flag, help=about, **options.arity(switch=True, many=False))
     add("--checkpoint", action="append", metavar="GLOB", help="recompute between these tensors")
     add("--offload", action="append", choices=[*OFFLOADS, "none"], help="keep on the host (default: as needed)")
-    add("--backend", choices=BACKENDS, default="native")
+    add("--backend", choices=BACKENDS, help="default: native, or torch for cuda")
+    add("--precision", choices=PRECISIONS, default="float32", help="of products (default: float32)")
     return parser
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from stageline.cli import options
-from stageline.cli.arguments import add_data, add_devices, model_parser
+from stageline.cli.arguments import add_data, add_devices, add_hardware, model_parser
 from stageline.cli.display import say
 from stageline.data.arrays import locate, read_arrays, write_arrays
 from stageline.ir.files import check_destination
@@ -21,10 +21,12 @@ def main(arguments: Sequence[str]) -> None:
     )
     parser.add_argument("--batch-size", type=int, metavar="N", help="examples at a time (default: all)")
     add_devices(parser)
+    add_hardware(parser)
     given = options.parse(parser, arguments)
     if given.output:
         check_destination(given.output, [given.model, *(locate(each)[1] for each in given.data)])
-    results = predict(given.model, read_arrays(given.data), given.fetch, given.batch_size, given.devices)
+    how = {name: getattr(given, name) for name in ("devices", "target", "backend", "precision")}
+    results = predict(given.model, read_arrays(given.data), given.fetch, given.batch_size, **how)
     if given.output:
         write_arrays(given.output, results)
     for name, array in results.items():

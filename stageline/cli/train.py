@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stageline.cli import options
-from stageline.cli.arguments import add_data, add_devices, model_parser
+from stageline.cli.arguments import add_data, add_devices, add_hardware, model_parser
 from stageline.cli.display import say
 from stageline.data.arrays import locate, read_arrays
 from stageline.ir.files import check_destination
@@ -52,6 +52,7 @@ def main(arguments: Sequence[str]) -> None:
         about += "" if default is None else f" (default: {default})"
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, default=default, metavar=metavar, help=about)
     add_devices(parser)
+    add_hardware(parser)
     given = vars(options.parse(parser, arguments))
     model, data, held_out = given.pop("model"), given.pop("data"), given.pop("validation")
     output = given.pop("output") or f"{Path(model).stem}.tuned.onnx"

@@ -7,7 +7,7 @@ from stageline.cli.display import say
 from stageline.cli.layout import layout_parser, subject
 from stageline.data.arrays import read_arrays
 from stageline.ir.errors import Error
-from stageline.tuning.verifying import verify
+from stageline.tuning.verifying import usual_tolerance, verify
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -15,8 +15,9 @@ def main(arguments: Sequence[str]) -> None:
     parser = layout_parser("verify", about)
     parser.add_argument("data", nargs="*", metavar="DATA", help="arrays, as for `stageline train` (default: made up)")
     parser.add_argument("--steps", type=int, default=3, metavar="N", help="default: 3")
-    parser.add_argument("--tolerance", type=float, default=1e-3, metavar="X", help="of a tensor's size (default: 1e-3)")
+    parser.add_argument("--tolerance", type=float, metavar="X", help="of a tensor's size (default: 1e-3 in float32)")
     given = options.parse(parser, arguments)
+    given.tolerance = usual_tolerance(given.precision) if given.tolerance is None else given.tolerance
     chosen, limits = subject(given, hollow=False), {"steps": given.steps, "tolerance": given.tolerance}
     if difference := verify(chosen.model, read_arrays(given.data), shapes=chosen.shapes, **limits, **chosen.options):
         raise Error(str(difference))

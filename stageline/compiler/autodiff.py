@@ -127,7 +127,7 @@ class _Walk:
             if node.op not in GRADIENTS:
                 raise Unsupported
             arguments = (dys, ys) if len(ys) > 1 else (dys[0], ys[0])
-            result = _call(GRADIENTS[node.op], *arguments, *inputs, **node.attrs)
+            result = call_rule(GRADIENTS[node.op], *arguments, *inputs, **node.attrs)
         except Unsupported as reason:  # walk on, to list every such operator at once
             cause = self.cause(node)
             self.unsupported[f"{cause.op}, where {reason}" if reason.args else cause.op].append(cause.name)
@@ -147,7 +147,7 @@ class _Walk:
         stand_ins = {x: self.b.call(DETACH, self.b.tensor(x)).value for x in node.operands if x in self.active}
         inputs = [value and self.b.tensor(stand_ins.get(value, value)) for value in node.inputs]
         first = len(self.graph.nodes)
-        results = _call(DECOMPOSITIONS[node.op], self.b.tensor(node.output), *inputs, **node.attrs)
+        results = call_rule(DECOMPOSITIONS[node.op], self.b.tensor(node.output), *inputs, **node.attrs)
         results, nodes = [results] if isinstance(results, Tensor) else results, self.graph.nodes[first:]
         if not self.totals.keys().isdisjoint(node.outputs[len(results) :]):
             raise Unsupported(f"the loss depends on more than its first {len(results)} outputs")
@@ -182,7 +182,7 @@ def _may_hold_floats(value: Value) -> bool:
     return not element or is_float(as_dtype(element))
 
 
-def _call(rule: Callable[..., Any], /, *arguments: Any, **attrs: Any) -> Any:
+def call_rule(rule: Callable[..., Any], /, *arguments: Any, **attrs: Any) -> Any:
     """Newer opsets add inputs and attributes, and a rule that has not heard of one cannot be trusted with it."""
     try:
         inspect.signature(rule).bind(*arguments, **attrs)

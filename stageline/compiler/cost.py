@@ -5,8 +5,10 @@ from collections import defaultdict
 
 from stageline.compiler.fusion import REDUCTIONS, domain
 from stageline.compiler.plan import Kernel, Kind, Program
+from stageline.compiler.precision import PRODUCTS
 from stageline.compiler.targets import TYPES, Chip
 from stageline.compiler.views import View, coalesce
+from stageline.ir.dtypes import HALVES
 from stageline.ir.graph import Node
 from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, EFFECTS, PUT, RANDOM_BITS, STORE, TAKE, VIEWS
 from stageline.ir.parts import BROADCAST, PARTIAL
@@ -65,16 +67,21 @@ def node_work(node: Node, kind: Kind) -> dict[str, float]:
         sent, rounds = exchanged(node)
         return {"link bytes": sent, "exchanges": rounds, "near bytes": 2 * node.output.nbytes}
     if node.op in (ATTENTION, ATTENTION_GRAD):
-        return {"attention": operations, "scores": _scores(node) * (1 + bool(node.attrs.get("ratio")) / 2)}
+        return {
+            _narrow_type(node) or "attention": operations,
+            "scores": _scores(node) * (1 + bool(node.attrs.get("ratio")) / 2),
+        }
     if node.op == "MatMul" and not node.is_dynamic:
+        if half := _narrow_type(node):
+            return {half: operations, "operand bytes": 2 * sum(value.size for value in values)}
         product = node.output.dtype.name if node.output.dtype.name in TYPES else "float32"
         return {product: operations, "operand bytes": sum(value.nbytes for value in values)}
-    if kind is Kind.FOREIGN:
+    if kind is Kind.FOREIGN or node.op in ("Conv", "MaxPool"):
         elements = 0 if node.op in VIEWS[:1] else sum(value.size for value in values)
         if operations and not node.is_dynamic:  # the weights are packed again for each image, or each time step
             packed = node.operands[0].shape[0] * node.operands[1].nbytes
             return {
-                "convolution": operations,
+                _narrow_type(node) or "convolution": operations,
                 "operand bytes": packed,
                 "foreign elements": elements - node.operands[1].size,
             }
@@ -84,6 +91,14 @@ def node_work(node: Node, kind: Kind) -> dict[str, float]:
         rows = node.output if node.op == TAKE else node.operands[0 if node.op == PUT else 2]
         return {"rows": node.operands[1].size, "far bytes" if rows.nbytes > _NEAR else "near bytes": 2 * rows.nbytes}
     return {}  # a template has taken it over
+
+
+def _narrow_type(product: Node) -> str | None:
+    """That its operands were rounded to, even if the backend is given them as float32."""
+    x = product.operands[0]
+    while x.dtype not in HALVES and x.producer and x.producer.op in (*VIEWS, "Identity", "Cast"):
+        x = x.producer.operands[0]
+    return x.dtype.name if x.dtype in HALVES and product.op in PRODUCTS else None
 
 
 def exchanged(node: Node) -> tuple[int, int]:

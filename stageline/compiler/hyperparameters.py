@@ -21,7 +21,8 @@ _FLAGS = (
     *("nesterov", "maximize", "amsgrad", "bias_correction", "trust_ratio"),
     *("centered", "factored", "multiply_by_parameter_scale"),
 )
-_OPTIONAL = ("max_grad_norm", "max_weight_norm", "clipping_threshold")
+DYNAMIC = "dynamic"
+_OPTIONAL = ("loss_scale", "max_grad_norm", "max_weight_norm", "clipping_threshold")
 
 
 class Optimizer:
@@ -29,19 +30,19 @@ class Optimizer:
 
     `groups` maps globs over weight names to hyperparameters that differ for those weights. Where several match,
     later ones win. `max_grad_norm` clips the norm of all gradients together. `loss_scale` multiplies the loss for
-    the backward pass, and is divided out again before clipping. `sparse` lists globs of tables in which a step
-    touches only the rows that were looked up.
+    the backward pass, and is divided out again before clipping. It may be "dynamic", as it is by default in
+    float16. `sparse` lists globs of tables in which a step touches only the rows that were looked up.
     """
 
     lr: Setting
     max_grad_norm: Setting | None
-    loss_scale: Setting
+    loss_scale: Setting | str | None
     groups: Groups
     sparse: tuple[str, ...]
     by_rows: ClassVar[bool] = True  # whether the step of one row of a weight is independent of the others
 
     def __init__(self, common: Mapping[str, Any], **own: Any) -> None:
-        given = {**own, "max_grad_norm": None, "loss_scale": 1.0, "groups": None, "sparse": ()}
+        given = {**own, "max_grad_norm": None, "loss_scale": None, "groups": None, "sparse": ()}
         self.__dict__.update(given)
         for name, value in {**given, **common}.items():
             setattr(self, name, value)
@@ -117,6 +118,10 @@ def _checked(name: str, value: Any) -> Any:
             raise Error(f"A function for {name} must take the number of updates so far: {error}") from error
         return value
     if value is None and name in _OPTIONAL:
+        return value
+    if name == "loss_scale" and isinstance(value, str):
+        if value != DYNAMIC:
+            raise Error(f"loss_scale must be a number above 0 or {DYNAMIC!r}, not {value!r}.")
         return value
     if name in _FLAGS:
         if value not in (True, False):

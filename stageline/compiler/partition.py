@@ -14,6 +14,7 @@ def lower(plan: Plan, request: Request) -> None:
     """The backend can run every node, and a node computes whatever leaves a device."""
     graph = plan.graph
     places = {name: value.producer.place if value.producer else Place(0) for name, value in graph.outputs.items()}
+    request.lowering.prepare(graph)
     rewrite(graph, *request.lowering.rules)
     _compute_what_leaves(graph, places)
 

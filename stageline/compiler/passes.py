@@ -15,6 +15,7 @@ from stageline.compiler.partition import lower, partition
 from stageline.compiler.pieces import cut_into_pieces
 from stageline.compiler.placement import place
 from stageline.compiler.plan import Layout, Plan, Program, Request
+from stageline.compiler.precision import narrow
 from stageline.compiler.prelude import add_prelude
 from stageline.compiler.reading.importer import import_model
 from stageline.compiler.recognition import recognise
@@ -34,7 +35,7 @@ Dump = Callable[[str, str], object]  # is called after each pass, with its name 
 READING: list[Pass] = [import_model, simplify, recognise, split_totals]
 TRAINING: list[Pass] = [add_prelude, cut_into_pieces, differentiate, recompute, defer_weights, add_updates]
 SCHEDULING: list[Pass] = [lower, partition, fuse, schedule, check_deadlock, allocate]
-BUILDING: list[Pass] = [place, *TRAINING, shard, *SCHEDULING]
+BUILDING: list[Pass] = [place, *TRAINING, shard, narrow, *SCHEDULING]
 
 
 def read(request: Request, dump: Dump | None = None) -> Plan:

@@ -14,6 +14,7 @@ from stageline.builder.definitions import Rules
 from stageline.builder.tensor import Tensor
 from stageline.compiler.targets import TYPICAL_CPU, Chip, Target
 from stageline.compiler.views import View
+from stageline.ir.dtypes import FLOAT32
 from stageline.ir.errors import Error
 from stageline.ir.graph import Graph, Node, Phase, Shape, Value
 from stageline.ir.meshes import Mesh, Wishes
@@ -63,6 +64,8 @@ class Lowering:
     reads: Callable[[Node, int, View], bool]  # whether a template can read an input through these strides
     absorbs: Callable[[Node, Node], bool]  # whether a template can also do the one node that reads its result
     workspace: Callable[[Kernel], int] = lambda kernel: 0  # no fewer bytes than each of a kernel's threads needs
+    takes_halves: Callable[[Node], bool] = lambda product: False
+    prepare: Callable[[Graph], None] = lambda graph: None  # a rewrite of several nodes together, before the rules
 
 
 OPTIMIZER, EMBEDDINGS = OFFLOADS = ("optimizer", "embeddings")  # what the host can keep
@@ -100,6 +103,7 @@ class Request:
     optimizer: Optimizer | None = None
     trainable: Sequence[str] = ()
     reduction: str | None = None
+    precision: np.dtype = FLOAT32  # of products
     recompute: bool | None = None  # here and in `offload`, None leaves it to the planner
     checkpoints: Collection[str] = ()  # tensors that a recomputing stage keeps
     offload: frozenset[str] | None = None

@@ -194,13 +194,29 @@ CHIPS = {
 }
 
 
+class Gpus(Target):
+    """There are `usual` of them. Devices beyond that number share their memory and their time."""
+
+    def _chips(self, count: int) -> list[Chip]:
+        (chip,), sharers = self.chips, -(-count * self.replicas // self.usual)
+        rates = {name: rate / sharers for name, rate in chip.arithmetic.items()}
+        return [
+            replace(chip, arithmetic=rates, bandwidth=chip.bandwidth / sharers, memory=chip.memory / sharers)
+        ] * count
+
+
+def gpus(count: int, memory: float) -> Target:
+    """Their speed is taken to be an H100's, since a layout depends only on how its parts compare."""
+    return Gpus("cuda", [replace(CHIPS["h100"], memory=memory)], _SERVER, usual=count)
+
+
 def read_target(name: PathLike) -> Target:
     """One of `CHIPS`, or a file that docs/planning.md describes."""
     if isinstance(name, str) and name in CHIPS:
         return Target(name, [CHIPS[name]], _SERVER)
     path = as_path(name)
     if not os.path.exists(path) and not path.suffix:
-        raise unknown("target or file", str(name), ["cpu", *CHIPS])
+        raise unknown("target or file", str(name), ["cpu", "cuda", *CHIPS])
     try:
         return _target(path.stem, json.loads(path.read_bytes()))
     except OSError as error:

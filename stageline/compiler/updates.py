@@ -44,6 +44,7 @@ def settings(
     known: Mapping[str, np.ndarray],
     step: int,
     applied: int,
+    loss_scale: float,
 ) -> dict[str, Any]:
     """What the host feeds to an update, after `step` updates of which `applied` were not skipped.
 
@@ -51,8 +52,8 @@ def settings(
     """
     common = optimizer.settings(step)
     values: dict[str, Any] = {
-        SEED: common.loss_scale / (1 if plan.reduction == "sum" else micro_batches),
-        UNSCALE: 1 / common.loss_scale,
+        SEED: loss_scale / (1 if plan.reduction == "sum" else micro_batches),
+        UNSCALE: 1 / loss_scale,
         _MAX_NORM: common.max_grad_norm or math.inf,
     }
     for count in plan.counts:

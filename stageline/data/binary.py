@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
 
-import google_crc32c
-
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
 
@@ -47,6 +45,8 @@ def damaged(path: PathLike, offset: int, cause: str) -> Error:
 
 def masked_crc(data: bytes) -> int:
     """CRC32C, rotated and shifted as TensorFlow and LevelDB store it."""
+    import google_crc32c  # a model that reads no such file can do without
+
     crc = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 

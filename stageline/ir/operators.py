@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stageline.ir.dtypes import UINT32, is_float
+from stageline.ir.dtypes import FLOAT32, INT64, UINT32, is_float, widened
 from stageline.ir.errors import Error
 from stageline.ir.graph import Shape, Value
 from stageline.ir.parts import Parts, Sharing, Split, local_shape
@@ -56,11 +56,13 @@ def ATTENTION(
     numbers: Value | None = None,
     *,
     heads: int,
+    saves: int = 0,
     **_: Any,
 ) -> Types:
     """See `Builder.attention`. It drops out only once the compiler gives it a `key` and a `stream`.
 
-    In a shard, `numbers`, [batch, heads], says which of the whole tensor's rows and heads these are.
+    In a shard, `numbers`, [batch, heads], says which of the whole tensor's rows and heads these are. For a backend
+    whose gradient needs them, it `saves` the logarithm of each softmax's total, and two words that name its mask.
     """
     if not (is_float(q.dtype) and q.dtype == k.dtype == v.dtype):
         raise Error("Queries, keys and values must have one float type.")
@@ -71,11 +73,12 @@ def ATTENTION(
     if not (agree(q.shape[::2], k.shape[::2]) and agree(k.shape[:2], v.shape[:2])):
         raise Error("Keys must have the batch and width of the queries, and the batch and length of the values.")
     scores = (q.shape[0], heads, q.shape[1], k.shape[1])
-    if bias and not (bias.dtype == q.dtype and stretches(bias.shape, scores)):
+    if bias and not (bias.dtype in (q.dtype, widened(q.dtype)) and stretches(bias.shape, scores)):
         raise Error(f"The bias must have the queries' type and broadcast to the scores, {list(scores)}.")
     if segments and not (segments.dtype.kind in "iu" and all(agree(segments.shape, x.shape[:2]) for x in (q, k))):
         raise Error("Segments must be integers shaped [batch, length], and queries and keys equally long.")
-    return [(q.dtype, (*q.shape[:2], v.shape[2]))]
+    saved: Types = [(FLOAT32, scores[:3]), (INT64, (2,))] if saves else []
+    return [(q.dtype, (*q.shape[:2], v.shape[2])), *saved]
 
 
 @operator("Detach")
@@ -96,7 +99,7 @@ WRITTEN = (ATTENTION, DETACH, CHECKPOINT)
 
 @operator("AttentionGrad")
 def ATTENTION_GRAD(dy: Value, q: Value, k: Value, v: Value, *rest: Value | None, **_: Any) -> Types:
-    """The gradients of attention's queries, keys and values. It saves nothing but attention's inputs."""
+    """The gradients of attention's queries, keys and values. It reads its inputs, and last whatever it saves."""
     return [(x.dtype, x.shape) for x in (q, k, v)]
 
 

@@ -6,13 +6,14 @@ import json
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 import onnx
 import scipy
 
-from stageline.backends import BACKENDS
+from stageline.backends import find_backend
 from stageline.backends.native.toolchain import cache_folder, find_toolchain
 from stageline.builder import layers
 from stageline.builder.builder import Builder, Hollow
@@ -40,8 +41,15 @@ _TRUST = 0.02  # in the typical prices, which decide a kind that the probes hard
 Sample = tuple[dict[str, float], float]  # a kernel's work and its seconds
 
 
+def is_cuda(target: PathLike) -> bool:
+    return isinstance(target, str) and target == "cuda"
+
+
 def find_target(name: PathLike, measure: bool = False) -> Target:
     """For "cpu" the stored measurement. If there is none, a new one or else typical figures."""
+    if is_cuda(name):
+        find_backend(None, cuda=True)
+        return import_module("stageline.backends.torch.cuda").find_gpus(world().size)
     if not isinstance(name, str) or name != "cpu":
         return read_target(name)
     if world().size > 1:  # all ranks must come to one plan, whatever their machines
@@ -99,7 +107,7 @@ class Probes:
     """The models on a device of all cores, or else on several devices of one core, side by side."""
 
     def __init__(self, whole: bool) -> None:
-        self.chip, self.kind = TYPICAL_CPU.chips[whole], BACKENDS["native"]
+        self.chip, self.kind = TYPICAL_CPU.chips[whole], find_backend("native")
         copies = 1 if whole else min(cores(), _MOST_NEIGHBOURS)
         sources = [Source(model, hollow=True) for model in _models()]
         self.groups = [[self._runner(source) for _ in range(copies)] for source in sources]

@@ -10,7 +10,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
@@ -31,6 +30,8 @@ class Progress:
     seed: int = 0
     optimizer: str | None = None
     extra: dict[str, Any] = field(default_factory=dict)
+    loss_scale: float = 2.0**16  # if it is dynamic
+    steady: int = 0  # updates since that changed
 
 
 def save_checkpoint(folder: PathLike, tensors: Mapping[str, np.ndarray], progress: Progress) -> None:
@@ -91,6 +92,8 @@ def _read(folder: PathLike, wanted: Callable[[str], bool]) -> tuple[dict[str, np
 
 
 def _checksum(array: np.ndarray) -> int:
+    import google_crc32c  # a session that never saves can do without
+
     data, checksum = array.reshape(-1).view(np.uint8), google_crc32c.Checksum()
     for start in range(0, data.size, 2**20):
         checksum.update(data[start : start + 2**20].tobytes())
@@ -98,7 +101,7 @@ def _checksum(array: np.ndarray) -> int:
 
 
 def _json_checksum(body: Any) -> int:
-    return google_crc32c.value(json.dumps(json.loads(json.dumps(body)), sort_keys=True).encode())
+    return _checksum(np.frombuffer(json.dumps(json.loads(json.dumps(body)), sort_keys=True).encode(), np.uint8))
 
 
 def _offset(path: Path, name: str) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stageline.backends.base import Array
 from stageline.compiler.plan import BUCKET
 from stageline.ir.parts import BROADCAST, PARTIAL, Parts, Sharing, Split, pieces
 from stageline.runtime.transport import Address, Link, Transport
@@ -24,10 +25,10 @@ class Group:
     def others(self) -> list[int]:
         return [(self.me + step) % len(self.members) for step in range(1, len(self.members))]
 
-    def send(self, target: int, array: np.ndarray) -> None:
+    def send(self, target: int, array: Array) -> None:
         self.transport.send(self._link(self.me, target), 0, array if self.lends else array.copy())
 
-    def receive(self, source: int, into: np.ndarray) -> np.ndarray:
+    def receive(self, source: int, into: Array) -> Array:
         self.transport.receive(self._link(source, self.me), 0, into)
         return into
 
@@ -35,7 +36,7 @@ class Group:
         return Link(self.members[source], self.members[target], self.members[source].device)
 
 
-def share(group: Group, arrays: Sequence[np.ndarray], root: int | None) -> None:
+def share(group: Group, arrays: Sequence[Array], root: int | None) -> None:
     """Afterwards each member's arrays hold the sums of all, or else the root's."""
     if root is not None:
         for array in arrays:
@@ -52,7 +53,7 @@ def share(group: Group, arrays: Sequence[np.ndarray], root: int | None) -> None:
             each[...] = bucket[end - each.size : end]
 
 
-def exchange(group: Group, x: np.ndarray, y: np.ndarray, source: Sharing, target: Sharing) -> None:
+def exchange(group: Group, x: Array, y: Array, source: Sharing, target: Sharing) -> None:
     """Fills y, which is shared as `target`, from x. This is an all-reduce, reduce-scatter, all-gather or all-to-all."""
     if (source, target) == (PARTIAL, BROADCAST):
         return _all_reduce(group, x.reshape(-1), y.reshape(-1))
@@ -74,9 +75,9 @@ def exchange(group: Group, x: np.ndarray, y: np.ndarray, source: Sharing, target
     return None
 
 
-def _all_reduce(group: Group, x: np.ndarray, y: np.ndarray) -> None:
+def _all_reduce(group: Group, x: Array, y: Array) -> None:
     """Each member adds up one part, and hands it to the others. x and y are flat, and may be one array."""
-    terms, sums = (np.array_split(flat, len(group.members)) for flat in (x, y))
+    terms, sums = (_parts(flat, len(group.members)) for flat in (x, y))
     _reduce_scatter(group, dict(enumerate(terms)), sums[group.me])
     for target in group.others:
         group.send(target, sums[group.me])
@@ -84,7 +85,7 @@ def _all_reduce(group: Group, x: np.ndarray, y: np.ndarray) -> None:
         group.receive(source, sums[source])
 
 
-def _reduce_scatter(group: Group, terms: dict[int, np.ndarray], out: np.ndarray | None) -> None:
+def _reduce_scatter(group: Group, terms: dict[int, Array], out: Array | None) -> None:
     """`terms` has this member's term of each member's sum. Its own may be `out` itself."""
     for target in (target for target in group.others if target in terms):
         group.send(target, terms[target])
@@ -96,15 +97,19 @@ def _reduce_scatter(group: Group, terms: dict[int, np.ndarray], out: np.ndarray 
                 total = np.add(total, term, out=out if source >= group.me else total)
 
 
-def _buckets(arrays: Sequence[np.ndarray]) -> Iterator[list[np.ndarray]]:
+def _buckets(arrays: Sequence[Array]) -> Iterator[list[Array]]:
     """A large array goes in slices, where it is. Small ones of one type go together."""
-    small: list[np.ndarray] = []
+    small: list[Array] = []
     for flat in sorted((array.reshape(-1) for array in arrays), key=lambda flat: flat.dtype.str):
         if flat.nbytes >= BUCKET // 4:
-            yield from ([each] for each in np.array_split(flat, -(-flat.nbytes // BUCKET)))
+            yield from ([each] for each in _parts(flat, -(-flat.nbytes // BUCKET)))
             continue
         if small and (small[0].dtype != flat.dtype or sum(each.nbytes for each in small) + flat.nbytes > BUCKET):
             yield small
             small = []
         small.append(flat)
     yield from [small] if small else []
+
+
+def _parts(flat: Array, count: int) -> list[Array]:
+    return [flat[flat.size * n // count : flat.size * (n + 1) // count] for n in range(count)]

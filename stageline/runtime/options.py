@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from stageline.backends import BACKENDS
+from stageline.backends.base import Backend
 from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.plan import AUTO, OFFLOADS, Request
+from stageline.compiler.precision import PRECISIONS
 from stageline.compiler.reading.obstacles import check_not_quantised
 from stageline.compiler.reading.source import Source
 from stageline.compiler.schedules import SCHEDULES
@@ -34,15 +35,18 @@ def check_training(source: Source, loss: str | None, optimizer: Any) -> None:
 def purpose(
     source: Source,
     modes: Mapping[str, Mode],
-    backend: str,
+    backend: type[Backend],
     loss: str | None,
     reduction: str | None,
     trainable: Names | None,
     freeze: Names,
+    precision: str = "float32",
 ) -> Request:
     """What is to be computed. With a `loss`, that is training."""
     if reduction not in (None, *_REDUCTIONS):
         raise unknown("reduction", reduction, _REDUCTIONS)
+    if precision not in list(PRECISIONS):
+        raise unknown("precision", precision, PRECISIONS)
     tensors = {name: tensor_of(name, source) for name in modes}
     frozen = set(source.chosen(freeze or (), "freeze"))
     trained = [name for name in source.chosen(trainable, "trainable") if name not in frozen]
@@ -54,10 +58,11 @@ def purpose(
         shapes={},
         outputs=[name for name, tensor in tensors.items() if name == tensor],
         gradients=[tensor for name, tensor in tensors.items() if name != tensor],
-        lowering=BACKENDS[backend].lowering,
+        lowering=backend.lowering,
         loss=loss,
         trainable=trained,
         reduction=reduction,
+        precision=PRECISIONS[precision],
     )
 
 
@@ -110,6 +115,7 @@ def fingerprints(request: Request) -> dict[str, object]:
         "model": zlib.crc32(source.skeleton.graph.SerializeToString(deterministic=True)),
         "weights": [zlib.crc32(x.ravel().view(np.uint8).data) for x in arrays if not x.dtype.hasobject],
         **{name: getattr(request, name) for name in ("loss", "trainable", "reduction", "devices", "schedule")},
+        "precision": request.precision.name,
         "recompute": (request.recompute, sorted(request.checkpoints)),
         "offload": sorted(request.offload or ()),
         "shard_optimizer": request.shard_optimizer,

@@ -4,16 +4,20 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from importlib import import_module
 from typing import Any
 
-from stageline.backends.base import Backend
+import numpy as np
+
+from stageline.backends.base import Array, Backend
 from stageline.compiler.cost import program_seconds
 from stageline.compiler.plan import Instruction, Plan
 from stageline.compiler.targets import TYPICAL_CPU, core_shares
 from stageline.ir.errors import Error
+from stageline.ir.graph import Shape
 from stageline.ir.printing import format_bytes
 from stageline.runtime.interrupts import interrupts_deferred
-from stageline.runtime.transport import Address, Ranks, Routes, Stopped, Transport, addresses
+from stageline.runtime.transport import Address, Ranks, Routes, Stopped, Transport, Wire, addresses
 from stageline.runtime.variables import Variables
 from stageline.runtime.worker import Streams, Worker
 from stageline.runtime.world import ALONE, World
@@ -29,6 +33,7 @@ class Pipeline:
         self._backend, self._variables, self._share, self.ranks = backend, variables, threads, Ranks(world)
         self._workers: dict[Address, tuple[Worker, ThreadPoolExecutor]] = {}
         self._host: Worker | None = None
+        self._wire = Wire(self.ranks)
         self._routes: weakref.WeakKeyDictionary[Plan, Routes] = weakref.WeakKeyDictionary()
         self._brief: weakref.WeakKeyDictionary[Plan, Worker] = weakref.WeakKeyDictionary()
         self._nowhere = Transport(Routes())  # for a worker that is on its own
@@ -36,7 +41,7 @@ class Pipeline:
 
     def load(self, plan: Plan) -> None:
         world, opset = self.ranks.world, plan.graph.opset
-        if not self._lasting:
+        if first := not self._lasting:
             self.ranks = Ranks(world, plan.replicas, tuple(map(math.prod, plan.meshes[: plan.host])))
         self._routes[plan] = Routes.of(plan, self.ranks)
         self._check_room(plan)
@@ -46,15 +51,28 @@ class Pipeline:
             if address not in self._workers:
                 # Shards must round alike, or their copies of a weight would drift apart.
                 share = shares[-1] if plan.axes else shares[position * world.sharing % len(shares)]
-                backend = self._backend(opset, self._share or share)
+                seat = None if address.device == plan.host else self.ranks.number(address)
+                backend = self._backend(opset, self._share or share, seat)
                 thread = ThreadPoolExecutor(1, f"stageline-device{address.device}")
                 self._workers[address] = Worker(address, plan.replicas, backend, self._variables), thread
+        if first:
+            self._wire = self._open_wire()
+        for address in here:
             self._workers[address][0].load(plan)
         if len(here) == self.ranks.workers == world.size == 1 and _is_brief(plan):
             self._brief[plan] = self._workers[here[0]][0]
         if plan.prelude:
             self._host = self._host or Worker(Address(), 1, self._backend(opset, 1), self._variables)
             self._host.load(plan.prelude)
+
+    def _open_wire(self) -> Wire:
+        if self.ranks.world.size == 1 or not self._backend.carrier:
+            return Wire(self.ranks)
+        backends = {address: worker.backend for address, (worker, _) in self._workers.items()}
+        return import_module("stageline.runtime.nccl").open_wire(self.ranks, self._backend.carrier, backends)
+
+    def _zeros(self, address: Address, shape: Shape, dtype: np.dtype) -> Array:
+        return self._workers[address][0].backend.zeros(shape, dtype)
 
     def _addresses(self, plan: Plan) -> list[Address]:
         return sorted(
@@ -85,14 +103,15 @@ class Pipeline:
 
     def replay(self, plan: Plan, streams: Streams, updated: Callable[[], None] = lambda: None) -> None:
         """The passes can be stopped. Once they are through, the update is made whole, and `updated` is called."""
-        self._variables.serve(plan, self.ranks)
+        self._variables.serve(plan, self.ranks, self._zeros)
         if (worker := self._brief.get(plan)) and not streams.stopwatch:
             try:
                 worker.replay(plan.devices[0].passes, streams, self._nowhere)
             except Exception as error:
                 raise _failure(worker, error) from (None if isinstance(error, Error) else error)
             return updated()
-        transport, here = Transport(self._routes[plan]), {x: plan.devices[x.device] for x in self._addresses(plan)}
+        transport = Transport(self._routes[plan], self._wire)
+        here = {x: plan.devices[x.device] for x in self._addresses(plan)}
         for address in (address for address in here if streams.stopwatch and not (address.replica or address.shard)):
             self._workers[address][0].take_apart(here[address].instructions)
         self._together(plan, {address: device.passes for address, device in here.items()}, streams, transport)
@@ -134,6 +153,7 @@ class Pipeline:
         for worker, thread in self._workers.values():
             thread.shutdown()
             worker.close()
+        self._wire.close()
         if self._host:
             self._host.close()
         self._workers, self._host = {}, None

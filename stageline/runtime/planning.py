@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import onnx
 
-from stageline.backends import BACKENDS
+from stageline.backends import find_backend
 from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.optimizers import AdamW
 from stageline.compiler.passes import no_collection
@@ -15,12 +15,12 @@ from stageline.compiler.reading.importer import NeedsValues
 from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_feeds, sample_shapes
 from stageline.ir import annotations, protos
-from stageline.ir.errors import unknown, whole_number
+from stageline.ir.errors import whole_number
 from stageline.ir.files import PathLike, as_path
 from stageline.ir.graph import Place
 from stageline.ir.meshes import write_sharding
 from stageline.runtime.arrangement import Count, Meshes, Rules, arrangement
-from stageline.runtime.calibration import find_target
+from stageline.runtime.calibration import find_target, is_cuda
 from stageline.runtime.export import all_arrays, save_model
 from stageline.runtime.feeds import check_shapes
 from stageline.runtime.options import Names, Size, check_training, purpose, wishes
@@ -51,7 +51,8 @@ def plan(
     memory: Size | Sequence[Size] | None = None,
     offload: Names | None = None,
     target: PathLike = "cpu",
-    backend: str = "native",
+    backend: str | None = None,
+    precision: str = "float32",
     annotated: PathLike | None = None,
 ) -> Report:
     """The report of a session with these arguments, on micro-batches of these `shapes`.
@@ -59,11 +60,11 @@ def plan(
     With a loss, the optimizer is AdamW unless given. The model is written to `annotated`, with the plan's placement.
     """
     count, optimizer = whole_number("accumulation", accumulation), optimizer or (None if loss is None else AdamW())
-    if backend not in list(BACKENDS):
-        raise unknown("backend", backend, BACKENDS)
+    kind = find_backend(backend, is_cuda(target))
     source = Source(model, hollow=annotated is None)
     check_training(source, loss, optimizer)
-    request = purpose(source, read_modes(outputs, source, count, bool(loss)), backend, loss, None, trainable, freeze)
+    modes = read_modes(outputs, source, count, bool(loss))
+    request = purpose(source, modes, kind, loss, None, trainable, freeze, precision)
     sample = sample_shapes(source, shapes)
     check_shapes(sample, source.feeds)
     sample = {name: sample[name] for name in source.feeds_for([*request.outputs, *request.gradients, loss or ""])}
@@ -83,7 +84,7 @@ def plan(
                 request = replace(request, values={**request.values, **values})
         if annotated is not None:
             _annotate(source, made, annotated)
-        return make_report(made, request, backend, compiles=1)
+        return make_report(made, request, kind.name, compiles=1)
 
 
 def _annotate(source: Source, made: Plan, path: PathLike) -> None:

@@ -16,6 +16,7 @@ from stageline.compiler.sparse import rows_name
 from stageline.ir.errors import Error
 from stageline.ir.graph import Shape
 from stageline.runtime import feeds as checks
+from stageline.runtime import loss_scaling
 from stageline.runtime.checkpoint import Progress
 from stageline.runtime.outputs import Mode, Outputs
 from stageline.runtime.pipeline import Pipeline
@@ -147,7 +148,9 @@ class Runner:
         shared, progress, norm = self.shared, self.shared.progress, np.zeros(())
         assert shared.optimizer
         applied = progress.step - progress.skipped
-        settings = updates.settings(plan, shared.optimizer, accumulation, known, progress.step, applied)
+        fixed = loss_scaling.fixed_scale(shared.optimizer, progress.step, self.request.precision)
+        scale = fixed or progress.loss_scale
+        settings = updates.settings(plan, shared.optimizer, accumulation, known, progress.step, applied, scale)
 
         def deliver(name: str, micro: int, replica: int, array: np.ndarray) -> None:
             if name == NORM:
@@ -161,7 +164,9 @@ class Runner:
             shared.gradient_norm = float(norm)
             progress.step += 1
             progress.skipped += not np.isfinite(norm)
+            if not fixed:
+                loss_scaling.adjust(progress, overflowed=not np.isfinite(norm))
 
         shared.pipeline.replay(plan, replace(streams, deliver=deliver, settings=settings), updated)
-        if not np.isfinite(norm):
+        if not np.isfinite(norm) and (fixed or scale <= 1):  # a dynamic scale finds its level by overflowing
             warnings.warn("A gradient was not finite, so an update was skipped. See `Session.skipped`.", stacklevel=6)

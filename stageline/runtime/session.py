@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 import onnx
 
-from stageline.backends import BACKENDS, choose_backend
+from stageline.backends import find_backend, runnable
 from stageline.compiler import updates
 from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.plan import Plan
@@ -28,11 +28,12 @@ from stageline.runtime import feeds as checks
 from stageline.runtime import scoring
 from stageline.runtime.arrangement import Count, Meshes, Rules, arrangement, fixed
 from stageline.runtime.batches import Data, fixed_size
-from stageline.runtime.calibration import find_target
+from stageline.runtime.calibration import find_target, is_cuda
 from stageline.runtime.callbacks import Callback
 from stageline.runtime.checkpoint import Progress, read_checkpoint, save_checkpoint
 from stageline.runtime.export import export_model
 from stageline.runtime.fitting import Fit
+from stageline.runtime.loss_scaling import fixed_scale
 from stageline.runtime.options import Names, Size, check_training, fingerprints, purpose, wishes
 from stageline.runtime.outputs import Mode, presented, read_modes
 from stageline.runtime.pipeline import Pipeline
@@ -72,7 +73,8 @@ class Session:
         memory: Size | Sequence[Size] | None = None,
         offload: Names | None = None,
         target: PathLike = "cpu",
-        backend: str = "native",
+        backend: str | None = None,
+        precision: str = "float32",
         seed: int = 0,
     ) -> None:
         self._world = world()
@@ -82,12 +84,13 @@ class Session:
         source = self._source = Source(model)
         check_training(source, loss, optimizer)
         self._loss, self._modes = loss, read_modes(outputs, source, self._count, training=optimizer is not None)
-        self._backend = choose_backend(backend)
+        kind = runnable(find_backend(backend, is_cuda(target)))
+        self._backend = kind.name
         where = arrangement(
             source, find_target(target).with_memory(memory), replicas, shards, mesh, sharding, max_devices
         )
         request = replace(
-            purpose(source, self._modes, self._backend, loss if optimizer else None, reduction, trainable, freeze),
+            purpose(source, self._modes, kind, loss if optimizer else None, reduction, trainable, freeze, precision),
             **wishes(source, where["target"], devices, schedule, recompute, offload),
             **where,
             shard_optimizer=bool(shard_optimizer),
@@ -102,7 +105,6 @@ class Session:
         while source.initial:
             name, array = source.initial.popitem()
             self._variables.write(name, array.astype(widened(array.dtype), copy=False))
-        kind = BACKENDS[self._backend]
         self._shared = Shared(kind, Pipeline(kind, self._variables, world=self._world), progress, optimizer)
         self._main, self._others = Runner(self._shared, request, self._modes), dict[Any, Runner]()
         self._reader = checks.Reader(source.feeds, self._main.feeds, self._count)
@@ -161,6 +163,13 @@ class Session:
     def skipped(self) -> int:
         """How many of them changed nothing, because a gradient was not finite."""
         return self._shared.progress.skipped
+
+    @property
+    def loss_scale(self) -> float:
+        """The factor on the loss in the next update's backward pass."""
+        optimizer, progress = self._shared.optimizer, self._shared.progress
+        fixed = fixed_scale(optimizer, progress.step, self._main.request.precision) if optimizer else 1.0
+        return fixed or progress.loss_scale
 
     @property
     def gradient_norm(self) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from stageline.backends import BACKENDS
+from stageline.backends import find_backend
 from stageline.compiler.plan import Layout, Plan, Request
 from stageline.compiler.planning.planner import estimated_layout
 from stageline.compiler.reading.importer import import_model
@@ -49,7 +49,7 @@ def split(
         count = None if devices is None else whole_number("devices", devices)
         sample = sample_shapes(source, shapes)
         check_shapes(sample, source.feeds)
-        request = Request(source, sample, source.outputs, [], BACKENDS["onnxruntime"].lowering, devices=count)
+        request = Request(source, sample, source.outputs, [], find_backend("onnxruntime").lowering, devices=count)
         request = replace(request, varying=list(sample))  # there are no values to compile for
         placed, arrays = _placed(request), all_arrays(source, source.initial)
         graphs = _stage_graphs(source, placed, arrays)
@@ -69,7 +69,7 @@ def split(
 def _placed(request: Request) -> Layout:
     """Cut for a long stream of batches, on devices that are alike."""
     alike = Target("alike", TYPICAL_CPU.chips[:1], TYPICAL_CPU.host)
-    request = replace(request, target=alike, micro_batches=_STREAM, lowering=BACKENDS["native"].lowering)
+    request = replace(request, target=alike, micro_batches=_STREAM, lowering=find_backend("native").lowering)
     return estimated_layout(request)
 
 

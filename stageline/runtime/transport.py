@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stageline.backends.base import Array, handed_over
 from stageline.compiler.plan import Channel, Plan, Send
 from stageline.ir.errors import Error
 from stageline.runtime.world import ALONE, FIRST_TAG, World
@@ -72,6 +73,34 @@ class Ranks:
         return self.world.size == 1 or self.of(address) == self.world.rank
 
 
+class Link(NamedTuple):
+    """Between the replicas or the shards of a device, the channel is that device, and messages keep their order."""
+
+    source: Address
+    target: Address
+    channel: Channel | int
+
+
+class Wire:
+    """Takes arrays to workers in other ranks. This one gives them to MPI, from the host's memory."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+
+    def send(self, array: Array, link: Link, tag: int) -> Future[None]:
+        return self.ranks.world.send(np.require(array, requirements="C"), self.ranks.of(link.target), tag)
+
+    def receive(self, into: Array, link: Link, tag: int) -> None:
+        direct = isinstance(into, np.ndarray) and into.flags.c_contiguous
+        dense = into if direct else np.empty(into.shape, into.dtype)
+        self.ranks.world.receive(dense, self.ranks.of(link.source), tag).result()
+        if not direct:
+            into[...] = dense
+
+    def close(self) -> None:
+        """Ends any threads."""
+
+
 @dataclass(frozen=True)
 class Routes:
     """A plan's channels, numbered alike on every rank."""
@@ -95,14 +124,6 @@ class Routes:
         return Routes(ranks, plan.mailboxes, numbers, plan.micro_batches)
 
 
-class Link(NamedTuple):
-    """Between the replicas or the shards of a device, the channel is that device, and messages keep their order."""
-
-    source: Address
-    target: Address
-    channel: Channel | int
-
-
 class Transport:
     """For one replay. A message is found by its link and number, and a mailbox has room for so many.
 
@@ -110,36 +131,33 @@ class Transport:
     Sending and receiving return the time at which they stopped waiting.
     """
 
-    def __init__(self, routes: Routes) -> None:
+    def __init__(self, routes: Routes, wire: Wire | None = None) -> None:
+        self._wire = wire or Wire(routes.ranks)
         self._routes, self._ranks, self._changed = routes, routes.ranks, threading.Condition()
         self._taken = Counter[Link]()
-        self._messages: dict[Hashable, deque[np.ndarray]] = defaultdict(deque)
+        self._messages: dict[Hashable, deque[Array]] = defaultdict(deque)
         self._leaving: list[Future[None]] = []
         self.stopped = False
 
-    def send(self, link: Link, number: int, array: np.ndarray) -> float:
+    def send(self, link: Link, number: int, array: Array) -> float:
         if room := self._routes.mailboxes.get(link.channel):  # type: ignore[arg-type]
             with self._changed:
                 self._wait_for(lambda: self._taken[link] < room)
                 self._taken[link] += 1
-        began, message = time.perf_counter(), array.copy() if room else array
+        began, message = time.perf_counter(), handed_over(array.copy() if room else array)
         if self._ranks.is_here(link.target):
             with self._changed:
                 self._messages[link, number].append(message)
                 self._changed.notify_all()
         else:
-            dense = np.require(message, requirements="C")
-            sent = self._ranks.world.send(dense, self._ranks.of(link.target), self._tag(link, number))
+            sent = self._wire.send(message, link, self._tag(link, number))
             sent.add_done_callback(lambda _: self._release(link))
             self._leaving.append(sent)
         return began
 
-    def receive(self, link: Link, number: int, into: np.ndarray) -> float:
+    def receive(self, link: Link, number: int, into: Array) -> float:
         if not self._ranks.is_here(link.source):
-            dense = into if into.flags.c_contiguous else np.empty(into.shape, into.dtype)
-            self._ranks.world.receive(dense, self._ranks.of(link.source), self._tag(link, number)).result()
-            if dense is not into:
-                into[...] = dense
+            self._wire.receive(into, link, self._tag(link, number))
             return time.perf_counter()
         key = link, number
         with self._changed:

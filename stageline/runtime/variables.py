@@ -3,16 +3,19 @@
 import ctypes
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from stageline.backends.base import aligned
+from stageline.backends.base import Array, aligned
 from stageline.compiler.autodiff import is_accumulator
 from stageline.compiler.plan import Plan
-from stageline.ir.graph import Value
+from stageline.ir.graph import Shape, Value
 from stageline.ir.parts import Parts, pieces
 from stageline.runtime.transport import Address, Ranks, addresses
+
+Zeros = Callable[[Address, Shape, np.dtype], Array]  # in a worker's memory
 
 
 class _Home(NamedTuple):
@@ -27,7 +30,7 @@ class _Home(NamedTuple):
     def is_whole(self) -> bool:
         return tuple(map(len, self.parts.box(self.address.shard))) == self.parts.whole
 
-    def fill(self, array: np.ndarray, whole: np.ndarray) -> None:
+    def fill(self, array: Array, whole: np.ndarray) -> None:
         for piece in pieces(Parts(self.parts.whole), self.parts):
             if piece.target == self.address.shard:
                 array[piece.placed] = whole[piece.taken]
@@ -40,7 +43,7 @@ class Variables:
     """Under MPI a rank has only its own workers' copies, and all ranks must read and serve together."""
 
     def __init__(self) -> None:
-        self._copies: dict[str, dict[_Home, np.ndarray]] = defaultdict(dict)
+        self._copies: dict[str, dict[_Home, Array]] = defaultdict(dict)
         self._current: dict[str, list[_Home]] = {}  # the copies that are up to date, on any rank
         self._types: dict[str, np.dtype] = {}
         self._plan: Plan | None = None
@@ -63,7 +66,7 @@ class Variables:
         if home.address == _EVERYWHERE:
             return self._copies[name][home]
         here = self._ranks.is_here(home.address)
-        array = self._copies[name][home] if here else np.empty(home.parts.shape, self._types[name])
+        array = np.asarray(self._copies[name][home]) if here else np.empty(home.parts.shape, self._types[name])
         self._ranks.world.broadcast(array, self._ranks.of(home.address))
         return array
 
@@ -76,10 +79,10 @@ class Variables:
         for home, array in self._copies[name].items():
             home.fill(array, content)
 
-    def on(self, address: Address, value: Value) -> np.ndarray:
+    def on(self, address: Address, value: Value) -> Array:
         return self._copies[value.name][_Home.of(address, value)]
 
-    def serve(self, plan: Plan, ranks: Ranks) -> None:
+    def serve(self, plan: Plan, ranks: Ranks, zeros: Zeros) -> None:
         """Every variable that the plan uses is with the workers that use it, and up to date there."""
         if plan is self._plan:
             return
@@ -92,25 +95,27 @@ class Variables:
         for name, (value, homes) in wanted.items():
             current = self._current.get(name, [])
             if missing := [home for home in homes if home not in current]:
-                self._place(value, missing)
+                self._place(value, missing, zeros)
             spare = [] if plan.trained else [x for x in current if x not in homes and x.address != _EVERYWHERE]
             self._current[name], self._types[name] = homes + spare, value.dtype
         if self._plan is None:
             _return_free_memory()
         self._plan = plan
 
-    def _place(self, value: Value, homes: list[_Home]) -> None:
+    def _place(self, value: Value, homes: list[_Home], zeros: Zeros) -> None:
         """An accumulator is cleared before each use, so its content is of no account."""
         latest = self.read(value.name) if value.name in self and not is_accumulator(value) else None
         copies = self._copies[value.name]
-        unplaced = copies.pop(_Home(_EVERYWHERE, Parts(homes[0].parts.whole)), None)
+        everywhere = _Home(_EVERYWHERE, Parts(homes[0].parts.whole))
+        unplaced = copies.get(everywhere)
         for home in (home for home in homes if self._ranks.is_here(home.address)):
-            if home not in copies and unplaced is not None and home.is_whole:
-                copies[home], unplaced = unplaced, None
-            elif home not in copies:
-                copies[home] = aligned(home.parts.shape, value.dtype)
+            if home not in copies:
+                copies[home] = zeros(home.address, home.parts.shape, value.dtype)
+                if unplaced is not None and home.is_whole and isinstance(copies[home], np.ndarray):
+                    copies[home], unplaced = unplaced, None
             if latest is not None and latest is not copies[home]:
                 home.fill(copies[home], latest)
+        copies.pop(everywhere, None)  # only now, as a device may have had no room
 
 
 def _return_free_memory() -> None:

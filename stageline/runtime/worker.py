@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from stageline.backends.base import Backend, Storage, aligned, in_turn, viewed
+from stageline.backends.base import Array, Backend, Storage, in_turn
 from stageline.compiler.plan import (
     COORDINATE,
     Fetch,
@@ -61,14 +61,15 @@ class _Binding:
     """A program and the arrays at its edges, for one slot."""
 
     run: Callable[[], None]
-    arrays: dict[Value, np.ndarray]
+    arrays: dict[Value, Array]
     storage: Storage
     kernels: Sequence[Callable[[], None]] = ()
 
-    def run_timed(self, program: Program, watch: Stopwatch) -> None:
+    def run_timed(self, program: Program, watch: Stopwatch, backend: Backend) -> None:
         for kernel, run in zip(program.kernels, self.kernels, strict=True):
             start = time.perf_counter()
             run()
+            backend.wait()
             watch.kernels[kernel].append((start, time.perf_counter()))
 
 
@@ -76,7 +77,7 @@ class Worker:
     def __init__(self, address: Address, replicas: int, backend: Backend, variables: Variables) -> None:
         self.address, self.replicas, self.backend, self.variables = address, replicas, backend, variables
         self.replica, self.number, self.shard = address
-        self._arena = np.empty(0, np.uint8)  # shared by every plan, as only one runs at a time
+        self._arena: Array = np.empty(0, np.uint8)  # shared by every plan, as only one runs at a time
         self._objects: dict[tuple[int, Shape], np.ndarray] = {}  # strings and boxes, by their place in the arena
         self._bindings: weakref.WeakKeyDictionary[Program, dict[int, _Binding]] = weakref.WeakKeyDictionary()
         self._mesh: tuple[int, ...] = ()  # these two are the present replay's
@@ -88,12 +89,15 @@ class Worker:
         if needed > self._arena.size:
             self._bindings.clear()
             self._arena = np.empty(0, np.uint8)  # so that both are never held
-            self._arena = aligned((needed,), self._arena.dtype)
+            self._arena = self.backend.zeros((needed,), self._arena.dtype)
 
     def replay(
         self, instructions: Sequence[Instruction], streams: Streams, transport: Transport, mesh: tuple[int, ...] = ()
     ) -> None:
         self._transport, self._mesh = transport, mesh
+        self.backend.replay(lambda: self._follow(instructions, streams))
+
+    def _follow(self, instructions: Sequence[Instruction], streams: Streams) -> None:
         watch = None if self.replica or self.shard else streams.stopwatch
         batches = streams.batches[self.replica :: self.replicas]
         for instruction in instructions:
@@ -114,29 +118,33 @@ class Worker:
         """Returns when it stopped waiting, if it may have had to."""
         match instruction:
             case Load(program, micro, value) if value.role is Role.FEED:
-                self._array(program, micro, value)[...] = streams.feeds[value.name][batches[micro], ...]
-            case Load(program, micro, value) if value.name.startswith(COORDINATE):
-                axis = int(value.name.removeprefix(COORDINATE))
-                self._array(program, micro, value)[...] = coordinates(self._mesh, self.shard)[axis]
+                content = streams.feeds[value.name][batches[micro], ...]
+                self.backend.feed(value, self._array(program, micro, value), content)
             case Load(program, micro, value):
-                self._array(program, micro, value)[...] = streams.settings[value.name]
+                self.backend.feed(value, self._array(program, micro, value), self._setting(value.name, streams))
             case Recv():
                 return self._receive(instruction)
             case Run(program, micro):
                 if self._transport.stopped:
                     raise Stopped
                 bound = self._bind(program, micro)
-                bound.run_timed(program, watch) if watch else bound.run()
+                bound.run_timed(program, watch, self.backend) if watch else bound.run()
             case Send():
                 return self._send(instruction)
             case Fetch(program, micro, value, name) if not self.shard:
                 number = batches[micro] if program.phase.repeats else streams.batches[0]
-                streams.deliver(name, number, self.replica, self._array(program, micro, value))
+                deliver = functools.partial(streams.deliver, name, number, self.replica)
+                self.backend.fetch(self._array(program, micro, value), deliver)
             case Share(_, _, values, root):
                 peers = [self.address._replace(replica=replica) for replica in range(self.replicas)]
                 arrays = [self.variables.on(self.address, x) for x in values]
                 share(Group(self._transport, peers, self.replica, lends=True), arrays, root)
         return None
+
+    def _setting(self, name: str, streams: Streams) -> Any:
+        if name.startswith(COORDINATE):
+            return coordinates(self._mesh, self.shard)[int(name.removeprefix(COORDINATE))]
+        return streams.settings[name]
 
     def _send(self, x: Send) -> float | None:
         array, began = self._array(x.program, x.micro, x.move.sent if x.move else x.value), None
@@ -155,14 +163,14 @@ class Worker:
     def _pieces(self, move: Move | None) -> list[Piece]:
         return pieces(move.source, move.target) if move else [Piece(self.shard, self.shard, (...,), (...,))]
 
-    def _exchange(self, node: Node, x: np.ndarray, y: np.ndarray) -> None:
+    def _exchange(self, node: Node, x: Array, y: Array) -> None:
         """With the shards that differ from this one along the node's axis alone."""
         axis = node.attrs["axis"]
         me, stride = coordinates(self._mesh, self.shard)[axis], math.prod(self._mesh[axis + 1 :])
         peers = [self.address._replace(shard=self.shard + (n - me) * stride) for n in range(self._mesh[axis])]
         exchange(Group(self._transport, peers, me), x, y, node.attrs["source"], node.attrs["target"])
 
-    def _array(self, program: Program, micro: int, value: Value) -> np.ndarray:
+    def _array(self, program: Program, micro: int, value: Value) -> Array:
         return self.variables.on(self.address, value) if value.is_variable else self._bind(program, micro).arrays[value]
 
     def take_apart(self, instructions: Sequence[Instruction]) -> None:
@@ -176,13 +184,14 @@ class Worker:
     def _bind(self, program: Program, micro: int) -> _Binding:
         slots, slot = self._bindings.setdefault(program, {}), micro % program.slots
         if slot not in slots:
+            extents = program.extents  # a binding that held the program itself would keep both alive for good
 
-            def storage(value: Value) -> np.ndarray:
+            def storage(value: Value) -> Array:
                 if value.const is not None:
                     return np.require(value.const, requirements=["C", "A"])
                 if value.is_variable:
                     return self.variables.on(self.address, value)
-                start = program.extents[value].start(slot)
+                start = extents[value].start(slot)
                 if value.dtype.hasobject:
                     return self._objects.setdefault((start, value.shape), np.empty(value.shape, object))
                 return self._arena[start : start + value.nbytes].view(value.dtype).reshape(value.shape)
@@ -198,7 +207,7 @@ class Worker:
             if not ours:
                 steps.append(self.backend.bind(replace(program, kernels=list(kernels)), storage))
             for (node,) in (kernel.nodes for kernel in kernels) if ours else ():
-                arrays = viewed(program, storage, node.operands[0]), storage(node.output)
+                arrays = self.backend.viewed(program, storage, node.operands[0]), storage(node.output)
                 steps.append(functools.partial(self._exchange, node, *arrays))
         return in_turn(steps)
 

@@ -16,7 +16,7 @@ def predict(
     arrays: Mapping[str, np.ndarray],
     outputs: Sequence[str] = (),
     batch_size: int | None = None,
-    devices: int | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
     """The outputs for all the arrays at once, unless a batch size is given or the model's own is another."""
     source = Source(path)
@@ -24,7 +24,7 @@ def predict(
     inputs = source.feeds_for(outputs)
     del source  # the session reads its own copy of the weights
     arrays = paired(arrays, inputs)
-    with Session(path, outputs=outputs, devices=devices) as session:
+    with Session(path, outputs=outputs, **options) as session:
         if batch_size is None and all(name in arrays and _fits(arrays[name], x.shape) for name, x in inputs.items()):
             return session.run({name: arrays[name] for name in inputs})
         return session.predict(arrays, batch_size=batch_size, outputs=outputs)

@@ -44,6 +44,9 @@ class Recipe:
     lr: float = 1e-4
     weight_decay: float = 0.0
     devices: int | None = None
+    target: str = "cpu"
+    backend: str | None = None
+    precision: str = "float32"
     seed: int = 0
 
 
@@ -93,6 +96,9 @@ def fine_tune(
         freeze=recipe.freeze,
         devices=recipe.devices,
         accumulation=accumulation,
+        target=recipe.target,
+        backend=recipe.backend,
+        precision=recipe.precision,
         seed=recipe.seed,
     ) as session:
         del model  # the session has its own copy of the weights

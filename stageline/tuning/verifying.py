@@ -22,7 +22,7 @@ from stageline.runtime.session import Session
 
 Arrays = dict[str, np.ndarray]
 _PLAIN = {"devices": 1, "mesh": {}, "backend": "onnxruntime"}
-_SHARED = ("trainable", "freeze", "seed", "reduction")  # arguments that change the result
+_SHARED = ("trainable", "freeze", "seed", "reduction", "precision")  # arguments that change the result
 _NORM = "the gradients' norm"
 _NOISE = 1e-3  # of the largest change of any weight: a change below it is rounding, as in a gradient that should be 0
 
@@ -41,6 +41,11 @@ class Difference:
         )
 
 
+def usual_tolerance(precision: object) -> float:
+    """Another order of a sum can round a narrow number the other way, and such steps add up: this allows eight."""
+    return 2.0**-4 if precision == "bfloat16" else 2.0**-7 if precision == "float16" else 1e-3
+
+
 def verify(
     model: onnx.ModelProto | PathLike,
     data: Mapping[str, Any] | None = None,
@@ -49,13 +54,14 @@ def verify(
     loss: str | None = None,
     steps: int = 3,
     accumulation: int = 1,
-    tolerance: float = 1e-3,
+    tolerance: float | None = None,
     **layout: Any,
 ) -> Difference | None:
     """Runs a session with the arguments `layout` beside a plain one. Returns the first tensor that differs, if any.
 
     `data` has examples along the first axis, which `shapes` cuts into micro-batches. Without it they are made up.
     """
+    tolerance = usual_tolerance(layout.get("precision")) if tolerance is None else tolerance
     if isinstance(tolerance, bool) or not isinstance(tolerance, int | float) or not 0 <= tolerance < 1:
         raise Error(f"tolerance must be at least 0 and below 1, not {tolerance!r}.")
     source, count = Source(model, hollow=True), whole_number("accumulation", accumulation)
@@ -64,7 +70,8 @@ def verify(
     batches = _batches(source, data, shapes, whole_number("steps", steps), count)
 
     def session(options: Mapping[str, Any], **more: Any) -> Session:
-        optimizer = SGD(0.01, max_grad_norm=1.0) if loss else None
+        scale = 256 if layout.get("precision") == "float16" else 1  # a dynamic one would skip the first steps
+        optimizer = SGD(0.01, max_grad_norm=1.0, loss_scale=scale) if loss else None
         return Session(model, **{"loss": loss, "optimizer": optimizer, "accumulation": count, **options, **more})
 
     plain = _PLAIN | {name: layout[name] for name in (*_SHARED, "optimizer", "outputs") if name in layout}
@@ -81,10 +88,11 @@ def verify(
             return None
 
     # Fetching every tensor changes what is fused and held, which is why it is only a second look.
+    unlimited = "cuda" if layout.get("target") == "cuda" else "cpu"
     with suppress(Error, MemoryError):
         names = _tensors(source, loss, reference, feeds, lambda outputs: session(plain, outputs=outputs))
         with (
-            session(layout | _choices(chosen.report(), layout), outputs=names, memory=None, target="cpu") as chosen,
+            session(layout | _choices(chosen.report(), layout), outputs=names, memory=None, target=unlimited) as chosen,
             session(plain, outputs=names) as reference,
         ):
             for each in (chosen, reference):

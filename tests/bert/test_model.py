@@ -230,7 +230,8 @@ def test_every_layout_gives_the_same_weights_with_dropout_on(accumulation):
         for layout in ({"layout": 1}, {"layout": 2}, {"layout": 4}, {"devices": 2}, {"devices": 4}):
             assert_all_close(trained_with_dropout(accumulation, schedule=schedule, **layout), expected)
     assert_all_close(trained_with_dropout(accumulation, 2, recompute=True), expected)
-    assert_all_close(trained_with_dropout(accumulation, 4, backend="onnxruntime"), expected)
+    for backend in BACKENDS[1:]:
+        assert_all_close(trained_with_dropout(accumulation, 4, backend=backend), expected)
 
 
 def test_the_embedding_is_tied_between_the_first_and_last_stage_on_one_device():
@@ -282,7 +283,7 @@ def test_a_bert_exported_from_pytorch_gets_pytorchs_gradients(tmp_path, dynamo, 
     loss = theirs(**inputs)
     loss.backward()
     expected = {name: x - x.grad for name, x in theirs.named_parameters(remove_duplicate=False)}
-    for options in ({"devices": 3}, {"backend": "onnxruntime"}):
+    for options in ({"devices": 3}, {"backend": "onnxruntime"}, {"backend": "torch"}):
         with sl.Session(path, loss="loss", optimizer=sl.optim.SGD(1), **options) as session:
             assert_close(session.run(inputs)["loss"], loss)
             found = {name: array for name, array in session.weights().items() if name in session.report().trainable}

@@ -207,8 +207,9 @@ def test_random_operators_follow_the_seed_on_any_backend():
         "coin": b.op.Bernoulli(x),
     }
     model, feeds = b.model(draws), {"x": np.full((200, 200), 0.2)}
-    first, second = (sl.Session(model, backend=backend).run(feeds) for backend in BACKENDS)
-    assert_all_close(first, second)
+    first, *others = (sl.Session(model, backend=backend).run(feeds) for backend in BACKENDS)
+    for other in others:
+        assert_all_close(first, other)
     for name, (mean, deviation) in {"uniform": (2, 3**-0.5), "normal": (1, 2), "coin": (0.2, 0.4)}.items():
         assert (first[name].mean(), first[name].std()) == pytest.approx((mean, deviation), abs=0.02 * deviation)
     assert not np.array_equal(first["normal"], sl.Session(model, seed=1).run(feeds)["normal"])

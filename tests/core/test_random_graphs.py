@@ -71,14 +71,15 @@ def test_native_inference_matches_onnx_runtime(seed):
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_any_cut_on_native_trains_as_no_cut_on_onnx_runtime(seed):
+def test_any_cut_on_native_or_torch_trains_as_no_cut_on_onnx_runtime(seed):
     model, shape = random_model(seed)
     layout = {"devices": 1 + seed % 4, "schedule": ["gpipe", "1f1b"][seed % 3 % 2], "recompute": seed % 5 == 0}
     results = []
-    for options in (layout, {"backend": "onnxruntime"}):
+    for options in ({"backend": "onnxruntime"}, layout, layout | {"backend": "torch"}):
         optimizer = sl.optim.SGD(1.0, momentum=0.5, max_grad_norm=1.0)
         with sl.Session(
             model, loss="loss", optimizer=optimizer, accumulation=3, batches_per_step=2, **options
         ) as session:
             results.append({"y": session.run({"x": normal(6, *shape)})["y"], **session.weights()})
-    assert_all_close(*results, 1e-4)
+    for found in results[1:]:
+        assert_all_close(found, results[0], 1e-4)

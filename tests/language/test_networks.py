@@ -61,7 +61,14 @@ def test_logits_in_stock_onnx_runtime_and_back_in_transformers(form, tmp_path):
 
 @pytest.mark.parametrize(
     ("form", "devices", "backend"),
-    [("gpt", 2, "native"), ("gpt untied", 1, "onnxruntime"), ("t5", [1, 2, 1], "native"), ("t5 1.1", 1, "onnxruntime")],
+    [
+        ("gpt", 2, "native"),
+        ("gpt untied", 1, "onnxruntime"),
+        ("t5", [1, 2, 1], "native"),
+        ("t5 1.1", 1, "onnxruntime"),
+        ("gpt", 1, "torch"),
+        ("t5", 2, "torch"),
+    ],
 )
 def test_packed_rows_give_the_loss_and_gradients_of_their_sequences(form, devices, backend, tmp_path):
     family, model = saved(form, tmp_path)

@@ -13,7 +13,7 @@ from stageline.builder.builder import Hollow
 from stageline.compiler.planning.shortfall import _rounded_up
 from stageline.ir.printing import read_bytes
 from stageline.models import gpt
-from stageline.runtime.transport import Routes, Transport
+from stageline.runtime.transport import Address, Link, Routes, Transport
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -62,14 +62,13 @@ def test_a_session_allocates_what_its_plan_says(options):
 def test_a_full_mailbox_holds_the_sender_back():
     channel, sent = (0, 1, "x"), []
     transport = Transport(Routes(mailboxes={channel: 2}))
-    sender = threading.Thread(
-        target=lambda: [sent.append(transport.send((0, 0), (0, 1), channel, i, np.array(i))) for i in range(4)]
-    )
+    link = Link(Address(device=0), Address(device=1), channel)
+    sender = threading.Thread(target=lambda: [sent.append(transport.send(link, i, np.array(i))) for i in range(4)])
     sender.start()
     for micro in range(4):
         sender.join(0.05)
         assert len(sent) <= micro + 2
-        transport.receive((0, 0), channel, micro, into := np.array(-1))
+        transport.receive(link, micro, into := np.array(-1))
         assert into == micro
     sender.join()
 
@@ -160,7 +159,7 @@ def test_the_host_keeps_the_optimizers_state_or_the_embeddings():
 
 def test_a_later_shape_recomputes_or_is_refused_and_the_session_goes_on():
     model, feeds = chain(DEEP, batch="n"), {"x": normal(64, 64)}
-    with sl.Session(model, loss="loss", optimizer=sl.optim.SGD(0.1), memory="3.5MB") as session:
+    with sl.Session(model, loss="loss", optimizer=sl.optim.SGD(0.1), memory="3.9MB") as session:
         session.run(feeds)
         assert not session.report().stages[0].recomputes
         session.run({"x": normal(512, 64)})

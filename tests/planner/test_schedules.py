@@ -84,6 +84,7 @@ def token_feeds(model, count, vocabulary):
         (bert, {"devices": 2, "schedule": "interleaved", "offload": "embeddings"}),
         (gpt, {"devices": 3, "schedule": "zero-bubble", "offload": ["optimizer", "embeddings"]}),
         (gpt, {"devices": 2, "schedule": "interleaved", "recompute": True, "backend": "onnxruntime"}),
+        (gpt, {"devices": 2, "schedule": "zero-bubble", "recompute": True, "offload": "optimizer", "backend": "torch"}),
         (gpt, {"recompute": "layer*/down/Add", "offload": "optimizer"}),
     ],
     ids=lambda x: getattr(x, "__name__", str(x)),

@@ -10,7 +10,7 @@ import pytest
 from oracles import assert_close, chain, mlp, normal, stock_onnxruntime
 
 import stageline as sl
-from stageline.backends import BACKENDS
+from stageline.backends import find_backend
 from stageline.builder.builder import Hollow
 from stageline.compiler import passes
 from stageline.compiler.plan import Layout, Request
@@ -65,7 +65,7 @@ def test_on_small_graphs_the_planner_equals_exhaustive_search(seed, tmp_path):
     target = read_target(target_file(tmp_path, *({"arithmetic": rate} for rate in random.choice([1e11, 2e11], 3))))
     options = {"devices": 2 if limited else 3, "micro_batches": 6, "target": target, "offload": frozenset()}
     training = {"loss": "loss", "optimizer": sl.optim.SGD(), "trainable": list(source.weights)}
-    request = Request(source, {"x": source.feeds["x"].shape}, ["loss"], [], BACKENDS["native"].lowering)
+    request = Request(source, {"x": source.feeds["x"].shape}, ["loss"], [], find_backend("native").lowering)
     request = replace(request, **options, **training)
     found = [
         (max(device.memory.total for device in plan.devices), simulate(plan).seconds)
@@ -96,7 +96,7 @@ def test_a_faster_device_gets_more_work_and_a_smaller_one_less(tmp_path):
 
     assert layers({}, {}) == [4, 4]
     assert layers({}, {"arithmetic": 3e11, "bandwidth": 1.5e11}) == [2, 6]
-    assert layers({}, {"memory": "15MB"}) == [6, 2]
+    assert layers({}, {"memory": "16MB"}) == [6, 2]
 
 
 def test_partial_annotations_are_kept_and_the_rest_is_balanced():

@@ -125,7 +125,7 @@ def test_operators_and_their_gradients_on_uneven_splits_of_each_dimension(name):
     expected = stepped(backend="onnxruntime")
     for dim, shards in enumerate([2, 4, 4]):
         assert_all_close(stepped(mesh={"m": shards}, sharding={"x": {"m": dim}}), expected, 2e-5)
-    for backend, wishes in zip(BACKENDS, [{"a": 0, "b": 2}, {"a": 1, "b": 1}], strict=True):
+    for backend, wishes in zip(BACKENDS, [{"a": 0, "b": 2}, {"a": 1, "b": 1}, {"a": 2, "b": 0}], strict=True):
         assert_all_close(stepped(mesh={"a": 2, "b": 2}, sharding={"w": wishes}, backend=backend), expected, 2e-5)
 
 

@@ -55,7 +55,7 @@ LAYOUTS = """
     results, data = {}, {name: array[0] for name, array in mlp_feeds(1, batch=21).items()}
     for number, layout in enumerate(layouts):
         outputs = {"loss": "all", "logits": 3, "first": "sum", "second": "final"}
-        with opened(batches_per_step=5, outputs=outputs, **layout) as session:
+        with opened(batches_per_step=5, outputs=outputs, backend=os.getenv("BACKEND"), **layout) as session:
             found = session.run(mlp_feeds(20)) | session.evaluate(data)
             session.save(f"saved{number}")
             session.restore(f"saved{number}")
@@ -76,9 +76,9 @@ def one_process(tmp_path_factory):
     return dict(np.load(folder / "rank0.npz"))
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_every_rank_gets_the_one_device_results_on_every_layout(ranks, one_process, tmp_path):
-    result = script(tmp_path, ranks, LAYOUTS)
+@pytest.mark.parametrize(("ranks", "backend"), [(2, "native"), (4, "native"), (2, "torch")])
+def test_every_rank_gets_the_one_device_results_on_every_layout(ranks, backend, one_process, tmp_path):
+    result = script(tmp_path, ranks, LAYOUTS, BACKEND=backend)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("epoch 1/1") == 5
     first, *others = (dict(np.load(tmp_path / f"rank{rank}.npz")) for rank in range(ranks))
@@ -101,6 +101,22 @@ def test_stages_replicas_and_shards_give_the_one_device_weights(ranks, tmp_path)
     assert result.returncode == 0, result.stderr
     found = list(tmp_path.glob("*.npz"))
     assert len(found) == {2: 18, 8: 8}[ranks]
+    for path in found:
+        assert_all_close(dict(np.load(path)), expected, 1e-4)
+
+
+def test_gloo_carries_the_torch_backends_tensors(tmp_path):
+    text = """
+        from stageline.runtime import nccl, transport
+        from transformers_in_small import trained
+        transport.Wire.send = transport.Wire.receive = None
+        for number, layout in enumerate([{"devices": 2, "replicas": 2}, {"shards": 3}, {"devices": 2, "shards": 2}]):
+            np.savez(f"{number}-{rank}.npz", **trained("bert", layers=1, backend="torch", **layout))
+    """
+    result, expected = script(tmp_path, 3, text), trained("bert", layers=1)
+    assert result.returncode == 0, result.stderr
+    found = list(tmp_path.glob("*.npz"))
+    assert len(found) == 9
     for path in found:
         assert_all_close(dict(np.load(path)), expected, 1e-4)
 

@@ -28,7 +28,13 @@ def trained(**options):
 @pytest.mark.parametrize("replicas", [2, 3])
 @pytest.mark.parametrize(
     "layout",
-    [{}, {"devices": 2}, {"devices": 3, "schedule": "zero-bubble", "offload": "optimizer"}, {"backend": "onnxruntime"}],
+    [
+        {},
+        {"devices": 2},
+        {"devices": 3, "schedule": "zero-bubble", "offload": "optimizer"},
+        {"backend": "onnxruntime"},
+        {"devices": 2, "backend": "torch"},
+    ],
     ids=str,
 )
 def test_five_lamb_steps_with_clipping_give_the_one_device_weights(layout, replicas, shard_optimizer):

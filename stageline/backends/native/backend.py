@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from stageline.backends.base import Backend, Storage, aligned, in_turn
+from stageline.backends.base import Backend, Storage, aligned, in_turn, out_of_range
 from stageline.backends.native import blas
 from stageline.backends.native.calls import Call
 from stageline.backends.native.loops import loop_calls
@@ -19,17 +19,15 @@ from stageline.backends.native.toolchain import c_file, find_toolchain
 from stageline.backends.onnxruntime import OnnxRuntimeBackend
 from stageline.compiler.plan import Kernel, Kind, Program
 from stageline.compiler.views import View
-from stageline.ir.errors import Error
-from stageline.ir.operators import PUT, TAKE
 
 _POINTER, _INT = ctypes.c_void_p, ctypes.c_int64
 
 
 class NativeBackend(Backend):
-    lowering = LOWERING
+    name, lowering = "native", LOWERING
     running = staticmethod(blas.while_in_use)
 
-    def __init__(self, opset: int, threads: int) -> None:
+    def __init__(self, opset: int, threads: int, seat: int | None = None) -> None:
         toolchain = find_toolchain()
         assert toolchain
         self._toolchain, self._fallback = toolchain, OnnxRuntimeBackend(opset, threads)
@@ -99,11 +97,7 @@ class NativeBackend(Backend):
             spaces = self._workspaces
             failed = self._run(*start, spaces.ctypes.data, spaces.shape[1], ctypes.byref(bad_index))
             if failed >= 0:
-                node = calls[failed][0].nodes[0]
-                size = node.operands[0].shape[node.op == TAKE] if node.op != PUT else node.output.shape[1]
-                raise Error(
-                    f"{node.name} (stage {node.stage}): the index {bad_index.value} is out of range for {size} entries."
-                )
+                raise out_of_range(calls[failed][0].nodes[0], bad_index.value)
 
         return run
 

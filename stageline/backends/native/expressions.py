@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stageline.ir.dtypes import BOOL, FLOAT32
+from stageline.ir.dtypes import BOOL, FLOAT32, HALVES
 from stageline.ir.graph import Node
 
 # Keyed by operator: the kinds of input that it is for (NumPy's letters), and its expression. `{T}` is the first
@@ -52,11 +52,15 @@ EXPRESSIONS = {
 
 
 def has_expression(node: Node) -> bool:
+    if any(value.dtype in HALVES for value in (*node.operands, *node.outputs)):
+        return node.op == "Cast" and FLOAT32 in (node.operands[0].dtype, node.output.dtype)
     return node.op in EXPRESSIONS and all(value.dtype.kind in EXPRESSIONS[node.op][0] for value in node.operands)
 
 
 def expression(op: str, operands: list[str], given: np.dtype, result: np.dtype) -> str:
     if op == "Cast" and result == BOOL:
         return f"{operands[0]} != 0"
+    if given in HALVES or result in HALVES:
+        return f"from_{given.name}({operands[0]})" if given in HALVES else f"to_{result.name}({operands[0]})"
     single = given == FLOAT32
     return EXPRESSIONS[op][1].format(*operands, T="float" if single else "double", f="f" if single else "")

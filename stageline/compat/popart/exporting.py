@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from stageline.backends import find_backend
 from stageline.compat.popart.builder import Builder
 from stageline.compat.popart.lowering import lower
 from stageline.compat.popart.tensors import TensorInfo
@@ -63,7 +64,7 @@ def export(
     source, optimizer = Source(model), None if loss is None else AdamW()
     check_training(source, loss, optimizer)
     names = [*read_modes(outputs, source, 1, False), *[loss] * bool(loss)]
-    request = purpose(source, dict.fromkeys(filter(None, names), 1), "native", loss, None, None, ())
+    request = purpose(source, dict.fromkeys(filter(None, names), 1), find_backend("native"), loss, None, None, ())
     if request.gradients:
         raise Error("A file cannot hold gradients. Anchor them in PopART's session.")
     sample = sample_shapes(source, shapes)

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from stageline.backends import find_backend
 from stageline.builder.emitter import Emitter
 from stageline.compiler.plan import Plan
 from stageline.compiler.reading import graphcore
@@ -146,7 +147,7 @@ def _by_compiler(node: onnx.NodeProto, inputs: list[Any], guesses: Sequence[Any]
     model = protos.make_model(graph, opset)
     model.opset_import.add(domain=popart_files.GRAPHCORE, version=1)
     source = Source(model)
-    request = purpose(source, dict.fromkeys(source.outputs, 1), "native", None, None, None, ())
+    request = purpose(source, dict.fromkeys(source.outputs, 1), find_backend("native"), None, None, None, ())
     plan = Plan(Graph(source.opset))
     import_model(plan, replace(request, shapes={name: x.shape for name, x in feeds.items()}))
     results = []

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from stageline.backends import find_backend
 from stageline.compat.popart import anchors, preparing
 from stageline.compat.popart.anchors import Anchor
 from stageline.compat.popart.annotating import RECOMPUTE
@@ -125,7 +126,7 @@ class Program:
 
     def infer(self, tensors: Sequence[str]) -> None:
         """The compiler knows the shapes best, and the model which floats are half ones."""
-        request = purpose(self.source, dict.fromkeys(tensors, 1), "native", None, None, None, ())
+        request = purpose(self.source, dict.fromkeys(tensors, 1), find_backend("native"), None, None, None, ())
         shapes = {name: feed.shape for name, feed in self.source.feeds_for(tensors).items()}
         for name, value in read(replace(request, shapes=shapes)).graph.outputs.items():
             if value.opaque:

@@ -160,7 +160,7 @@ class Job:
     def open_sessions(self, model: onnx.ModelProto) -> None:
         s, progress = self.settings, read_progress(self.checkpoint) if self.checkpoint else Progress()
         self.run_id = progress.extra.get("run", uuid.uuid4().hex[:12])
-        options: dict[str, Any] = {"backend": s.backend, "schedule": s.schedule, "shards": s.shards}
+        options = {name: getattr(s, name) for name in ("target", "backend", "precision", "schedule", "shards")}
         if self.validates:
             self.validator = self.stack.enter_context(Session(model, outputs=self.validation_outputs, **options))
         if s.no_training:
@@ -285,6 +285,7 @@ class Job:
         numbers = self.measure(update) | {
             "learning_rate": session.optimizer.settings(step - 1).lr,
             "gradient_norm": session.gradient_norm,
+            "loss_scale": session.loss_scale,
             "seconds": update.seconds,
         }
         self.result.updates[step] = numbers

@@ -62,6 +62,16 @@ def path_or_name(value: Any) -> str:
     return text(value)
 
 
+def number_or(word: str) -> Reader:
+    def read(value: Any) -> float | str:
+        try:
+            return word if str(value).strip().lower() == word else number(value)
+        except ValueError as wanted:
+            raise ValueError(f"{wanted}, or {word}") from None
+
+    return read
+
+
 def one_of(*choices: str) -> Reader:
     def read(value: Any) -> str:
         for choice in choices:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from stageline.compiler import rates
+from stageline.compiler.hyperparameters import DYNAMIC
 from stageline.compiler.optimizers import SGD, Adafactor, Adagrad, AdamW, Lamb, Optimizer, RMSprop, Setting
 from stageline.ir.errors import Error
 from stageline.models.common.architecture import Architecture
@@ -97,12 +98,19 @@ def optimizer(s: Settings, config: Architecture, steps: int, steps_per_epoch: fl
         return rates.piecewise({0: first} | {math.ceil(start): held for start, held in pairs.items()})
 
     peak = peak_rate(s, config)
+    scale: Any = s.loss_scaling
+    if s.ls_schedule_by_step or s.ls_schedule_by_epoch:
+        if scale == DYNAMIC:
+            raise Error(
+                "A dynamic loss scale follows no schedule. Give loss_scaling a number, or leave the schedule out."
+            )
+        scale = scheduled(1.0 if scale is None else scale, s.ls_schedule_by_step, s.ls_schedule_by_epoch)
     piecewise = s.learning_rate_function == "scheduled" or s.lr_schedule_by_step or s.lr_schedule_by_epoch
     common: dict[str, Any] = {
         "lr": scheduled(peak, s.lr_schedule_by_step, s.lr_schedule_by_epoch)
         if piecewise
         else _decaying(s, peak, steps),
-        "loss_scale": scheduled(s.loss_scaling, s.ls_schedule_by_step, s.ls_schedule_by_epoch),
+        "loss_scale": scale,
         "max_grad_norm": s.max_grad_norm or None,
         "weight_decay": s.weight_decay,
         "groups": {glob: {"weight_decay": 0} for glob in (*config.offsets, *config.gains)},

@@ -9,7 +9,10 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
+from stageline.backends import BACKENDS
+from stageline.compiler.hyperparameters import DYNAMIC
 from stageline.compiler.plan import AUTO
+from stageline.compiler.precision import PRECISIONS
 from stageline.compiler.schedules import SCHEDULES
 from stageline.ir.errors import Error, unknown
 from stageline.models.common.readers import (
@@ -19,6 +22,7 @@ from stageline.models.common.readers import (
     flag,
     index,
     number,
+    number_or,
     one_of,
     path_or_name,
     paths,
@@ -93,7 +97,9 @@ class Settings:
     schedule: str | None = in_layout(None, one_of(*SCHEDULES, AUTO), f"{', '.join(SCHEDULES)} or auto")
     recompute: bool = in_layout(False, flag, "recompute each stage in the backward pass, to save memory")
     memory: int | None = in_layout(None, size, "of each device, such as 900MB; the planner saves what it must")
-    backend: str = in_layout("native", one_of("native", "onnxruntime"), "native or onnxruntime")
+    target: str = in_layout("cpu", one_of("cpu", "cuda"), "cpu or cuda")
+    backend: str | None = in_layout(None, one_of(*BACKENDS), f"{', '.join(BACKENDS)} (default: by the target)")
+    precision: str = in_layout("float32", one_of(*PRECISIONS), f"of products: {', '.join(PRECISIONS)}")
 
     micro_batch_size: int = in_batch(8, count, "rows in a micro-batch", "batch_size")
     gradient_accumulation_factor: int | None = in_batch(
@@ -120,7 +126,11 @@ class Settings:
         None, by_step, "step:rate pairs, each held", many=True
     )
     lr_schedule_by_epoch: dict[float, float] | None = in_optimizer(None, by_step, "epoch:rate pairs", many=True)
-    loss_scaling: float = in_optimizer(1.0, number, "factor on the loss in the backward pass")
+    loss_scaling: float | str | None = in_optimizer(
+        None,
+        number_or(DYNAMIC),
+        "factor on the loss in the backward pass, or dynamic (default: that in float16, else 1)",
+    )
     ls_schedule_by_step: dict[float, float] | None = in_optimizer(None, by_step, "step:scale pairs", many=True)
     ls_schedule_by_epoch: dict[float, float] | None = in_optimizer(None, by_step, "epoch:scale pairs", many=True)
     weight_decay: float = in_optimizer(0.01, number, "decay of all but biases and norms")

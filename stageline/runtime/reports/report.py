@@ -55,6 +55,7 @@ class Report:
     """A step is an update, or for inference a run. docs/planning.md describes each field."""
 
     backend: str
+    precision: str
     target: str
     estimate: bool  # whether the target's figures are assumed, not measured
     schedule: str | None
@@ -115,6 +116,7 @@ def make_report(plan: Plan, request: Request, backend: str, compiles: int, watch
     kernels = [x for each in filter(None, (plan, plan.prelude)) for program in each.programs for x in program.kernels]
     return Report(
         backend=backend,
+        precision=request.precision.name,
         target=target.name,
         estimate=not target.measured,
         schedule=plan.layout.schedule if training else None,

@@ -24,6 +24,7 @@ def describe(report: Report) -> str:
 def layout(report: Report) -> str:
     summary = f"{_count(len(report.stages), 'stage')} on {_count(len(report.devices), 'device')}"
     summary += f", in each of {report.replicas:,} replicas" * (report.replicas > 1) + f", {report.backend} backend"
+    summary += f", products in {report.precision}" * (report.precision != "float32")
     if report.reduction:
         summary += f", {report.schedule} schedule, {report.reduction} reduction"
         summary += f", training {_count(len(report.trainable), 'weight')}"

@@ -27,6 +27,28 @@ INLINE float as_float(int32_t bits) { union { int32_t i; float f; } u = {bits}; 
 INLINE int32_t as_bits(float x) { union { float f; int32_t i; } u = {x}; return u.i; }
 INLINE double as_double(i64 bits) { union { i64 i; double f; } u = {bits}; return u.f; }
 
+/* Narrow floats, as their bits. Rounding is to the nearest, and to the even one of two. */
+INLINE uint16_t to_bfloat16(float x) {
+    uint32_t bits = as_bits(x);
+    return x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+INLINE float from_bfloat16(uint16_t x) { return as_float((uint32_t)x << 16); }
+
+/* Below 2^-14 float16 counts in steps of 2^-24, as float32 does between 1/2 and 1. */
+INLINE uint16_t to_float16(float x) {
+    float size = __builtin_fabsf(x);
+    uint32_t bits = as_bits(size), small = as_bits(size + 0.5f) - as_bits(0.5f);
+    uint32_t usual = (bits - (112u << 23) + 0xFFF + (bits >> 13 & 1)) >> 13;
+    uint32_t y = size < 0x1p-14f ? small : size < 65536.f ? usual : x != x ? 0x7E00 : 0x7C00;
+    return y | ((uint32_t)as_bits(x) >> 16 & 0x8000);
+}
+
+INLINE float from_float16(uint16_t x) {
+    int32_t size = x & 0x7FFF, usual = (size << 13) + (size < 0x7C00 ? 112 << 23 : 224 << 23);
+    return as_float((size < 0x400 ? as_bits(size * 0x1p-24f) : usual) | (uint32_t)(x & 0x8000) << 16);
+}
+
 /* exp(x) = 2^n exp(r) for |r| <= ln(2) / 2. The polynomials here are minimax fits to the relative error. */
 INLINE float exp_float(float x) {
     x = x < -104.f ? -104.f : x;

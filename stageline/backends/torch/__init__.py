@@ -1,0 +1,1 @@
+"""Kernels as FX graphs of ATen calls, on the CPU or on a GPU."""

@@ -1,0 +1,173 @@
+"""Binding a program's kernels, each an FX graph, to their places in the device's memory."""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import fx
+
+from stageline.backends.base import Array, Backend, Storage, aligned, in_turn, out_of_memory, out_of_range
+from stageline.backends.onnxruntime import OnnxRuntimeBackend
+from stageline.backends.torch import attention
+from stageline.backends.torch.arrays import DeviceArray, host_tensor, torch_type
+from stageline.backends.torch.calls import Argument, Calls
+from stageline.backends.torch.loops import emit_loop
+from stageline.backends.torch.lowering import lowering
+from stageline.backends.torch.templates import TEMPLATES, emit_template
+from stageline.compiler.plan import Kernel, Kind, Program
+from stageline.compiler.views import View
+from stageline.ir.dtypes import INT64
+from stageline.ir.graph import Node, Shape, Value
+from stageline.ir.operators import EFFECTS
+
+_MOST_MODULES = 4096
+_modules: dict[str, fx.GraphModule] = {}  # by their code, so that equal layers share one
+
+
+@dataclass(frozen=True)
+class Traced:
+    module: fx.GraphModule
+    arguments: list[Argument]
+    compiled: bool  # whether torch.compile has anything to join
+
+
+class TorchBackend(Backend):
+    name, carrier, lowering = "torch", "gloo", lowering(attention.cpu_takes)
+
+    def __init__(self, opset: int, threads: int, seat: int | None = None) -> None:
+        super().__init__(opset, threads)
+        self.device, self._fallback = self.choose_device(seat), OnnxRuntimeBackend(opset, threads)
+        self._traced: weakref.WeakKeyDictionary[Kernel, Traced] = weakref.WeakKeyDictionary()
+        self._constants: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._lookups: dict[str, tuple[int, Node]] = {}
+        self._fault = self.zeros((2,), INT64).tensor
+
+    def choose_device(self, seat: int | None) -> torch.device:
+        return torch.device("cpu")
+
+    def zeros(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
+        if self.device.type == "cpu":
+            return DeviceArray(host_tensor(aligned(shape, dtype), dtype), dtype)
+        try:
+            return DeviceArray(torch.zeros(shape, dtype=torch_type(dtype), device=self.device), dtype)
+        except torch.OutOfMemoryError:
+            raise out_of_memory(int(np.prod(shape)) * dtype.itemsize) from None
+
+    def load(self, programs: Sequence[Program]) -> None:
+        self._fallback.load(programs)
+        for kernel in (kernel for program in programs for kernel in program.kernels):
+            has_work = any(x.size for node in kernel.nodes for x in node.outputs or node.operands)
+            if kernel.kind in (Kind.LOOP, Kind.TEMPLATE) and has_work and kernel not in self._traced:
+                self._traced[kernel] = self._trace(kernel)
+
+    def _trace(self, kernel: Kernel) -> Traced:
+        g = Calls(self.device, self._lookup_number)
+        (emit_loop if kernel.kind is Kind.LOOP else emit_template)(g, kernel)
+        if (module := _modules.get(code := g.graph.python_code("self").src)) is None:
+            if len(_modules) >= _MOST_MODULES:
+                _modules.clear()
+            module = _modules[code] = fx.GraphModule(torch.nn.Module(), g.graph)
+        compiled = len(kernel.nodes) > 1 if kernel.kind is Kind.LOOP else TEMPLATES[kernel.nodes[0].op].compiled
+        return Traced(module, g.arguments, compiled)
+
+    def _lookup_number(self, node: Node) -> int:
+        """The copy that is kept, for the message, holds on to nothing of the plan."""
+        bare = [tuple(replace(x, producer=None, const=None) for x in side) for side in (node.operands, node.outputs)]
+        entry = len(self._lookups) + 1, replace(node, inputs=bare[0], outputs=bare[1])
+        return self._lookups.setdefault(str(out_of_range(node, 0)), entry)[0]
+
+    def bind(self, program: Program, storage: Storage) -> Callable[[], None]:
+        steps = []
+        for foreign, group in itertools.groupby(program.kernels, lambda kernel: kernel.kind is Kind.FOREIGN):
+            if foreign:
+                steps += [self._on_the_host(kernel, program, storage) for kernel in group]
+            elif kernels := [kernel for kernel in group if kernel in self._traced]:
+                traces = [self._traced[kernel] for kernel in kernels]
+                calls = [(x, [self._tensor(each, program, storage) for each in x.arguments]) for x in traces]
+                steps.append(self.bind_calls(calls, kernels))
+        return in_turn(steps)
+
+    def bind_calls(self, calls: list[tuple[Traced, list[torch.Tensor]]], kernels: list[Kernel]) -> Callable[[], None]:
+        def run() -> None:
+            for traced, tensors in calls:
+                traced.module.forward(*tensors)
+
+        return run
+
+    def _tensor(self, argument: Argument, program: Program, storage: Storage) -> torch.Tensor:
+        if isinstance(argument, str):
+            return self._fault
+        if isinstance(argument, np.ndarray):
+            return self._constant(argument)
+        return self.viewed(program, storage, argument).tensor
+
+    def viewed(self, program: Program, storage: Storage, value: Value) -> Array:
+        if value.dtype.hasobject:
+            return super().viewed(program, storage, value)
+        view = program.view(value)
+        whole = self._constant(view.base.const) if view.base.const is not None else storage(view.base).tensor
+        return DeviceArray(_strided(whole, view), value.dtype)
+
+    def _constant(self, array: np.ndarray) -> torch.Tensor:
+        if (tensor := self._constants.get(id(array))) is None:
+            tensor = self._constants[id(array)] = host_tensor(array, array.dtype).to(self.device, copy=True)
+            vars(tensor)["source"] = array  # so that no other array gets its id
+        return tensor
+
+    def _on_the_host(self, kernel: Kernel, program: Program, storage: Storage) -> Callable[[], None]:
+        """ONNX Runtime works on copies."""
+        changed = [*kernel.outputs, *(program.base(x.operands[0]) for x in kernel.nodes if x.op in EFFECTS)]
+        read = [base for x in kernel.inputs if (base := program.base(x)).const is None]
+        arrays = {x: storage(x) for x in (*read, *changed)}
+        copies = {x: array if x.dtype.hasobject else aligned(x.shape, x.dtype) for x, array in arrays.items()}
+        call = self._fallback.bind_kernel(kernel, program, lambda x: copies[x] if x in copies else storage(x))
+
+        def run() -> None:
+            for x in (x for x in read if not x.dtype.hasobject):
+                copies[x][...] = np.asarray(arrays[x])
+            call()
+            for x in (x for x in changed if not x.dtype.hasobject):
+                arrays[x][...] = copies[x]
+
+        return run
+
+    def fetch(self, array: Array, deliver: Callable[[np.ndarray], None]) -> None:
+        deliver(np.asarray(array))
+
+    def replay(self, instructions: Callable[[], None]) -> None:
+        with self._as_the_plan_says():
+            try:
+                instructions()
+            finally:
+                number, index = self._fault.tolist()
+                if number:
+                    self._fault.zero_()
+                    raise out_of_range(next(x for n, x in self._lookups.values() if n == number), index) from None
+
+    @contextlib.contextmanager
+    def _as_the_plan_says(self) -> Iterator[None]:
+        """A brief plan runs in the caller's thread, whose settings are the caller's own."""
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            yield
+
+
+def _strided(whole: torch.Tensor, view: View) -> torch.Tensor:
+    """It has a storage of its own, on the same memory. torch.compile would take all of an arena to be one tensor."""
+    assert view.is_inside(whole.numel()), f"a view of {view.base} reaches outside it"
+    if 0 in view.shape:
+        return whole.new_empty(view.shape)
+    apart = torch.from_dlpack(torch.utils.dlpack.to_dlpack(whole.reshape(-1)[view.offset :]))
+    return apart.as_strided(view.shape, _strides(view)).detach()
+
+
+def _strides(view: View) -> list[int]:
+    """Along an axis of one element they mean nothing, but some kernels look at them all the same."""
+    strides, span = [], 1
+    for size, stride in zip(view.shape[::-1], view.strides[::-1], strict=True):
+        strides.append(span if size == 1 else stride)
+        span = max(span, size * stride)
+    return strides[::-1]

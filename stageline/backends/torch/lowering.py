@@ -1,0 +1,96 @@
+"""Which nodes the torch backend runs, and the rewrites that bring others to those."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from stageline.backends.looping import LOOP_RULES, is_settled, reduces_in_a_loop
+from stageline.backends.torch import attention
+from stageline.backends.torch.loops import can_compute, has_formula
+from stageline.backends.torch.templates import TEMPLATES, absorbs, backward_ranges, takes_conv
+from stageline.builder.definitions import DEFINITIONS, Rules
+from stageline.builder.tensor import Tensor
+from stageline.compiler.autodiff import call_rule
+from stageline.compiler.fusion import REDUCTIONS
+from stageline.compiler.gradients import DECOMPOSITIONS, Unsupported
+from stageline.compiler.plan import Kernel, Kind, Lowering
+from stageline.compiler.rewriting import defined
+from stageline.compiler.simplify import SIMPLIFY
+from stageline.compiler.views import View
+from stageline.ir.dtypes import FLOAT32, HALVES, is_addressable, is_float
+from stageline.ir.graph import Node
+from stageline.ir.operators import ACCUMULATE, ASSIGN, ATTENTION, ATTENTION_GRAD, PUT, RANDOM_BITS, TAKE, VIEWS
+
+rule = RULES = Rules()
+
+# Made of others, as the backward pass makes them, rather than taken to the host and back.
+DECOMPOSED = (
+    *("Attention", "RotaryEmbedding", "Einsum", "Mish", "Pad", "Resize", "SpaceToDepth", "ConvTranspose"),
+    *("GroupNormalization", "InstanceNormalization", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"),
+)
+
+
+@rule(*DECOMPOSED)
+def decompose(y: Tensor, *inputs: Any, **attrs: Any) -> Any:
+    node = y.value.producer
+    assert node
+    if not is_float(y.dtype) or not all(x.size for x in (*node.operands[:1], *node.outputs)):
+        return None
+    try:
+        results = call_rule(DECOMPOSITIONS[node.op], y, *inputs, **attrs)
+    except Unsupported:
+        return None
+    return results if len(node.outputs) <= (1 if isinstance(results, Tensor) else len(results)) else None
+
+
+@rule(ATTENTION, ATTENTION_GRAD)
+def attention_without_kernel(y: Tensor, *inputs: Any, **attrs: Any) -> Any:
+    node = y.value.producer
+    assert node
+    if attrs.get("saves"):
+        return None
+    wide = (x.astype(FLOAT32) if x is not None and x.dtype in HALVES else x for x in inputs)
+    results = DEFINITIONS[node.op](*wide, **attrs)
+    return [x.astype(y.dtype) for x in ([results] if isinstance(results, Tensor) else results)]
+
+
+@rule(TAKE, PUT)
+def lookup_without_rows(y: Tensor, *inputs: Any, **attrs: Any) -> Tensor | None:
+    node = y.value.producer
+    assert node
+    return None if TEMPLATES[node.op].takes(node) else DEFINITIONS[node.op](*inputs, **attrs)
+
+
+def kind(node: Node) -> Kind:
+    if any(x.dtype.hasobject or not is_addressable(x.dtype) for x in (*node.operands, *node.outputs)):
+        return Kind.FOREIGN
+    if node.op in VIEWS and (node.op != "Slice" or (is_settled(node) and not backward_ranges(node))):
+        return Kind.VIEW
+    if node.op in TEMPLATES:
+        return Kind.TEMPLATE if TEMPLATES[node.op].takes(node) else Kind.FOREIGN
+    if node.op in (ASSIGN, ACCUMULATE, "Identity"):
+        return Kind.LOOP
+    known = reduces_in_a_loop(node) if node.op in REDUCTIONS else node.op == RANDOM_BITS or has_formula(node)
+    return Kind.LOOP if known and can_compute(node) else Kind.FOREIGN
+
+
+def reads(node: Node, position: int, view: View) -> bool:
+    return node.op not in (ATTENTION, ATTENTION_GRAD) or attention.reads(node, position, view)
+
+
+def takes_halves(product: Node) -> bool:
+    return product.op in ("MatMul", ATTENTION, ATTENTION_GRAD) or (product.op == "Conv" and takes_conv(product))
+
+
+def temporaries(kernel: Kernel) -> int:
+    """An estimate of what PyTorch allocates within a kernel: two of its largest result."""
+    in_place = kernel.kind is Kind.FOREIGN or kernel.nodes[0].op in ("MatMul", PUT)
+    return 0 if in_place else 2 * max((x.nbytes for node in kernel.nodes for x in node.outputs), default=0)
+
+
+def lowering(fused: Callable[[Node], bool]) -> Lowering:
+    """For a device on which the attention that is `fused` has a kernel."""
+    own = (ATTENTION, ATTENTION_GRAD, TAKE, PUT, RANDOM_BITS, "Log1p", "Expm1")
+    rules = [SIMPLIFY, LOOP_RULES, RULES, defined(*(op for op in DEFINITIONS if op not in own))]
+    prepare = functools.partial(attention.use_fused_kernels, takes=fused)
+    return Lowering(rules, kind, reads, absorbs, temporaries, takes_halves, prepare)
