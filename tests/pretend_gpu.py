@@ -6,6 +6,7 @@ changes no tensor and cannot read one.
 
 import contextlib
 import threading
+import weakref
 from collections import Counter
 from types import SimpleNamespace
 
@@ -33,6 +34,9 @@ class Graph(TorchDispatchMode):
 
     def capture_begin(self, pool, capture_error_mode):
         self.counts["captures"] += 1
+        assert pool.graphs or not pool.used, "a pool is gone with its last graph"
+        pool.used = True
+        pool.graphs.add(self)
         self.__enter__()
 
     def capture_end(self):
@@ -61,7 +65,7 @@ def install(monkeypatch, compiles=False):
     counts, thread = Counter(), threading.local()
 
     class Stream:
-        def __init__(self, device=None):
+        def __init__(self, device=None, priority=0):
             pass
 
         def record_event(self):
@@ -92,7 +96,7 @@ def install(monkeypatch, compiles=False):
         "stream": on,
         "current_stream": current,
         "device": lambda device: contextlib.nullcontext(),
-        "graph_pool_handle": object,
+        "graph_pool_handle": lambda: SimpleNamespace(used=False, graphs=weakref.WeakSet()),
         "CUDAGraph": lambda: Graph(counts),
         "default_generators": {None: generator},
         "is_available": lambda: True,

@@ -23,25 +23,32 @@ import stageline as sl
 from stageline.models import bert
 
 SMALL = replace(bert.PRESETS["tiny"], max_positions=64, hidden_size=64, intermediate_size=128)
-DEADLINES = {"base": 200, "large": 410}  # seconds from the start, by which each size's contenders must be ready
+DEADLINES = {"base": 220, "large": 430}  # seconds from the start, by which each size's contenders must be ready
 ROUNDS = 5
+# Devices, precision, packing, and attention's dropout. `check_dropout` tries that in half precision.
+LAYOUTS = (1, "float32", False, 0.0), (2, "float32", True, 0.1), (1, "float16", False, 0.0), (2, "bfloat16", True, 0.0)
 
 
 def hardware(rehearsing):
     return {"backend": "torch"} if rehearsing else {"target": "cuda"}
 
 
+def generated(config, packed, length):
+    """All lengths are equally likely, so half of a padded row is real, as with Wikipedia at 512."""
+    return bert.data.generated(config.vocab_size, packed=packed, sequence_length=length, histogram=[1] * length)
+
+
 def pretraining(config, packed, length, rows, count, optimizer, **options):
-    data = bert.data.generated(config.vocab_size, packed=packed, sequence_length=length)
+    data = generated(config, packed, length)
     feeds = {name: x.reshape(count, rows, *x.shape[1:]) for name, x in data.rows(0, rows * count).items()}
     model = bert.pretraining_model(config, packed=packed)
     return sl.Session(model, loss="loss", outputs=["loss"], optimizer=optimizer, accumulation=count, **options), feeds
 
 
-def updates(dropout, **options):
+def updates(dropout, packed, **options):
     """What four steps change. By the last, every program has been captured and replayed."""
     config = replace(SMALL, vocab_size=512, attention_dropout=dropout)
-    session, feeds = pretraining(config, True, 64, 4, 4, sl.optim.SGD(0.1), **options)
+    session, feeds = pretraining(config, packed, 64, 4, 4, sl.optim.SGD(0.1, loss_scale=256), **options)
     with session:
         before = session.weights()
         for _ in range(4):
@@ -49,11 +56,10 @@ def updates(dropout, **options):
         return np.concatenate([(x - before[name]).ravel() for name, x in session.weights().items()])
 
 
-def check_layout(rehearsing, devices, precision):
-    """In bfloat16, attention's dropout has masks of its own on a GPU, so `check_dropout` tries that."""
-    dropout, tolerance = (0.1, 1e-4) if precision == "float32" else (0.0, 3e-2)
-    found = updates(dropout, devices=devices, precision=precision, **hardware(rehearsing))
-    return f"{devices} device(s) in {precision}", found, updates(dropout, precision=precision), tolerance
+def check_layout(rehearsing, devices, precision, packed, dropout):
+    found = updates(dropout, packed, devices=devices, precision=precision, **hardware(rehearsing))
+    name = f"{devices} device(s), {precision}, {'packed' if packed else 'padded'}"
+    return name, found, updates(dropout, packed, precision=precision), 1e-4 if precision == "float32" else 3e-2
 
 
 def check_dropout(rehearsing):
@@ -77,7 +83,7 @@ def verdict(check, *arguments):
     error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
     return lambda: (
         error <= tolerance,
-        f"{name:26} {'agrees' if error <= tolerance else 'DIFFERS'}: {error:.1e} of the CPU's",
+        f"{name:30} {'agrees' if error <= tolerance else 'DIFFERS'}: {error:.1e} of the CPU's",
     )
 
 
@@ -90,7 +96,7 @@ def our_step(rehearsing, config, length, rows, count, packed):
 def torch_step(rehearsing, config, length, rows, count, compiled):
     """Its padded rows need no mask, and are on the device already."""
     device = "cpu" if rehearsing else "cuda"
-    model, predictions = peers.TorchBert(config).to(device), bert.data.generated(99, sequence_length=length).predictions
+    model, predictions = peers.TorchBert(config).to(device), generated(config, False, length).predictions
     if compiled:
         peers.compile_parts(model)
     batches = peers.micro_batches(peers.batch(rows * count, length, predictions), rows)
@@ -145,6 +151,8 @@ class Contender:
 
     def ask(self):
         self.pipe.send(True)
+        if not self.pipe.poll(30):
+            sys.exit("A contender has stopped answering.")
         return self.pipe.recv()
 
     def close(self):
@@ -152,7 +160,7 @@ class Contender:
         self.process.join()
 
 
-def race(name, config, sizes, rehearsing, deadline, before=lambda: None):
+def race(name, config, sizes, rehearsing, deadline):
     """Returns whether all finished. Work is counted as in docs/performance.md, and all rows' places count."""
     common, side = (rehearsing, config, *sizes), 256 if rehearsing else 8192
     contenders = {
@@ -162,16 +170,17 @@ def race(name, config, sizes, rehearsing, deadline, before=lambda: None):
         **({} if rehearsing else {"torch.compile": Contender(torch_step, *common, True)}),
         "product": Contender(product_step, rehearsing, side),
     }
-    before()
     ready = {label: x for label, x in contenders.items() if x.is_ready(f"{name}, {label}", deadline)}
     times = dict(zip(ready, np.median([[x.ask() for x in ready.values()] for _ in range(ROUNDS)], 0), strict=True))
     for contender in ready.values():
         contender.close()
     (length, rows, count), width, rates = sizes, config.hidden_size, {}
     peak = 20 * side**3 / times.pop("product", np.nan)
-    print(f"\nBERT {name}, {count} x {rows} rows of {length}. A large product runs at {peak / 1e12:.3g} TFLOP/s.")
+    print(
+        f"\n{config.describe()}\n{count} x {rows} rows of {length}. A large product runs at {peak / 1e12:.3g} TFLOP/s."
+    )
     for label, seconds in times.items():
-        data = bert.data.generated(config.vocab_size, packed="packed" in label, sequence_length=length)
+        data = generated(config, "packed" in label, length)
         layers = length * config.layers * (12 * width**2 + 2 * length * width)
         work = 6 * rows * count * (layers + data.predictions * width * (width + config.vocab_size))
         rates[label] = data.efficiency * rows * count * length / seconds
@@ -189,24 +198,22 @@ def main():
     if not rehearsing and not torch.cuda.is_available():
         sys.exit("PyTorch finds no GPU. To try this script on the CPU, add --rehearse.")
     print("The CPU" if rehearsing else torch.cuda.get_device_name(), f"with PyTorch {torch.__version__}", flush=True)
-    layouts = (1, "float32"), (2, "float32"), (2, "bfloat16")
-    checks = [Contender(verdict, check_layout, rehearsing, *x) for x in layouts]
+    checks = [Contender(verdict, check_layout, rehearsing, *x) for x in LAYOUTS]
     checks.append(Contender(verdict, check_dropout, rehearsing))
-
-    def report():
-        for check in checks:
-            agrees, line = check.ask() if check.is_ready("A check", start + DEADLINES["base"]) else (False, "")
-            print(line, flush=True)
-            passed.append(agrees)
-            check.close()
-
-    if rehearsing:
-        passed.append(race("small", SMALL, (64, 2, 2), True, start + DEADLINES["large"], report))
-    else:
-        passed.append(race("base", bert.PRESETS["base"], (512, 16, 8), False, start + DEADLINES["base"], report))
-        passed.append(race("large", bert.PRESETS["large"], (512, 12, 8), False, start + DEADLINES["large"]))
+    sizes = {"base": (SMALL, (64, 2, 2))} if rehearsing else {x: (bert.PRESETS[x], (512, 12, 8)) for x in DEADLINES}
+    for name, each in sizes.items():
+        passed.append(race(name, *each, rehearsing, start + DEADLINES[name]))
+    print()
+    for check in checks:
+        agrees, line = check.ask() if check.is_ready("A check", start + DEADLINES["large"]) else (False, "")
+        print(line, flush=True)
+        passed.append(agrees)
     sys.exit(0 if all(passed) else 1)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    finally:
+        for process in multiprocessing.active_children():
+            process.kill()

@@ -25,6 +25,7 @@ _OPTIONS = [
     ("accumulation", int, "N", "micro-batches that a batch is cut into (default: 1, or up to 4 for each device)"),
     ("lr", float, "X", "the peak learning rate"),
     ("weight_decay", float, "X", "AdamW's weight decay"),
+    ("loss_scaling", float, "X", "a fixed factor on the loss (default: a dynamic one in float16, else 1)"),
     ("seed", int, "N", "of the order, the adapters and dropout"),
 ]
 _GLOBS = {

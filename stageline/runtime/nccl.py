@@ -43,9 +43,9 @@ def open_wire(ranks: Ranks, carrier: str, backends: Mapping[Address, TorchBacken
 class _Lane:
     """One end of the way from one worker to another."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.thread = device, ThreadPoolExecutor(1, "stageline-lane")
-        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+    def __init__(self, device: torch.device, end: int) -> None:
+        self.thread = ThreadPoolExecutor(1, "stageline-lane")
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" and end == _SENDER else None
         self.group: Any = None
         self.count = 0
         self.asked: dict[int, tuple[Array, Future[None]]] = {}
@@ -65,7 +65,7 @@ class _Groups(Wire):
     def _lane(self, link: Link, end: int) -> _Lane:
         with self._lock:
             if (key := (link.source, link.target)) not in self._lanes:
-                self._lanes[key] = _Lane(self._devices[key[end]])
+                self._lanes[key] = _Lane(self._devices[key[end]], end)
             return self._lanes[key]
 
     def _group(self, lane: _Lane, link: Link, end: int) -> Any:

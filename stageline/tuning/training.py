@@ -47,6 +47,7 @@ class Recipe:
     target: str = "cpu"
     backend: str | None = None
     precision: str = "float32"
+    loss_scaling: float | None = None
     seed: int = 0
 
 
@@ -90,7 +91,7 @@ def fine_tune(
     with Session(
         model,
         loss=loss,
-        optimizer=AdamW(rate, weight_decay=recipe.weight_decay, max_grad_norm=1.0),
+        optimizer=AdamW(rate, weight_decay=recipe.weight_decay, max_grad_norm=1.0, loss_scale=recipe.loss_scaling),
         outputs=[loss, *recipe.metric],
         trainable=trainable,
         freeze=recipe.freeze,
@@ -104,7 +105,10 @@ def fine_tune(
         del model  # the session has its own copy of the weights
         session.fit(arrays, epochs=epochs, steps=steps, batch_size=size, validation=validation, callbacks=[recorder])
         if session.skipped == steps:
-            raise Error("No update had a finite gradient, so nothing was written. Look for NaN in the data.")
+            scaled = f", or give --loss-scaling a number below {session.loss_scale:g}" * (session.loss_scale > 1)
+            raise Error(f"No update had a finite gradient, so nothing was written. Look for NaN in the data{scaled}.")
+        if session.skipped:
+            say(f"{session.skipped} of {steps} updates were skipped, because their gradients were not finite.")
         session.export(output)
     return recorder.losses
 

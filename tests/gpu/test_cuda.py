@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -116,6 +117,16 @@ def test_a_replayed_graph_still_finds_a_bad_index(monkeypatch):
         session.run({"x": [0, 1, 2]})
 
 
+def test_graphs_are_captured_anew_once_the_arena_has_grown_and_only_by_a_warm_thread(monkeypatch):
+    counts, model = pretend_gpu.install(monkeypatch), mlp(batch="n")
+    session, reference = sl.Session(model, outputs="logits", target="cuda"), sl.Session(model, outputs="logits")
+    with ThreadPoolExecutor(1) as other:
+        other.submit(session.run, {"x": normal(2, 8)}).result()
+        for rows, captures in ((2, 0), (2, 1), (64, 1), (64, 2), (2, 2), (2, 3), (64, 3)):
+            assert_all_close(session.run({"x": normal(rows, 8)}), reference.run({"x": normal(rows, 8)}))
+            assert counts["captures"] == captures
+
+
 def test_devices_that_share_a_gpu_share_its_memory(monkeypatch):
     pretend_gpu.install(monkeypatch)
     assert [x.budget_bytes for x in sl.plan(mlp(), target="cuda", devices=2).devices] == [3.6e9] * 2
@@ -132,6 +143,11 @@ def test_kernels_go_through_torch_compile(monkeypatch):
     pretend_gpu.install(monkeypatch, compiles=True)
     assert_all_close(trained(target="cuda"), expected)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > before
+
+    b = sl.Builder()
+    y = b.op.Einsum(b.input("x", "float32", [4, 8]), b.weight("w", normal(8, 8)), equation="ab,bc->ac")
+    sessions = (sl.Session(b.model({"y": y}), precision="bfloat16", target=x) for x in ("cuda", "cpu"))
+    assert_all_close(*(session.run({"x": normal(4, 8)}) for session in sessions))  # no rounding is optimised away
 
 
 def attention_kernels(monkeypatch, length, dropout, packed=True, **options):
@@ -175,4 +191,4 @@ def test_a_mask_that_is_needed_again_is_not_left_to_a_kernel(monkeypatch, option
 def test_the_gpu_check_runs_in_small_on_the_cpu():
     script = Path(__file__).parents[2] / "tools" / "gpu_check.py"
     text = subprocess.run([sys.executable, script, "--rehearse"], capture_output=True, text=True, check=True).stdout
-    assert text.count("agrees") == 4 and text.count("real tokens/s") == 3
+    assert text.count("agrees") == 5 and text.count("real tokens/s") == 3

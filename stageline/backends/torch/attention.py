@@ -25,6 +25,7 @@ from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, DROP, VIEWS
 
 _ALIGNMENT = 8  # elements, of every row that a GPU's kernel reads
 _WIDEST_HEAD = 128
+_FAR = -30_000.0
 
 
 def _inputs(node: Node) -> list[Any]:
@@ -150,6 +151,8 @@ def _mask(q: Tensor, k: Tensor, bias: Any, segments: Any, causal: int) -> tuple[
         top = mask.max(-1, keepdims=True)
         blind = top == -math.inf
         mask = op.Where(blind, 0, mask - top)
+    if q.dtype in HALVES:  # cuDNN can make NaN of a block of keys that are all infinitely far
+        mask = op.Max(mask, _FAR)
     return expand(mask.astype(q.dtype), (q.shape[0], mask.shape[1], q.shape[1], k.shape[1])), blind
 
 

@@ -71,7 +71,8 @@ class TorchBackend(Backend):
             if len(_modules) >= _MOST_MODULES:
                 _modules.clear()
             module = _modules[code] = fx.GraphModule(torch.nn.Module(), g.graph)
-        compiled = len(kernel.nodes) > 1 if kernel.kind is Kind.LOOP else TEMPLATES[kernel.nodes[0].op].compiled
+        loops = len(kernel.nodes) > 1 and any(x.size > 1 for x in (*kernel.inputs, *kernel.outputs))
+        compiled = loops if kernel.kind is Kind.LOOP else TEMPLATES[kernel.nodes[0].op].compiled
         return Traced(module, g.arguments, compiled)
 
     def _lookup_number(self, node: Node) -> int:

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import threading
+import weakref
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,12 +18,14 @@ from stageline.backends.torch import attention
 from stageline.backends.torch.arrays import DeviceArray, host_array, host_tensor
 from stageline.backends.torch.backend import TorchBackend, Traced
 from stageline.backends.torch.lowering import lowering
+from stageline.compiler.passes import no_collection
 from stageline.compiler.plan import KEY, Kernel
 from stageline.compiler.targets import Target, gpus
 from stageline.ir.errors import Error
 from stageline.ir.graph import Shape, Value
 
 _USABLE = 0.9  # of a GPU's memory. The rest is for CUDA's context, its libraries and the graphs' pools.
+_LEAD = 4  # programs that a worker may queue ahead. Their feeds and messages take memory meanwhile.
 # Tracing, capturing and the random generator all belong to the whole process.
 _launching = threading.RLock()
 
@@ -41,7 +45,16 @@ def find_gpus(ranks: int) -> Target:
 @functools.lru_cache(4096)
 def _compiled(module: torch.fx.GraphModule, signature: object) -> Callable[..., None]:
     """Each signature has code of its own, since torch.compile limits how often it compiles any one piece."""
-    return torch.compile(torch.fx.GraphModule(module, module.graph), fullgraph=True, dynamic=False)
+    own = torch.fx.GraphModule(module, module.graph)
+    return torch.compile(own, fullgraph=True, dynamic=False, options={"emulate_precision_casts": True})
+
+
+@dataclass(eq=False)
+class _Steady:
+    """What is known of a run of kernels, after its first launch."""
+
+    threads: set[int] = field(default_factory=set)  # that have launched it, and so have cuBLAS's and cuDNN's handles
+    graph: Any = None
 
 
 class CudaBackend(TorchBackend):
@@ -53,9 +66,12 @@ class CudaBackend(TorchBackend):
         self._seat = seat
         super().__init__(opset, threads, seat)
         if seat is not None:
-            self._stream, self._uploads = torch.cuda.Stream(self.device), torch.cuda.Stream(self.device)
+            # PyTorch hands out 32 streams of each priority in turn, and no other work may land in one that captures.
+            self._stream, self._uploads = torch.cuda.Stream(self.device, priority=-1), torch.cuda.Stream(self.device)
             self._pool, self._generator = torch.cuda.graph_pool_handle(), torch.Generator(self.device)
         self._fetches: deque[tuple[Any, Callable[[], None]]] = deque()
+        self._queued: deque[Any] = deque()  # an event for each program
+        self._steady: dict[weakref.ref[Callable[[], None]], _Steady] = {}
         self._key = b""
 
     def choose_device(self, seat: int | None) -> torch.device:
@@ -97,6 +113,8 @@ class CudaBackend(TorchBackend):
         if self._seat is None:
             return super().replay(instructions)
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            if any(launch() is None for launch in self._steady):
+                self._forget_graphs()
             try:
                 super().replay(instructions)
             finally:
@@ -112,19 +130,31 @@ class CudaBackend(TorchBackend):
             return super().bind_calls(calls, kernels)
         launch = in_turn([functools.partial(self._function(traced, tensors), *tensors) for traced, tensors in calls])
         salt = " ".join(x.nodes[0].name for x in kernels if attention.draws(x.nodes[0])).encode(errors="replace")
-        warm, graph = False, None
 
         def run() -> None:
-            nonlocal warm, graph
             with _launching, self._drawing(salt):
-                if warm:
-                    graph = graph or self._captured(launch)
-                    graph.replay()
+                steady = self._steady.setdefault(weakref.ref(launch), _Steady())
+                if steady.graph or threading.get_ident() in steady.threads:
+                    steady.graph = steady.graph or self._captured(launch)
+                    steady.graph.replay()
                 else:
                     launch()
-                    warm = True
+                    steady.threads.add(threading.get_ident())
+            self._queued.append(self._stream.record_event())
+            if len(self._queued) > _LEAD:
+                self._queued.popleft().synchronize()
 
         return run
+
+    def _forget_graphs(self) -> None:
+        """They share a pool and cuBLAS's workspace, which PyTorch may free with any one of them. So all go together."""
+        with _launching:
+            self._steady.clear()
+            self._pool = torch.cuda.graph_pool_handle()
+
+    def close(self) -> None:
+        if self._seat is not None:
+            self._forget_graphs()
 
     def _function(self, traced: Traced, tensors: list[torch.Tensor]) -> Callable[..., None]:
         if not traced.compiled:
@@ -134,11 +164,12 @@ class CudaBackend(TorchBackend):
     def _captured(self, launch: Callable[[], None]) -> Any:
         """Nothing that a graph allocates outlives it, so all of a device's graphs share one pool."""
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(self._pool, capture_error_mode="thread_local")
-        try:
-            launch()
-        finally:
-            graph.capture_end()
+        with no_collection():  # which might destroy another session's graph
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                launch()
+            finally:
+                graph.capture_end()
         return graph
 
     @contextlib.contextmanager

@@ -25,7 +25,7 @@ rule = RULES = Rules()
 
 # Made of others, as the backward pass makes them, rather than taken to the host and back.
 DECOMPOSED = (
-    *("Attention", "RotaryEmbedding", "Einsum", "Mish", "Pad", "Resize", "SpaceToDepth", "ConvTranspose"),
+    *("Attention", "RotaryEmbedding", "Einsum", "Mish", "Pad", "SpaceToDepth", "ConvTranspose"),
     *("GroupNormalization", "InstanceNormalization", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"),
 )
 
