@@ -35,6 +35,8 @@ from stageline.runtime.collectives import Group, exchange, share
 from stageline.runtime.transport import Address, Link, Routes, Stopped, Transport
 from stageline.runtime.variables import Variables
 
+_MESSAGES = (Send, Recv)
+
 
 @dataclass
 class Stopwatch:
@@ -100,16 +102,17 @@ class Worker:
     def _follow(self, instructions: Sequence[Instruction], streams: Streams) -> None:
         watch = None if self.replica or self.shard else streams.stopwatch
         batches = streams.batches[self.replica :: self.replicas]
+        all_due = self.replicas == 1
         for instruction in instructions:
             start = time.perf_counter() if watch else 0.0
-            if self._is_due(instruction, len(batches)):
+            if all_due or self._is_due(instruction, len(batches)):
                 start = self._do(instruction, batches, streams, watch) or start
             if watch:
                 watch.instructions[self.number].append((start, time.perf_counter()))
 
     def _is_due(self, instruction: Instruction, batches: int) -> bool:
         """The last replicas may have one micro-batch less, and some programs are one replica's alone."""
-        if isinstance(instruction, Share) or (isinstance(instruction, Send | Recv) and instruction.value.is_variable):
+        if isinstance(instruction, Share) or (isinstance(instruction, _MESSAGES) and instruction.value.is_variable):
             return True
         program = instruction.program
         return instruction.micro < batches if program.phase.repeats else program.replica in (None, self.replica)
@@ -182,7 +185,7 @@ class Worker:
             bound.kernels = bound.kernels or [self._runnable(single, bound.storage) for single in singles]
 
     def _bind(self, program: Program, micro: int) -> _Binding:
-        slots, slot = self._bindings.setdefault(program, {}), micro % program.slots
+        slots, slot = self._bindings.get(program) or self._bindings.setdefault(program, {}), micro % program.slots
         if slot not in slots:
             extents = program.extents  # a binding that held the program itself would keep both alive for good
 
