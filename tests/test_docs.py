@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[1]
     [
         "README.md",
         "docs/api.md",
+        "docs/gpu.md",
         "docs/layers.md",
         "docs/bert.md",
         "docs/gpt-t5.md",

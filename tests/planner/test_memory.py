@@ -167,7 +167,7 @@ def test_a_later_shape_recomputes_or_is_refused_and_the_session_goes_on():
         with pytest.raises(sl.Error, match="does not fit"):
             session.run({"x": normal(8192, 64)})
         with pytest.raises(sl.Error, match="Beside what device 0 already holds"):
-            session.evaluate({"x": normal(5500, 64)}, batch_size=5500)
+            session.evaluate({"x": normal(5200, 64)}, batch_size=5200)
         session.run(feeds)
         assert session.step == 3
 
