@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import pytest
@@ -50,3 +51,11 @@ def typical_cpu(monkeypatch, request):
     """Layouts must not depend on whether this machine has been measured, or on how fast it was."""
     if not request.node.get_closest_marker("calibrates"):
         monkeypatch.setattr(calibration, "_file", lambda: None)
+
+
+@pytest.fixture
+def ctrl_c():
+    """A process that was started in the background ignores the signal."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)

@@ -28,6 +28,7 @@ class Backend:
     name: ClassVar[str]
     lowering: ClassVar[Lowering]
     carrier: ClassVar[str | None] = None  # what takes its arrays to other ranks, if MPI itself does not
+    shares_host_memory: ClassVar[bool] = True
 
     def __init__(self, opset: int, threads: int, seat: int | None = None) -> None:
         self.opset, self.threads = opset, threads
@@ -58,6 +59,9 @@ class Backend:
 
     def wait(self) -> None:
         """Until the device has caught up."""
+
+    def cancel(self, on: bool) -> None:
+        """From any thread. While it is on, a kernel that might never end fails instead."""
 
     @staticmethod
     def running() -> AbstractContextManager[None]:

@@ -35,6 +35,11 @@ class OnnxRuntimeBackend(Backend):
     def __init__(self, opset: int, threads: int, seat: int | None = None) -> None:
         super().__init__(opset, threads)
         self._sessions: dict[bytes, Any] = {}  # equal layers share one
+        self._run_options: Any = None  # made with the first session
+
+    def cancel(self, on: bool) -> None:
+        if self._run_options is not None:
+            self._run_options.terminate = on
 
     def load(self, programs: Sequence[Program]) -> None:
         for kernel in (kernel for program in programs for kernel in program.kernels if kernel.kind is Kind.FOREIGN):
@@ -52,7 +57,9 @@ class OnnxRuntimeBackend(Backend):
         boxed = any(array.dtype.hasobject for array in (*inputs, *outputs))
 
         def bound(results: list[np.ndarray]) -> Callable[[], None]:
-            return _by_copies(session, kernel, inputs, results) if boxed else _in_place(session, inputs, results)
+            if boxed:
+                return _by_copies(session, self._run_options, kernel, inputs, results)
+            return _in_place(session, self._run_options, inputs, results)
 
         call = None if nodes else bound(outputs)
 
@@ -87,6 +94,8 @@ class OnnxRuntimeBackend(Backend):
     def _open(self, model: onnx.ModelProto) -> Any:
         import onnxruntime  # takes a while, and a native plan may never need it
 
+        self._run_options = self._run_options or onnxruntime.RunOptions()
+        self._run_options.log_severity_level = 4
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = self.threads, 4
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -104,19 +113,21 @@ class OnnxRuntimeBackend(Backend):
             return self._open(model)
 
 
-def _in_place(session: Any, inputs: list[np.ndarray], outputs: list[np.ndarray]) -> Callable[[], None]:
+def _in_place(session: Any, options: Any, inputs: list[np.ndarray], outputs: list[np.ndarray]) -> Callable[[], None]:
     binding = session.io_binding()
     for bind, prefix, arrays in ((binding.bind_input, "#in", inputs), (binding.bind_output, "#out", outputs)):
         for number, array in enumerate(arrays):
             bind(f"{prefix}{number}", "cpu", 0, onnx_type(array.dtype), list(array.shape), array.ctypes.data)
 
     def call(_keep_alive: object = (inputs, outputs)) -> None:
-        session.run_with_iobinding(binding)
+        session.run_with_iobinding(binding, options)
 
     return call
 
 
-def _by_copies(session: Any, kernel: Kernel, inputs: list[np.ndarray], outputs: list[np.ndarray]) -> Callable[[], None]:
+def _by_copies(
+    session: Any, options: Any, kernel: Kernel, inputs: list[np.ndarray], outputs: list[np.ndarray]
+) -> Callable[[], None]:
     """Strings and boxes have no address to bind."""
     sources = list(zip(_inputs(kernel), inputs, strict=True))
     boxes = {number for number, value in enumerate(kernel.outputs) if value.opaque}
@@ -124,7 +135,7 @@ def _by_copies(session: Any, kernel: Kernel, inputs: list[np.ndarray], outputs: 
     def call() -> None:
         # A copy, since a result may be the very array that was fed, and its box outlives the arena's content.
         feeds = {f"#in{n}": array[()] if value.opaque else array.copy() for n, (value, array) in enumerate(sources)}
-        for number, (array, result) in enumerate(zip(outputs, session.run(None, feeds), strict=True)):
+        for number, (array, result) in enumerate(zip(outputs, session.run(None, feeds, options), strict=True)):
             if number in boxes:
                 array[()] = result
             else:

@@ -12,7 +12,7 @@ import numpy as np
 from stageline.builder import schemas
 from stageline.builder.inference import infer
 from stageline.builder.tensor import Tensor
-from stageline.ir.dtypes import FLOAT32, as_dtype, convert
+from stageline.ir.dtypes import FLOAT32, as_dtype, as_numpy, convert
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.ir.graph import Graph, Node, Place, Role, Shape, Value, describe
 
@@ -144,8 +144,8 @@ class UnknownOperator(Error, AttributeError):
 def as_array(content: Any, dtype: Any = None) -> np.ndarray:
     """`content` as an array of an ONNX type. Python floats are float32 by default."""
     try:
-        array = np.asarray(content)
-    except (ValueError, TypeError) as error:
+        array = as_numpy(content)
+    except ValueError as error:
         raise Error(f"cannot be read as an array: {error}") from None
     if array.dtype == object and not all(isinstance(item, str | bytes) for item in array.flat):
         raise Error(f"expected a tensor, an array or numbers, not {content!r}. Pass several tensors one by one.")

@@ -85,9 +85,7 @@ def _alone(node: Node, count: int, opset: int, fixed: Callable[[Value], np.ndarr
 
 
 def _is_standard(node: Node) -> bool:
-    inner = (
-        x for body in node.attrs.values() if isinstance(body, onnx.GraphProto) for x in protos.all_nodes(body.node)
-    )
+    inner = (x for body in node.bodies for x in protos.all_nodes(body.node))
     return "." not in node.op and all("." not in protos.full_name(x) for x in inner)
 
 

@@ -16,7 +16,7 @@ from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
 from stageline.compiler.simplify import SIMPLIFY, expand, full
 from stageline.ir import protos
 from stageline.ir.dtypes import FLOAT64, as_dtype, is_float
-from stageline.ir.errors import Error, listed
+from stageline.ir.errors import MISFITS, Error, listed, misfit
 from stageline.ir.graph import Graph, Node, Phase, Place, Role, Value
 from stageline.ir.operators import ACCUMULATE, DETACH
 
@@ -133,6 +133,8 @@ class _Walk:
             self.unsupported[f"{cause.op}, where {reason}" if reason.args else cause.op].append(cause.name)
             self.totals.update({x: self.b.tensor(x) for x in node.operands if x.opaque and x in self.active})
             return [full(self.b.tensor(x), 0) if x and x in self.active and not x.opaque else None for x in node.inputs]
+        except MISFITS as error:
+            raise misfit(node, error) from error
         return [result] if result is None or isinstance(result, Tensor) else result
 
     def cause(self, node: Node) -> Node:

@@ -14,7 +14,9 @@ from stageline.builder.inference import frozen
 from stageline.builder.tensor import Tensor
 from stageline.ir import protos
 from stageline.ir.dtypes import OBJECT
+from stageline.ir.errors import MISFITS, misfit
 from stageline.ir.graph import Graph, Node, Role, Value
+from stageline.ir.limits import MOST_FOLDED, check_shape
 from stageline.ir.operators import EFFECTS, RANDOM
 
 _SMALL = 4096  # a fold may make this many elements out of fewer
@@ -33,21 +35,26 @@ class Rewriter(Emitter):
         self._tables = tables
 
     def _append(self, node: Node) -> Sequence[Value]:
-        if arrays := _fold(node, self.graph.opset):
+        if arrays := _fold(node, self.graph):
             pairs = zip(node.outputs, arrays, strict=True)
             return [Value(value.name, array.dtype, array.shape, Role.CONSTANT, const=array) for value, array in pairs]
         for value in node.outputs:
             if value.opaque or not all(isinstance(size, int) for size in value.shape):
                 value.opaque = protos.type_proto(value).SerializeToString()
                 value.dtype, value.shape = OBJECT, ()
+        for value in node.outputs:
+            check_shape(node, value.shape)
         rules = [table[node.op] for table in self._tables if node.op in table and not node.is_dynamic]
         for rule in rules:
             arguments = [value and self.tensor(value) for value in (*(node.outputs[:1] or [None]), *node.inputs)]
             first_new = len(self.graph.nodes)
-            with self.at(node.place, node.name):
-                results = rule(*arguments, **node.attrs)
-            if results is not None:
-                return self._adopt(node, [results] if isinstance(results, Tensor) else results, first_new)
+            try:
+                with self.at(node.place, node.name):
+                    results = rule(*arguments, **node.attrs)
+                if results is not None:
+                    return self._adopt(node, [results] if isinstance(results, Tensor) else results, first_new)
+            except MISFITS as error:
+                raise misfit(node, error) from error
         return super()._append(node)
 
     def _adopt(self, node: Node, results: Sequence[Tensor], first_new: int) -> list[Value]:
@@ -112,7 +119,7 @@ def is_pure(node: Node) -> bool:
 def draws(node: Node) -> list[tuple[str, bool]]:
     """The operators that take numbers from ONNX Runtime, in the node or its bodies, and whether each has a seed."""
     found = [(node.op, "seed" in node.attrs)] if _may_draw(node.op, node.inputs) else []
-    for body in (body for body in node.attrs.values() if hasattr(body, "node")):
+    for body in node.bodies:
         drawing = (x for x in protos.all_nodes(body.node) if _may_draw(x.op_type, x.input))
         found += [(x.op_type, any(each.name == "seed" for each in x.attribute)) for x in drawing]
     return found
@@ -148,7 +155,7 @@ def _redirect(node: Node, replaced: dict[Value, Value]) -> None:
     node.inputs = tuple(value and replaced.get(value, value) for value in node.inputs)
 
 
-def _fold(node: Node, opset: int) -> list[np.ndarray] | None:
+def _fold(node: Node, graph: Graph) -> list[np.ndarray] | None:
     """The node's results, if they are known already and cheaper to keep than to compute."""
     operands = node.operands
     if node.op not in ("Shape", "Size") and any(value.const is None for value in operands):
@@ -161,14 +168,22 @@ def _fold(node: Node, opset: int) -> list[np.ndarray] | None:
         return [np.array(operands[0].size, np.int64)]
     if node.op == "Constant" and "value" in node.attrs:
         return [node.attrs["value"]]
-    if node.captured or not is_pure(node):
+    if node.bodies or "." in node.op or not is_pure(node):  # a loop might never end
         return None
+    static = [x for x in node.outputs if not x.opaque and all(isinstance(size, int) for size in x.shape)]
     most = max(_SMALL, sum(value.size for value in operands))
-    static = [
-        value for value in node.outputs if not value.opaque and all(isinstance(size, int) for size in value.shape)
-    ]
-    if "." in node.op or (len(static) == len(node.outputs) and any(value.size > most for value in static)):
+    if any(value.size > most for value in static):
         return None
+    size = sum(value.nbytes if value in static else most * value.dtype.itemsize for value in node.outputs)
+    if most > _SMALL and graph.folded + size > MOST_FOLDED:
+        return None
+    arrays = _evaluated(node, graph.opset, static)
+    graph.folded += sum(array.nbytes for array in arrays or ())
+    return arrays
+
+
+def _evaluated(node: Node, opset: int, static: Sequence[Value]) -> list[np.ndarray] | None:
+    operands = node.operands
     names = {value: str(number) for number, value in enumerate([*operands, *node.outputs])}
     inputs, outputs = ([protos.value_info(names[x], x) for x in side] for side in (set(operands), node.outputs))
     graph = helper.make_graph([protos.node_proto(node, opset, names.__getitem__)], "fold", inputs, outputs)

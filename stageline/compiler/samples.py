@@ -1,5 +1,6 @@
 """Shapes and feeds to try a model with when there is no data to take them from."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -8,6 +9,7 @@ from stageline.compiler.reading.source import Source
 from stageline.ir.dtypes import is_float
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.ir.graph import Shape
+from stageline.ir.limits import check_memory
 
 _OTHER = 64
 
@@ -38,6 +40,7 @@ def sample_shapes(source: Source, given: Mapping[str, Sequence[int]] | None, bat
 
 def sample_feeds(source: Source, shapes: Mapping[str, Shape]) -> dict[str, np.ndarray]:
     """Noise for floats, and otherwise ones, which are valid as tokens, masks and lengths alike."""
+    check_memory("Feeds of these shapes", 8 * sum(map(math.prod, shapes.values())))
     random, types = np.random.default_rng(0), {name: source.feeds[name].dtype for name in shapes}
     return {
         name: (random.standard_normal(shape) if is_float(types[name]) else np.ones(shape)).astype(types[name])

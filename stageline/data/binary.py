@@ -6,9 +6,7 @@ from contextlib import contextmanager
 from typing import BinaryIO
 
 from stageline.ir.errors import Error
-from stageline.ir.files import PathLike
-
-_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+from stageline.ir.files import PathLike, check_not_a_pointer
 
 
 @contextmanager
@@ -16,8 +14,7 @@ def opened(path: PathLike) -> Iterator[BinaryIO]:
     """The file, open for reading. Failures of the system, and a Git LFS pointer in its place, are Errors."""
     try:
         with open(path, "rb") as file:
-            if file.peek(len(_LFS_POINTER)).startswith(_LFS_POINTER):
-                raise Error(f"{path} is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.")
+            check_not_a_pointer(path, file.peek(64))
             yield file
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror or error}.") from error

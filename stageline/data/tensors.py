@@ -1,7 +1,6 @@
 """The named tensors of a file: listed at once, read on demand."""
 
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from stageline.ir.errors import Error
-
-_MOST_AXES = 32
+from stageline.ir.limits import MOST_AXES, machine_memory
 
 
 @dataclass(frozen=True)
@@ -32,9 +30,9 @@ class Tensors(Mapping[str, np.ndarray]):
 
     def __getitem__(self, name: str) -> np.ndarray:
         shape = self.stored[name].shape
-        if len(shape) > _MOST_AXES or min(shape, default=0) < 0:
+        if len(shape) > MOST_AXES or min(shape, default=0) < 0:
             raise Error(f"{self.path}: {name!r} has the impossible shape {list(shape)}.")
-        if math.prod(size or 1 for size in shape) > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        if math.prod(size or 1 for size in shape) > machine_memory():
             raise Error(f"{self.path}: {name!r} claims the shape {list(shape)}, beyond this machine's memory.")
         return self.stored[name].read()
 

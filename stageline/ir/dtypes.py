@@ -48,6 +48,20 @@ def widened(dtype: np.dtype) -> np.dtype:
     return FLOAT32 if dtype in HALVES else dtype
 
 
+def as_numpy(content: Any) -> np.ndarray:
+    """Numbers, lists, or any library's array. Raises ValueError for what is none of these."""
+    if np.ma.is_masked(content):
+        raise ValueError("some of its elements are masked. Fill them in first")
+    try:
+        if hasattr(content, "resolve_neg"):  # PyTorch's, which has types that NumPy lacks. Float32 holds them all.
+            narrow = content.is_floating_point() and content.element_size() < 4
+            name = str(content.dtype).removeprefix("torch.")
+            return content.float().numpy(force=True).astype(name) if narrow else content.numpy(force=True)
+        return np.asarray(content)
+    except (TypeError, RuntimeError) as error:
+        raise ValueError(error) from None
+
+
 def convert(array: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
     """`array` as `dtype`, or None where that would lose more than a float's last digits."""
     if array.dtype == dtype:

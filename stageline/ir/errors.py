@@ -8,6 +8,17 @@ from collections.abc import Iterable
 class Error(Exception):
     """A problem that the caller can mend: a bad model, feed, option or file."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+# What a rule raises when it meets a node that makes no sense. Its caller says which node that was.
+MISFITS = (ArithmeticError, AssertionError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
+
+
+def misfit(node: object, error: Exception) -> Error:
+    return Error(f"{node} has inputs or attributes that do not fit it: {str(error) or type(error).__name__}")
+
 
 def listed(names: Iterable[object], most: int = 8) -> str:
     """The first few names, quoted, and how many were left out."""
@@ -24,10 +35,12 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> Error:
     return Error(f"There is no {kind} named {name!r}. {hint}")
 
 
-def whole_number(name: str, value: object, least: int = 1) -> int:
-    """`value` as an int, if it is a whole number no smaller than `least`."""
+def whole_number(name: str, value: object, least: int = 1, most: int = 2**64 - 1) -> int:
+    """`value` as an int, if it is a whole number from `least` to `most`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise Error(f"{name} must be a whole number, at least {least}, not {value!r}.")
+    if int(value) > most:
+        raise Error(f"{name} may be at most {most:,}, not {int(value):,}.")
     return int(value)
 
 

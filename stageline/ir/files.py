@@ -1,4 +1,4 @@
-"""Writing files so that a reader sees the old content or the new, never a part."""
+"""Checking paths, and writing files so that a reader sees the old content or the new, never a part."""
 
 import os
 import shutil
@@ -11,12 +11,22 @@ from stageline.ir.errors import Error
 
 PathLike = str | os.PathLike[str]
 RUN_MARK = ".stageline-run"  # a folder that has this file holds a run's outputs
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 def as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
         raise Error(f"Expected a path, not {path!r}.")
     return Path(path)
+
+
+def check_not_a_pointer(path: PathLike, start: bytes | None = None) -> None:
+    """`start` is what the file starts with, if that has been read. Other faults are left to the file's reader."""
+    if start is None and os.path.isfile(path):
+        with suppress(OSError), open(path, "rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    if start and start.startswith(_LFS_POINTER):
+        raise Error(f"{path} is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.")
 
 
 def check_destination(path: PathLike, inputs: Iterable[PathLike]) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import onnx
 
 from stageline.ir.dtypes import short_name
 from stageline.ir.parts import Parts
@@ -112,6 +113,10 @@ class Node:
         return any(value and value.opaque for value in (*self.inputs, *self.outputs))
 
     @property
+    def bodies(self) -> list[onnx.GraphProto]:
+        return [body for body in self.attrs.values() if isinstance(body, onnx.GraphProto)]
+
+    @property
     def operands(self) -> list[Value]:
         return [value for value in self.inputs if value is not None]
 
@@ -142,6 +147,7 @@ class Graph:
     devices: list[int] = field(default_factory=list)  # of each stage, once placed
     names: dict[str, int] = field(default_factory=dict)  # every name in use, and how often it was asked for
     domains: Domains = ()
+    folded: int = 0  # bytes of the constants that were computed while compiling
 
     def fresh_name(self, wish: str) -> str:
         name = wish

@@ -3,13 +3,14 @@
 What they compute is defined by standard operators in `stageline.builder.definitions`.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from stageline.ir.dtypes import FLOAT32, INT64, UINT32, is_float, widened
-from stageline.ir.errors import Error
+from stageline.ir.errors import Error, whole_number
 from stageline.ir.graph import Shape, Value
 from stageline.ir.parts import Parts, Sharing, Split, local_shape
 
@@ -57,6 +58,9 @@ def ATTENTION(
     *,
     heads: int,
     saves: int = 0,
+    causal: int = 0,
+    ratio: float = 0.0,
+    scale: float | None = None,
     **_: Any,
 ) -> Types:
     """See `Builder.attention`. It drops out only once the compiler gives it a `key` and a `stream`.
@@ -64,6 +68,9 @@ def ATTENTION(
     In a shard, `numbers`, [batch, heads], says which of the whole tensor's rows and heads these are. For a backend
     whose gradient needs them, it `saves` the logarithm of each softmax's total, and two words that name its mask.
     """
+    whole_number("heads", heads)
+    if causal not in (0, 1) or isinstance(causal, float) or not 0 <= ratio < 1 or not math.isfinite(scale or 0):
+        raise Error("causal must be 0 or 1, the dropout ratio at least 0 and below 1, and the scale finite.")
     if not (is_float(q.dtype) and q.dtype == k.dtype == v.dtype):
         raise Error("Queries, keys and values must have one float type.")
     if any(len(x.shape) != 3 or not isinstance(x.shape[2], int) or x.shape[2] % heads for x in (q, k, v)):

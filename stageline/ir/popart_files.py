@@ -1,7 +1,6 @@
 """What sets PopART's files apart: narrow numbers packed into wide words, and subgraphs that are called."""
 
 import itertools
-from collections.abc import Iterator
 
 import numpy as np
 import onnx
@@ -25,7 +24,6 @@ _PLAIN: dict[int, str] = {
     _T.INT32: "int32_data",
     _T.INT64: "int64_data",
 }
-_MOST_INLINED = 1_000_000  # nodes
 
 
 def is_marked(model: onnx.ModelProto) -> bool:
@@ -66,17 +64,8 @@ def unpacked(tensor: onnx.TensorProto, marked: bool) -> np.ndarray | None:
     return content[:count].reshape(tensor.dims) if packed else None
 
 
-def tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    """The initializers and the attributes' tensors, at any depth."""
-    yield from graph.initializer
-    for node in graph.node:
-        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
-        for body in protos.subgraphs(node):
-            yield from tensors(body)
-
-
 def unpack(graph: onnx.GraphProto, marked: bool) -> None:
-    for tensor in tensors(graph):
+    for tensor in protos.dense_tensors(graph):
         if (array := unpacked(tensor, marked)) is not None:
             tensor.ClearField(_PACKED[tensor.data_type][0])
             tensor.raw_data = array.tobytes()
@@ -98,8 +87,6 @@ def inline_calls(graph: onnx.GraphProto) -> None:
         for body in protos.subgraphs(node):
             inline_calls(body)
         nodes += _called(node) if protos.full_name(node) == f"{GRAPHCORE}.Call" else [node]
-        if len(nodes) > _MOST_INLINED:
-            raise Error(f"The model's calls come to more than {_MOST_INLINED:,} nodes.")
     if any(protos.full_name(node) == f"{GRAPHCORE}.Call" for node in graph.node):
         nodes = list(map(protos.copied, nodes))
         graph.ClearField("node")

@@ -169,6 +169,29 @@ def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from all_nodes(body.node)
 
 
+def tensors(part: onnx.ModelProto | onnx.GraphProto) -> Iterator[onnx.TensorProto | onnx.SparseTensorProto]:
+    """The initializers and the attributes' tensors, at any depth."""
+    if isinstance(part, onnx.ModelProto):
+        yield from tensors(part.graph)
+        attributes = [x for function in part.functions for x in function.attribute_proto]
+        attributes += [x for function in part.functions for node in function.node for x in node.attribute]
+    else:
+        yield from (*part.initializer, *part.sparse_initializer)
+        attributes = [x for node in part.node for x in node.attribute]
+    for attribute in attributes:
+        for field, content in attribute.ListFields():
+            if field.name in ("t", "sparse_tensor", "tensors", "sparse_tensors"):
+                yield from content if field.name.endswith("s") else [content]
+            elif field.name in ("g", "graphs"):
+                yield from (x for body in (content if field.name == "graphs" else [content]) for x in tensors(body))
+
+
+def dense_tensors(part: onnx.ModelProto | onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    """The same, with a sparse tensor as its values and its indices."""
+    for tensor in tensors(part):
+        yield from [tensor] if isinstance(tensor, onnx.TensorProto) else (tensor.values, tensor.indices)
+
+
 def fed_names(nodes: Iterable[onnx.NodeProto], fed: Iterable[str]) -> set[str]:
     """`fed`, and all that sorted `nodes` compute from the content, rather than the shapes, of those tensors."""
     found = set(fed)

@@ -9,6 +9,7 @@ from stageline.compiler.plan import AUTO, REPLICAS, SHARDS
 from stageline.compiler.reading.source import Source
 from stageline.compiler.targets import Cpu, Target
 from stageline.ir.errors import Error, unknown, whole_number
+from stageline.ir.limits import MOST_DEVICES
 from stageline.ir.meshes import MODEL, ROLES, USUAL_RULES, Mesh, Tensors, Wishes, checked_mesh, checked_wish
 from stageline.runtime.world import world
 
@@ -21,7 +22,7 @@ def fixed(name: str, given: Count) -> int:
     """1, if it is left to the planner."""
     if isinstance(given, str) and given != AUTO:
         raise Error(f"{name} must be a whole number or 'auto', not {given!r}.")
-    return 1 if isinstance(given, str) else whole_number(name, given)
+    return 1 if isinstance(given, str) else whole_number(name, given, most=MOST_DEVICES)
 
 
 def arrangement(

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from stageline.ir.errors import Error
-from stageline.ir.files import PathLike, as_path, atomic
+from stageline.ir.files import PathLike, as_path, atomic, check_not_a_pointer
 
 FILE = "checkpoint.safetensors"
 FORMAT = 1
@@ -40,6 +40,8 @@ def save_checkpoint(folder: PathLike, tensors: Mapping[str, np.ndarray], progres
         text = json.dumps({"format": FORMAT, **body, "checksum": _json_checksum(body)})
     except (TypeError, ValueError) as error:
         raise Error(f"A checkpoint's extras must be plain JSON data: {error}") from None
+    if "__metadata__" in tensors:
+        raise Error("A checkpoint cannot hold a weight named '__metadata__', which safetensors reserves. Rename it.")
     folder = as_path(folder)
     replacing = folder.is_dir()
     with atomic(folder / FILE if replacing else folder) as scratch:
@@ -68,6 +70,7 @@ def _read(folder: PathLike, wanted: Callable[[str], bool]) -> tuple[dict[str, np
     path = Path(folder) if as_path(folder).is_file() else Path(folder) / FILE
     if not path.is_file():
         raise Error(f"{folder} is not a checkpoint: it has no {FILE}.")
+    check_not_a_pointer(path)
     try:
         with safe_open(path, "numpy") as file:
             header = json.loads((file.metadata() or {})["stageline"])
@@ -78,6 +81,7 @@ def _read(folder: PathLike, wanted: Callable[[str], bool]) -> tuple[dict[str, np
             body = {key: header[key] for key in ("progress", "checksums")}
             if _json_checksum(body) != header["checksum"]:
                 raise Error(f"{path} is damaged: the checksum of its header, at offset 8, does not match.")
+            progress = Progress(**header["progress"])
             arrays = {name: file.get_tensor(name) for name in header["checksums"] if wanted(name)}
     except (SafetensorError, OSError, KeyError, ValueError, TypeError) as error:
         raise Error(
@@ -88,7 +92,7 @@ def _read(folder: PathLike, wanted: Callable[[str], bool]) -> tuple[dict[str, np
             raise Error(
                 f"{path} is damaged: the checksum of {name!r}, at offset {_offset(path, name)}, does not match."
             )
-    return arrays, Progress(**header["progress"])
+    return arrays, progress
 
 
 def _checksum(array: np.ndarray) -> int:

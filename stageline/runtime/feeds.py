@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from stageline.compiler.plan import Bounds
-from stageline.ir.dtypes import OBJECT, convert, is_float
+from stageline.ir.dtypes import OBJECT, as_numpy, convert, is_float
 from stageline.ir.errors import Error, listed, unknown
 from stageline.ir.graph import Shape, Value
 from stageline.ir.operators import agree
@@ -15,8 +15,8 @@ from stageline.ir.operators import agree
 def checked_array(kind: str, content: Any, name: str, dtype: np.dtype) -> np.ndarray:
     """`content` as `dtype`, if no meaning is lost on the way."""
     try:
-        array = np.asarray(content.detach() if hasattr(content, "detach") else content)
-    except (ValueError, TypeError, RuntimeError) as error:
+        array = as_numpy(content)
+    except ValueError as error:
         raise Error(f"The {kind} {name!r} cannot be read as an array: {error}") from None
     # Floats where integers belong are a mistake even when they happen to be whole.
     mistaken = is_float(array.dtype) and dtype.kind in "biu" and array.size

@@ -16,6 +16,7 @@ from stageline.compiler.reading.source import Source
 from stageline.compiler.schedules import SCHEDULES
 from stageline.compiler.targets import Target
 from stageline.ir.errors import Error, as_names, listed, unknown, whole_number
+from stageline.ir.limits import MOST_DEVICES
 from stageline.runtime.outputs import Mode, tensor_of
 
 Names = str | Iterable[str]
@@ -83,7 +84,7 @@ def wishes(
     if not chosen and devices is not None:
         if isinstance(devices, str):
             raise Error(f"devices must be a whole number or 'auto', not {devices!r}.")
-        devices = whole_number("devices", devices)
+        devices = whole_number("devices", devices, most=MOST_DEVICES)
         for name, given, kind in (("memory", target.memory, "sizes"), ("mesh", target.meshes, "meshes")):
             if 1 < len(given) != devices:
                 raise Error(f"{name} lists {len(given)} {kind} for {devices} devices. Give one, or one for each.")

@@ -11,6 +11,7 @@ from stageline.compiler.reading.source import Source
 from stageline.ir.dtypes import HALVES, INT64, widened
 from stageline.ir.errors import Error, as_names, unknown
 from stageline.ir.graph import Value
+from stageline.ir.limits import check_memory
 from stageline.runtime.world import World
 
 Mode = str | int
@@ -60,6 +61,7 @@ class Outputs:
                 raise Error(f"{name!r} cannot be summed: it holds strings, or the data decides its shape.")
             rows = replicas if mode == "sum" else 1 if isinstance(mode, str) else count // mode
             dtype = INT64 if mode == "sum" and value.dtype.kind in "biu" and value.dtype.itemsize < 8 else value.dtype
+            check_memory(f"{rows:,} results for {name!r}", rows * value.size * dtype.itemsize, "Fetch only the last.")
             self.arrays[name] = np.zeros((rows, *value.shape), dtype)
 
     def deliver(self, name: str, micro: int, replica: int, array: np.ndarray) -> None:

@@ -15,6 +15,7 @@ from stageline.compiler.plan import Instruction, Plan
 from stageline.compiler.targets import TYPICAL_CPU, core_shares
 from stageline.ir.errors import Error
 from stageline.ir.graph import Shape
+from stageline.ir.limits import check_memory
 from stageline.ir.printing import format_bytes
 from stageline.runtime.interrupts import interrupts_deferred
 from stageline.runtime.transport import Address, Ranks, Routes, Stopped, Transport, Wire, addresses
@@ -95,6 +96,12 @@ class Pipeline:
                     f"Beside what device {number} already holds, this would take {format_bytes(total)} of its "
                     f"{format_bytes(chip.memory)}. Use a smaller batch, or a session of its own."
                 )
+        on_host = [x for x in self._addresses(plan) if self._backend.shares_host_memory or x.device == plan.host]
+        held = sum(sum(lasting[x.device][0].values()) + lasting[x.device][1] for x in on_host)
+        check_memory("The plan", held, "Try a smaller micro-batch, or recompute=True.")
+        if on_host:  # a broadcast takes no memory, but to walk it would take for ever
+            largest = max((x for node in plan.graph.nodes for x in node.outputs), key=lambda x: x.size, default=None)
+            check_memory(f"The tensor {largest}", largest.size if largest else 0)
         self._lasting = lasting
 
     def run_prelude(self, plan: Plan, streams: Streams) -> None:
@@ -142,7 +149,11 @@ class Pipeline:
             with interrupts_deferred():
                 self.ranks.world.fail("It was interrupted in the middle of a step.")
                 transport.stop()
+                for worker in futures:
+                    worker.backend.cancel(True)
                 wait(futures.values())
+                for worker in futures:
+                    worker.backend.cancel(False)
             raise
         for worker, future in futures.items():
             if (error := future.exception()) and not isinstance(error, Stopped):
@@ -161,7 +172,7 @@ class Pipeline:
 
 def _is_brief(plan: Plan) -> bool:
     """Then waking a thread would take a good part of the time, and Ctrl-C can wait: the caller runs the plan itself."""
-    if plan.devices[0].update or any(node.is_dynamic or node.captured for node in plan.graph.nodes):
+    if plan.devices[0].update or any(node.is_dynamic or node.bodies for node in plan.graph.nodes):
         return False
     return plan.micro_batches * sum(program_seconds(x, TYPICAL_CPU.chips[0]) for x in plan.programs) < _BRIEF
 

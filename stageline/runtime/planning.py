@@ -18,6 +18,7 @@ from stageline.ir import annotations, protos
 from stageline.ir.errors import whole_number
 from stageline.ir.files import PathLike, as_path
 from stageline.ir.graph import Place
+from stageline.ir.limits import MOST_MICRO_BATCHES
 from stageline.ir.meshes import write_sharding
 from stageline.runtime.arrangement import Count, Meshes, Rules, arrangement
 from stageline.runtime.calibration import find_target, is_cuda
@@ -59,7 +60,10 @@ def plan(
 
     With a loss, the optimizer is AdamW unless given. The model is written to `annotated`, with the plan's placement.
     """
-    count, optimizer = whole_number("accumulation", accumulation), optimizer or (None if loss is None else AdamW())
+    count, optimizer = (
+        whole_number("accumulation", accumulation, most=MOST_MICRO_BATCHES),
+        optimizer or (None if loss is None else AdamW()),
+    )
     kind = find_backend(backend, is_cuda(target))
     source = Source(model, hollow=annotated is None)
     check_training(source, loss, optimizer)

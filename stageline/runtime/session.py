@@ -13,29 +13,30 @@ import numpy as np
 import onnx
 
 from stageline.backends import find_backend, runnable
-from stageline.compiler import updates
 from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.plan import Plan
 from stageline.compiler.planning.planner import compile_plan
 from stageline.compiler.reading.importer import NeedsValues
 from stageline.compiler.reading.source import Source
 from stageline.compiler.targets import Cpu
-from stageline.ir.dtypes import OBJECT, widened
-from stageline.ir.errors import Error, listed, unknown, whole_number
+from stageline.ir.dtypes import OBJECT
+from stageline.ir.errors import Error, whole_number
 from stageline.ir.files import PathLike
 from stageline.ir.graph import Shape
+from stageline.ir.limits import MOST_MICRO_BATCHES
 from stageline.runtime import feeds as checks
 from stageline.runtime import scoring
 from stageline.runtime.arrangement import Count, Meshes, Rules, arrangement, fixed
 from stageline.runtime.batches import Data, fixed_size
 from stageline.runtime.calibration import find_target, is_cuda
 from stageline.runtime.callbacks import Callback
-from stageline.runtime.checkpoint import Progress, read_checkpoint, save_checkpoint
+from stageline.runtime.checkpoint import Progress, save_checkpoint
 from stageline.runtime.export import export_model
 from stageline.runtime.fitting import Fit
 from stageline.runtime.loss_scaling import fixed_scale
 from stageline.runtime.options import Names, Size, check_training, fingerprints, purpose, wishes
 from stageline.runtime.outputs import Mode, presented, read_modes
+from stageline.runtime.parameters import Parameters
 from stageline.runtime.pipeline import Pipeline
 from stageline.runtime.reports.report import Report, make_report
 from stageline.runtime.runner import Runner, Shared
@@ -80,6 +81,7 @@ class Session:
         self._world = world()
         self._accumulation = whole_number("accumulation", accumulation) * fixed("replicas", replicas)  # of all replicas
         self._updates = whole_number("batches_per_step", batches_per_step)
+        whole_number("batches_per_step * accumulation * replicas", self._count, most=MOST_MICRO_BATCHES)
         progress = Progress(seed=whole_number("seed", seed, least=0))
         source = self._source = Source(model)
         check_training(source, loss, optimizer)
@@ -102,9 +104,7 @@ class Session:
             warnings.warn(warning, stacklevel=2)
 
         self._variables = Variables()
-        while source.initial:
-            name, array = source.initial.popitem()
-            self._variables.write(name, array.astype(widened(array.dtype), copy=False))
+        self._parameters = Parameters(source, self._variables)
         self._shared = Shared(kind, Pipeline(kind, self._variables, world=self._world), progress, optimizer)
         self._main, self._others = Runner(self._shared, request, self._modes), dict[Any, Runner]()
         self._reader = checks.Reader(source.feeds, self._main.feeds, self._count)
@@ -332,51 +332,22 @@ class Session:
     def weights(self) -> dict[str, np.ndarray]:
         """A copy of every parameter, trained or not."""
         with self._reading("weights"):
-            return {name: self._variables.read(name).astype(x.dtype) for name, x in self._source.weights.items()}
+            return self._parameters.weights()
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         """Replaces some or all parameters. If any is refused, none changes."""
         with self._in_use():
-            for name, array in self._checked_weights(weights).items():
-                self._variables.write(name, array)
-
-    def _checked_weights(self, weights: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        if not isinstance(weights, Mapping):
-            raise Error(f"Weights come as a dict of name to array, not {type(weights).__name__}.")
-        arrays = {}
-        for name, content in weights.items():
-            if name not in self._source.weights:
-                raise unknown("weight", name, self._source.weights)
-            declared = self._source.weights[name]
-            arrays[name] = checks.checked_array("weight", content, name, widened(declared.dtype))
-            if arrays[name].shape != declared.shape:
-                raise Error(f"The weight {name!r} has shape {list(declared.shape)}, not {list(arrays[name].shape)}.")
-        return arrays
+            self._parameters.set_weights(weights)
 
     def state(self) -> dict[str, dict[str, np.ndarray]]:
         """A copy of the optimizer's state: for each trainable weight, its slots by name."""
         with self._reading("state"):
-            found: dict[str, dict[str, np.ndarray]] = {name: {} for name in self._main.request.trainable}
-            for name, (weight, slot, blank) in self._slots().items():
-                if weight in found:
-                    found[weight][slot] = np.array(self._variables.read(name) if name in self._variables else blank)
-            return found
+            return self._parameters.state(self.optimizer, self._main.request.trainable)
 
     def set_state(self, state: Mapping[str, Mapping[str, Any]]) -> None:
         """Replaces some or all of what `state` gives. If any is refused, none changes."""
         with self._in_use():
-            if not isinstance(state, Mapping) or not all(isinstance(slots, Mapping) for slots in state.values()):
-                raise Error("The state comes as a dict of weight name to a dict of slot name to array.")
-            known, arrays = self._slots(), {}
-            for weight, slot, content in ((x, *pair) for x in state for pair in state[x].items()):
-                if (name := updates.state_name(weight, slot)) not in known:
-                    raise Error(f"The optimizer keeps no {slot!r} for {weight!r}.")
-                blank = known[name][2]
-                arrays[name] = checks.checked_array("state", content, name, blank.dtype)
-                if arrays[name].shape != blank.shape:
-                    raise Error(f"The {slot} of {weight!r} must have shape {list(blank.shape)}.")
-            for name, array in arrays.items():
-                self._variables.write(name, array)
+            self._parameters.set_state(self.optimizer, state)
 
     def export(self, path: PathLike, outputs: Sequence[str] | None = None, *, external_data: bool = False) -> None:
         """Writes the model with today's weights and no dropout. With `outputs`, only what those need is kept.
@@ -384,50 +355,26 @@ class Session:
         Weights go in a file beside it if `external_data` is set, or if they come to 2 GB.
         """
         with self._reading("export"):
-            declared = self._source.weights.items()
-            weights = {name: self._variables.read(name).astype(x.dtype, copy=False) for name, x in declared}
+            weights = self._parameters.weights(copy=False)
             self._world.alone(lambda: export_model(self._source, weights, path, outputs, external_data))
 
     def save(self, folder: PathLike, extra: Mapping[str, Any] | None = None) -> None:
         """Writes the weights, the optimizer's state, the step and seed, and any JSON data in `extra`."""
         with self._reading("save"):
-            names = [*self._source.weights, *(name for name in self._slots() if name in self._variables)]
             self._shared.progress.optimizer = type(self._shared.optimizer).__name__ if self._shared.optimizer else None
             if not isinstance(extra, Mapping | None):
                 raise Error(f"extra must be a dict, not {extra!r}.")
             self._shared.progress.extra = dict(extra or {})
-            read = ((name, self._variables.read(name)) for name in names)
+            read = ((name, self._variables.read(name)) for name in self._parameters.saved_names(self.optimizer))
             tensors = {name: array for name, array in read if self._world.rank == 0}
             self._world.alone(lambda: save_checkpoint(folder, tensors, self._shared.progress))
 
     def restore(self, folder: PathLike) -> dict[str, Any]:
         """Continues from a checkpoint, whatever layout wrote it. Returns its `extra`."""
         with self._in_use():
-            tensors, progress = read_checkpoint(folder)
-            if missing := [name for name in self._source.weights if name not in tensors]:
-                raise Error(f"The checkpoint {folder} is of another model: it lacks {listed(missing)}.")
-            if self._shared.optimizer and progress.optimizer not in (None, type(self._shared.optimizer).__name__):
-                advice = "To take only the weights, restore it in an inference session and copy them."
-                raise Error(f"The checkpoint {folder} holds the state of {progress.optimizer}. {advice}")
-            arrays = self._checked_weights({name: tensors[name] for name in self._source.weights})
-            for name, (_, _, blank) in self._slots().items():
-                if name in tensors or name in self._variables:
-                    arrays[name] = tensors.get(name, blank).astype(blank.dtype, copy=False)
-                    if arrays[name].shape != blank.shape:
-                        raise Error(f"In the checkpoint {folder}, {name!r} does not have the shape of its weight.")
-            for name, array in arrays.items():
-                self._variables.write(name, array)
+            progress = self._parameters.restore(self.optimizer, folder)
             self._shared.progress = progress if progress.optimizer else Progress(seed=self._shared.progress.seed)
             return progress.extra
-
-    def _slots(self) -> dict[str, tuple[str, str, np.ndarray]]:
-        """For each variable of the optimizer's: its weight, its slot, and its content at the start."""
-        optimizer = self._shared.optimizer
-        return {
-            updates.state_name(name, slot): (name, slot, np.broadcast_to(np.zeros((), widened(weight.dtype)), shape))
-            for name, weight in self._source.weights.items()
-            for slot, shape in (optimizer.slots(weight.shape) if optimizer else {}).items()
-        }
 
     def close(self) -> None:
         """Ends the devices' threads and frees their arenas. The weights can still be read, saved and exported."""

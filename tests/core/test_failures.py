@@ -1,13 +1,16 @@
 """Whatever goes wrong gives an `sl.Error` that names the cause, and leaves the session usable and whole."""
 
+import functools
 import os
+import resource
 import signal
 import threading
 
 import numpy as np
 import onnx
 import pytest
-from oracles import BACKENDS, assert_all_close, mlp, mlp_feeds, normal
+import torch
+from oracles import BACKENDS, assert_all_close, chain, mlp, mlp_feeds, normal
 
 import stageline as sl
 from stageline.compiler.plan import Run
@@ -98,14 +101,6 @@ def test_a_failing_worker_stops_the_others(monkeypatch, device, phase):
             with pytest.raises(sl.Error, match=f"Device {device} failed with OSError: the cable fell out"):
                 session.run(GOOD)
         assert_as_new(session)
-
-
-@pytest.fixture
-def ctrl_c():
-    """A process that was started in the background ignores the signal."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
 
 
 @pytest.mark.usefixtures("ctrl_c")
@@ -208,3 +203,71 @@ def test_two_threads_take_turns():
             thread.join()
             alone.run(GOOD)
         assert_all_close(shared.weights(), alone.weights(), 0)
+
+
+def test_a_thousand_sessions_leave_no_thread_or_file_open():
+    def held():
+        return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+
+    b = sl.Builder()
+    model = b.model({"loss": b.weight("w", normal(1)).sum()})
+    counts = []
+    for _ in range(1000):
+        with sl.Session(model, loss="loss", optimizer=sl.optim.SGD()) as session:
+            session.run({})
+        counts.append(held())
+    assert all(last <= first + 2 for first, last in zip(counts[10], counts[-1], strict=True))
+
+
+@pytest.mark.parametrize("write", ["save", "export", "export beside"])
+def test_a_full_disk_leaves_what_was_there(write, tmp_path):
+    """A limit on the size of files stops a write part of the way through, as a full disk does."""
+
+    def content():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    with sl.Session(chain([64, 64]), loss="loss", optimizer=sl.optim.Adam()) as session:
+        call = session.save if write == "save" else functools.partial(session.export, external_data="beside" in write)
+        call(tmp_path / "out")
+        before, limit = content(), resource.getrlimit(resource.RLIMIT_FSIZE)
+        session.run({"x": normal(16, 64)})
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limit[1]))
+        try:
+            with pytest.raises(sl.Error, match="Cannot write .*too large"):
+                call(tmp_path / "out")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+        assert content() == before
+        call(tmp_path / "out")
+        assert content() != before
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        lambda x: x.tolist(),
+        lambda x: x.astype(np.float64),
+        lambda x: x.astype(np.int32),
+        lambda x: x.astype(">f4"),
+        lambda x: np.broadcast_to(x, x.shape),
+        lambda x: np.repeat(x[::-1], 2, 1)[::-1, ::2],
+        np.asfortranarray,
+        np.ma.asarray,
+        lambda x: torch.tensor(x, requires_grad=True),
+        lambda x: torch.tensor(x.T.copy()).T,
+        lambda x: torch.tensor(x, dtype=torch.bfloat16),
+        lambda x: torch.tensor(x, dtype=torch.float16),
+        lambda x: torch.tensor(-1j * x).conj().imag,
+    ],
+)
+def test_arrays_are_taken_as_people_have_them(given):
+    x, b = np.arange(6, dtype=np.float32).reshape(2, 3), sl.Builder()
+    y = b.input("x", "float32", [2, 3]) + b.weight("w", 0 * x) + b.constant(given(x), "float32")
+    with sl.Session(b.model({"y": y})) as session:
+        session.set_weights({"w": given(x)})
+        assert session.run({"x": given(x)})["y"].tolist() == (3 * x).tolist()
+
+
+def test_a_masked_element_is_no_number():
+    with pytest.raises(sl.Error, match="'x' cannot be read .* masked"):
+        training().run({**GOOD, "x": np.ma.masked_less(GOOD["x"], 0)})

@@ -1,8 +1,10 @@
 """The generated code's arithmetic, its threads, and its cache."""
 
+import errno
 import os
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -148,3 +150,38 @@ def test_blas_is_held_to_one_thread_whichever_thread_runs_a_session():
 
     with ThreadPoolExecutor(1) as other:
         assert other.submit(counts).result() == counts() == other.submit(counts).result() == {1}
+
+
+DOUBLING = (
+    "import stageline as sl; b = sl.Builder(); x = b.input('x', 'float32', [3]); s = sl.Session(b.model([x + x]))"
+)
+
+
+def started(cache):
+    code = f"{DOUBLING}; print(s.report().backend, *s.run({{'x': [1, 2, 3]}}).values())"
+    environment = os.environ | {"STAGELINE_CACHE": str(cache)}
+    return subprocess.Popen([sys.executable, "-c", code], env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def test_processes_may_fill_one_cache_together(tmp_path):
+    processes = [started(tmp_path) for _ in range(3)]
+    assert {process.communicate()[0] for process in processes} == {"native [2. 4. 6.]\n"}
+    assert {path.suffix for path in (tmp_path / "kernels").iterdir()} == {".so"}
+    assert (tmp_path / "kernels").stat().st_mode & 0o777 == 0o700
+
+
+def test_a_cache_that_others_may_write_in_is_not_used(tmp_path):
+    (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels").chmod(0o777)
+    assert started(tmp_path).communicate()[0] == "native [2. 4. 6.]\n" and not list((tmp_path / "kernels").iterdir())
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
+    def read_only(*arguments, dir=None, real=tempfile.TemporaryDirectory):
+        if dir == tmp_path / "kernels":  # permissions would not stop root
+            raise OSError(errno.EROFS, "Read-only file system")
+        return real(*arguments, dir=dir)
+
+    monkeypatch.setenv("STAGELINE_CACHE", str(tmp_path))
+    monkeypatch.setattr(tempfile, "TemporaryDirectory", read_only)
+    assert evaluate(lambda x: x + x, np.float32([1, 2])).tolist() == [2, 4] and not list(tmp_path.rglob("*.so"))

@@ -101,6 +101,9 @@ class NativeBackend(Backend):
 
         return run
 
+    def cancel(self, on: bool) -> None:
+        self._fallback.cancel(on)
+
     def close(self) -> None:
         self._disband()
 

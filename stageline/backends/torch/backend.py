@@ -64,6 +64,9 @@ class TorchBackend(Backend):
             if kernel.kind in (Kind.LOOP, Kind.TEMPLATE) and has_work and kernel not in self._traced:
                 self._traced[kernel] = self._trace(kernel)
 
+    def cancel(self, on: bool) -> None:
+        self._fallback.cancel(on)
+
     def _trace(self, kernel: Kernel) -> Traced:
         g = Calls(self.device, self._lookup_number)
         (emit_loop if kernel.kind is Kind.LOOP else emit_template)(g, kernel)

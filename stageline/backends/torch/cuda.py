@@ -61,6 +61,7 @@ class CudaBackend(TorchBackend):
     """The host's worker, which has no seat, stays on the CPU."""
 
     carrier, lowering = "nccl", lowering(attention.gpu_takes)
+    shares_host_memory = False
 
     def __init__(self, opset: int, threads: int, seat: int | None = None) -> None:
         self._seat = seat

@@ -28,10 +28,10 @@ from stageline.compiler.reading.unrolling import Unroller
 from stageline.compiler.reading.usual_forms import USUAL_FORMS
 from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
 from stageline.compiler.simplify import batch_moments, expand
-from stageline.ir import modes, protos
+from stageline.ir import limits, modes, protos
 from stageline.ir.dtypes import OBJECT, UINT32, widened
-from stageline.ir.errors import Error, listed
-from stageline.ir.graph import Graph, Place, Role, Value, ancestors
+from stageline.ir.errors import MISFITS, Error, listed, misfit
+from stageline.ir.graph import Graph, Place, Role, Value, ancestors, describe
 from stageline.ir.operators import ATTENTION, CHECKPOINT, DETACH, MICROSOFT, ML, TAP, WRITTEN
 
 LOSS = "stageline/loss"
@@ -69,8 +69,11 @@ def import_model(plan: Plan, request: Request) -> None:
     for node, (number, _) in zip(nodes, needed, strict=True):
         first = next(name for name in node.output if name)
         name = node.name if node.name and names[node.name] == 1 else first
-        with importer.b.at(source.places.get(first, Place()), name):
-            importer.add(node, number)
+        with importer.b.at(place := source.places.get(first, Place()), name):
+            try:
+                importer.add(node, number)
+            except MISFITS as error:
+                raise misfit(describe(name, protos.full_name(node), place), error) from error
     for output, name in wanted.items():
         with importer.b.at(Place(), name):
             plan.graph.outputs[output] = as_tensor(importer.b, importer.find(name)).value
@@ -91,6 +94,7 @@ class _Importer:
         self.outer: dict[str, Any] = {}  # a tensor, or for a sequence of known length a list of them
         self.tensors = ChainMap(self.outer)
         for name, shape in request.shapes.items():
+            limits.check_shape(f"The input {name!r}", shape)
             feed = self.source.feeds[name]
             self.outer[name] = self.b.declare(name, widened(feed.dtype), shape, Role.FEED)
             self.outer[name].value.opaque = feed.opaque if feed.dtype == OBJECT else None
@@ -100,6 +104,7 @@ class _Importer:
         self.key = self.b.declare(KEY, UINT32, (2,), Role.FEED)
         self.unroller, self.selections = Unroller(self.b), Selections()
         self.postponed: dict[Value, list[Value]] = {}  # boxes that have stand-ins, and what they are made from
+        self.added = itertools.count(1)
 
     def find(self, name: str) -> Any:
         if name not in self.tensors:
@@ -119,6 +124,8 @@ class _Importer:
 
     def add(self, node: onnx.NodeProto, stream: int) -> None:
         """`stream` tells this node's random numbers from every other's, on any layout."""
+        if next(self.added) > limits.MOST_NODES:
+            raise limits.too_many_nodes()
         op, outputs = protos.full_name(node), list(node.output)
         while outputs and not outputs[-1]:
             outputs.pop()
@@ -126,6 +133,8 @@ class _Importer:
         inputs = given = graphcore.conformed(op, inputs, self.source.opset) if self.source.from_popart else inputs
         attrs = {x.name: protos.attribute_value(x) for x in protos.real_attributes(node)}
         captured = {name: self.find(name) for body in protos.subgraphs(node) for name in protos.free_names(body)}
+        if op == ATTENTION and (len(inputs) > 5 or attrs.keys() - {"heads", "causal", "ratio", "scale"}):
+            raise TypeError("in a file it takes five inputs at most, and heads, causal, ratio and scale.")
         if op == ATTENTION and attrs.get("ratio") and self.request.optimizer:
             inputs, attrs["stream"] = [*[*inputs, None, None][:5], self.key], stream
         if self.request.optimizer and modes.keeps_statistics(node, self.source.statistics):
@@ -261,10 +270,7 @@ class _Importer:
             result = SEQUENCES[op](self.content, *inputs, **attrs)
             return None if result is None else [self.b.constant(result) if isinstance(result, int) else result]
         else:
-            try:
-                result = _EXPANSIONS[op](*inputs, **attrs) if op in _EXPANSIONS else None
-            except (TypeError, KeyError, IndexError, AttributeError) as error:
-                raise Error(f"{node.output[0]} ({op}) has inputs or attributes that do not fit it: {error}") from None
+            result = _EXPANSIONS[op](*inputs, **attrs) if op in _EXPANSIONS else None
         return [result] if isinstance(result, Tensor) else result
 
     def trains(self, tensors: Mapping[Any, Any]) -> bool:

@@ -8,6 +8,7 @@ from stageline.builder.definitions import Rules
 from stageline.builder.emitter import Emitter
 from stageline.builder.tensor import Tensor
 from stageline.ir.errors import Error
+from stageline.ir.limits import MOST_TRIPS
 
 # A rule takes `known`, which gives a tensor's content or None, and then the node's inputs and attributes.
 rule = SEQUENCES = Rules()
@@ -68,6 +69,8 @@ def split(known: Any, x: Tensor, sizes: Tensor | None = None, *, axis: int = 0, 
     if isinstance(given, int):
         if given < 1:
             raise Error(f"Cannot split {x.name} into parts of {given}.")
+        if total > given * MOST_TRIPS:  # ONNX Runtime splits it
+            return None
         given = [min(given, total - start) for start in range(0, total, given)]
     parts = x.builder.emit("Split", [x, given], {"axis": axis})
     return [part if keepdims or sizes is not None else x.op.Squeeze(part, [axis]) for part in parts]

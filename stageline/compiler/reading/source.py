@@ -1,26 +1,24 @@
 """A model as the user gave it, read once: its weights set apart, its nodes sorted and in one opset."""
 
-import os
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
-from onnx import external_data_helper, helper, inliner, numpy_helper, version_converter
+from onnx import helper, inliner, numpy_helper, version_converter
 
 from stageline.builder.custom import CUSTOM_OPERATORS
 from stageline.compiler.reading.naming import aliases
 from stageline.compiler.reading.old_forms import hide_old_forms, restore_outputs, set_aside_outputs
+from stageline.compiler.reading.opening import is_marked_weight, load_external_data, open_model, stored_array
 from stageline.compiler.reading.parameters import parameter_names
 from stageline.compiler.reading.provenance import Provenance
 from stageline.compiler.reading.repairs import Repairs
 from stageline.ir import annotations, attachments, modes, popart_files, protos
 from stageline.ir.dtypes import as_dtype, is_float, onnx_type
-from stageline.ir.errors import Error, as_names, listed
+from stageline.ir.errors import MISFITS, Error, as_names, listed
 from stageline.ir.files import PathLike
 from stageline.ir.graph import Place, Value
 from stageline.ir.meshes import read_sharding
@@ -35,13 +33,12 @@ class Source:
     """With `hollow`, the weights that are marked as such are not read: there is only planning to do."""
 
     def __init__(self, model: onnx.ModelProto | PathLike, hollow: bool = False) -> None:
-        folder = ""
-        if isinstance(model, str | os.PathLike):
-            folder, model = str(Path(model).parent), _read(model)
-        if not isinstance(model, onnx.ModelProto) or not _has_results(model):
-            raise Error("The model must be an onnx.ModelProto that has outputs, or the path of one.")
-        _check_format(model)
+        try:
+            self._read(*open_model(model, hollow), hollow)
+        except MISFITS as error:
+            raise Error(f"The model is malformed: {str(error) or type(error).__name__}") from error
 
+    def _read(self, model: onnx.ModelProto, folder: str | None, hollow: bool) -> None:
         # The user's own graph, less the initializers, which export writes back.
         self.skeleton = _without(model, "graph")
         self.skeleton.graph.CopyFrom(_without(model.graph, "initializer", "sparse_initializer"))
@@ -50,7 +47,8 @@ class Source:
         try:
             popart_files.unpack(self.skeleton.graph, marked)
             popart_files.inline_calls(self.skeleton.graph)
-            external_data_helper.load_external_data_for_model(self.skeleton, folder)
+            for tensor in protos.dense_tensors(self.skeleton):
+                load_external_data(tensor, folder)
             arrays = {tensor.name: _content(tensor, folder, hollow, marked) for tensor in model.graph.initializer}
             arrays |= {tensor.values.name: _dense(tensor, folder) for tensor in model.graph.sparse_initializer}
         except (OSError, ValueError, TypeError, IndexError, onnx.checker.ValidationError) as error:
@@ -201,41 +199,18 @@ def _converted(model: onnx.ModelProto, opset: int, typed: bool) -> onnx.ModelPro
     return converted
 
 
-def _content(tensor: onnx.TensorProto, folder: str, hollow: bool, marked: bool) -> np.ndarray:
-    if hollow and annotations.read_role(tensor) == annotations.WEIGHT:
+def _content(tensor: onnx.TensorProto, folder: str | None, hollow: bool, marked: bool) -> np.ndarray:
+    if hollow and is_marked_weight(tensor):
         return np.broadcast_to(np.zeros((), as_dtype(tensor.data_type)), tuple(tensor.dims))
     packed = popart_files.unpacked(tensor, marked)
-    return numpy_helper.to_array(tensor, folder) if packed is None else packed
+    return stored_array(tensor, folder) if packed is None else packed
 
 
-def _dense(tensor: onnx.SparseTensorProto, folder: str) -> np.ndarray:
-    values, indices = (numpy_helper.to_array(part, folder) for part in (tensor.values, tensor.indices))
+def _dense(tensor: onnx.SparseTensorProto, folder: str | None) -> np.ndarray:
+    values, indices = (stored_array(part, folder) for part in (tensor.values, tensor.indices))
     dense = np.zeros(tensor.dims, values.dtype)
     dense[np.unravel_index(indices, dense.shape) if indices.ndim == 1 else tuple(indices.T)] = values
     return dense
-
-
-def _read(path: PathLike) -> onnx.ModelProto:
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-    except OSError as error:
-        raise Error(f"Cannot read {path}: {error.strerror}.") from None
-    except DecodeError:
-        raise Error(f"{path} is not an ONNX model, or is cut short.") from None
-    if not _has_results(model):
-        raise Error(f"{path} is not an ONNX model with outputs.")
-    return model
-
-
-def _has_results(model: onnx.ModelProto) -> bool:
-    return bool(model.graph.output) or popart_files.is_marked(model)
-
-
-def _check_format(model: onnx.ModelProto) -> None:
-    key, version = annotations.FORMAT
-    for entry in model.metadata_props:
-        if entry.key == key and entry.value != version:
-            raise Error(f"The model is in Stageline's format {entry.value}, and this release reads {version}. Upgrade.")
 
 
 def _fields(message: Any, *left_out: str) -> dict[str, Any]:

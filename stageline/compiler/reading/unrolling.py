@@ -8,26 +8,32 @@ import onnx
 from stageline.builder.emitter import Emitter
 from stageline.builder.tensor import Tensor
 from stageline.ir.errors import Error
+from stageline.ir.limits import MOST_TRIPS, MOST_UNROLLED
 
 # Takes a body, its arguments and the trip's number, and gives the body's results.
 Inline = Callable[[onnx.GraphProto, Sequence[Tensor], int], list[Tensor]]
 
-_MOST_TRIPS = 4096  # in all the loops of a model
-
 
 class Unroller:
     def __init__(self, b: Emitter) -> None:
-        self.b, self.trips = b, 0
+        self.b, self.trips, self.nodes = b, 0, 0
+
+    def affords(self, trips: int, body: onnx.GraphProto) -> bool:
+        """Whether so many more trips are within the limits. If they are, they count against them."""
+        nodes = trips * len(body.node)
+        if self.trips + trips > MOST_TRIPS or self.nodes + nodes > MOST_UNROLLED:
+            return False
+        self.trips, self.nodes = self.trips + trips, self.nodes + nodes
+        return True
 
     def loop(self, inline: Inline, body: onnx.GraphProto, limit: Any, going: Any, *carried: Any) -> list[Tensor] | None:
         """The loop's results, or None if its trips depend on the data."""
-        most = _MOST_TRIPS + 1 if limit is None else limit.value.number
+        most = MOST_TRIPS + 1 if limit is None else limit.value.number
         heeded, going = going is not None, self.b.constant(True) if going is None else going
         scanned: list[list[Tensor]] = []
         while most is not None and len(scanned) < most and going.value.number:
-            if self.trips == _MOST_TRIPS:
+            if not self.affords(1, body):
                 return None
-            self.trips += 1
             arguments = [self.b.constant(len(scanned)), going, *carried]
             condition, *results = inline(body, arguments, len(scanned))
             going, carried = condition if heeded else going, tuple(results[: len(carried)])
@@ -47,9 +53,8 @@ class Unroller:
         carried, scanned = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
         ways = list(zip(scanned, axes_and_steps("input", num_scan_inputs), strict=True))
         lengths = {x.shape[axis] for x, (axis, _) in ways}
-        if len(lengths) != 1 or not 0 < (trips := lengths.pop()) <= _MOST_TRIPS - self.trips:
+        if len(lengths) != 1 or not (trips := lengths.pop()) or not self.affords(trips, body):
             return None
-        self.trips += trips
         made = []
         for trip in range(trips):
             items = [_item(x, axis, trip if step > 0 else trips - 1 - trip) for x, (axis, step) in ways]
@@ -61,7 +66,8 @@ class Unroller:
 
     def batch_scan(self, inline: Inline, lengths: Any, *inputs: Tensor, directions: Any = None, **attrs: Any) -> Any:
         """Before opset 9, every tensor of a scan had a batch axis first."""
-        rows = [[_item(x, 0, row) for x in inputs] for row in range(inputs[0].shape[0])]
+        count = inputs[0].shape[0] if inputs[0].shape[0] <= MOST_TRIPS else 0
+        rows = ([_item(x, 0, row) for x in inputs] for row in range(count))
         scans = [self.scan(inline, *row, scan_input_directions=directions, **attrs) for row in rows]
         if lengths is not None or not scans or not all(scans):
             raise Error(

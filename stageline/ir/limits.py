@@ -1,0 +1,48 @@
+"""How large a model may be. Each limit is far above real use, and docs/limits.md states it."""
+
+import functools
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from stageline.ir.errors import Error
+from stageline.ir.graph import Shape
+from stageline.ir.printing import format_bytes
+
+MOST_NODES = 1_000_000  # with functions and calls inlined, and loops unrolled
+DEEPEST_SUBGRAPH = 16
+DEEPEST_FUNCTION = 64
+MOST_AXES = 32
+MOST_ELEMENTS = 2**48  # of one tensor, so that no count of bytes or product of strides overflows
+MOST_TRIPS = 4096  # that are unrolled, in all the loops of a model
+MOST_UNROLLED = 250_000  # nodes
+MOST_FOLDED = 2**30  # bytes
+MOST_MICRO_BATCHES = 1_000_000  # in one run
+MOST_DEVICES = 16_384
+
+
+def too_many_nodes() -> Error:
+    return Error(f"With its functions and calls inlined, the model has more than {MOST_NODES:,} nodes.")
+
+
+def check_shape(owner: object, shape: Shape) -> None:
+    if len(shape) > MOST_AXES or math.prod(filter(None, shape)) > MOST_ELEMENTS:
+        raise Error(f"{owner} has the shape {list(shape)}. A tensor may have {MOST_AXES} axes and 2^48 elements.")
+
+
+@functools.cache
+def machine_memory() -> int:
+    """In bytes. In a container, it is the container's."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)
+
+
+def check_memory(what: str, size: int, advice: str = "") -> None:
+    """The system grants memory that it does not have, and kills the process that then uses it."""
+    if size > machine_memory():
+        needed, present = format_bytes(min(size, 10**30)), format_bytes(machine_memory())
+        raise Error(f"{what} would take {needed}, beyond this machine's memory of {present}. {advice}".strip())

@@ -1,0 +1,105 @@
+"""A session's weights and optimizer state as its user sees them: by name, whole, and checked on the way in."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stageline.compiler.hyperparameters import Optimizer
+from stageline.compiler.reading.source import Source
+from stageline.compiler.updates import state_name
+from stageline.ir.dtypes import widened
+from stageline.ir.errors import Error, listed, unknown
+from stageline.ir.files import PathLike
+from stageline.runtime.checkpoint import Progress, read_checkpoint
+from stageline.runtime.feeds import checked_array
+from stageline.runtime.interrupts import interrupts_deferred
+from stageline.runtime.variables import Variables
+
+
+class _Slot(NamedTuple):
+    weight: str
+    name: str
+    blank: np.ndarray  # its content at the start
+
+
+class Parameters:
+    """Takes the source's initial weights over. Each change is all or nothing."""
+
+    def __init__(self, source: Source, variables: Variables) -> None:
+        self._declared, self._variables = source.weights, variables
+        while source.initial:
+            name, array = source.initial.popitem()
+            variables.write(name, array.astype(widened(array.dtype), copy=False))
+
+    def weights(self, copy: bool = True) -> dict[str, np.ndarray]:
+        return {name: self._variables.read(name).astype(x.dtype, copy=copy) for name, x in self._declared.items()}
+
+    def set_weights(self, weights: Mapping[str, Any]) -> None:
+        self._write(self._checked(weights))
+
+    def state(self, optimizer: Optimizer | None, trainable: Iterable[str]) -> dict[str, dict[str, np.ndarray]]:
+        found: dict[str, dict[str, np.ndarray]] = {name: {} for name in trainable}
+        for name, (weight, slot, blank) in self._slots(optimizer).items():
+            if weight in found:
+                found[weight][slot] = np.array(self._variables.read(name) if name in self._variables else blank)
+        return found
+
+    def set_state(self, optimizer: Optimizer | None, state: Mapping[str, Mapping[str, Any]]) -> None:
+        if not isinstance(state, Mapping) or not all(isinstance(slots, Mapping) for slots in state.values()):
+            raise Error("The state comes as a dict of weight name to a dict of slot name to array.")
+        known, arrays = self._slots(optimizer), {}
+        for weight, slot, content in ((x, *pair) for x in state for pair in state[x].items()):
+            if (name := state_name(weight, slot)) not in known:
+                raise Error(f"The optimizer keeps no {slot!r} for {weight!r}.")
+            blank = known[name].blank
+            arrays[name] = checked_array("state", content, name, blank.dtype)
+            if arrays[name].shape != blank.shape:
+                raise Error(f"The {slot} of {weight!r} must have shape {list(blank.shape)}.")
+        self._write(arrays)
+
+    def saved_names(self, optimizer: Optimizer | None) -> list[str]:
+        """The variables that a checkpoint holds."""
+        return [*self._declared, *(name for name in self._slots(optimizer) if name in self._variables)]
+
+    def restore(self, optimizer: Optimizer | None, folder: PathLike) -> Progress:
+        tensors, progress = read_checkpoint(folder)
+        if missing := [name for name in self._declared if name not in tensors]:
+            raise Error(f"The checkpoint {folder} is of another model: it lacks {listed(missing)}.")
+        if optimizer and progress.optimizer not in (None, type(optimizer).__name__):
+            advice = "To take only the weights, restore it in an inference session and copy them."
+            raise Error(f"The checkpoint {folder} holds the state of {progress.optimizer}. {advice}")
+        arrays = self._checked({name: tensors[name] for name in self._declared})
+        for name, (_, _, blank) in self._slots(optimizer).items():
+            if name in tensors or name in self._variables:
+                arrays[name] = tensors.get(name, blank).astype(blank.dtype, copy=False)
+                if arrays[name].shape != blank.shape:
+                    raise Error(f"In the checkpoint {folder}, {name!r} does not have the shape of its weight.")
+        self._write(arrays)
+        return progress
+
+    def _checked(self, weights: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        if not isinstance(weights, Mapping):
+            raise Error(f"Weights come as a dict of name to array, not {type(weights).__name__}.")
+        arrays = {}
+        for name, content in weights.items():
+            if name not in self._declared:
+                raise unknown("weight", name, self._declared)
+            declared = self._declared[name]
+            arrays[name] = checked_array("weight", content, name, widened(declared.dtype))
+            if arrays[name].shape != declared.shape:
+                raise Error(f"The weight {name!r} has shape {list(declared.shape)}, not {list(arrays[name].shape)}.")
+        return arrays
+
+    def _slots(self, optimizer: Optimizer | None) -> dict[str, _Slot]:
+        """By the name of the variable."""
+        return {
+            state_name(name, slot): _Slot(name, slot, np.broadcast_to(np.zeros((), widened(weight.dtype)), shape))
+            for name, weight in self._declared.items()
+            for slot, shape in (optimizer.slots(weight.shape) if optimizer else {}).items()
+        }
+
+    def _write(self, arrays: Mapping[str, np.ndarray]) -> None:
+        with interrupts_deferred():
+            for name, array in arrays.items():
+                self._variables.write(name, array)
