@@ -12,26 +12,28 @@ from stageline.models import bert
 from stageline.models.bert.answering import Answering
 from stageline.models.bert.data import prepare as prepare_text
 from stageline.models.bert.data import read_texts
+from stageline.models.bert.data.preparation import check_unused
 from stageline.models.bert.filling import DEFAULT_WEIGHTS
 from stageline.models.bert.graphcore import HARDWARE_KEYS, HARDWARE_SWITCHES
 from stageline.models.bert.job import BertJob
 from stageline.models.bert.pretraining import Pretraining
-from stageline.models.bert.vocabularies import LEARNT_TOKENS, learnt_vocabulary, stored_vocabulary
+from stageline.models.bert.vocabularies import learnt_vocabulary, stored_vocabulary
 from stageline.models.common.readers import flag
+from stageline.models.common.tokenizer import LEARNT_TOKENS
 
 Parser = argparse.ArgumentParser
 
 
 def prepare(parser: Parser, arguments: Sequence[str]) -> None:
-    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="text or JSON Lines files, folders or globs")
+    options.add_texts(parser)
     parser.add_argument("-o", "--output", required=True, metavar="FOLDER", help="a new folder for the shards")
     parser.add_argument("--vocab-file", "--vocab", metavar="FILE", help="vocab.txt (default: learnt from the text)")
     parser.add_argument(
         "--vocab-length", "--vocab-size", type=int, default=LEARNT_TOKENS, metavar="N", help="tokens to learn"
     )
     parser.add_argument("--do-lower-case", nargs="?", const=True, type=flag, metavar="BOOL", help="lower-case the text")
-    parser.add_argument("--text-field", default="text", metavar="NAME", help="field of JSON Lines that holds the text")
     given = options.parse(parser, arguments)
+    check_unused(given.output)  # before the time that learning a vocabulary takes
     vocabulary = stored_vocabulary(given.vocab_file, given.do_lower_case, None, needed=False)
     texts = read_texts(given.inputs, given.text_field)
     vocabulary = vocabulary or learnt_vocabulary(texts, given.vocab_length, given.do_lower_case)

@@ -1,6 +1,7 @@
 """`stageline demo`"""
 
 import argparse
+import shlex
 from collections.abc import Sequence
 
 from stageline.cli import options
@@ -19,4 +20,6 @@ def main(arguments: Sequence[str]) -> None:
         result = demo(given.output, seconds=given.seconds, steps=given.steps, listener=display)
     before, after = (result.validations[pick(result.validations)]["loss"] for pick in (min, max))
     say(f"\nThe held-out loss went from {before:.3f} to {after:.3f}. Try the model:")
-    say(f'  stageline bert fill-mask "The return [MASK] leaves a function." --weights {result.folder}')
+    say(
+        f'  stageline bert fill-mask "The return [MASK] leaves a function." --weights {shlex.quote(str(result.folder))}'
+    )

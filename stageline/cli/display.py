@@ -2,6 +2,7 @@
 
 import datetime
 import math
+import sys
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -10,12 +11,13 @@ from typing import Self
 from rich.console import Console
 from rich.progress import Progress
 
-from stageline.cli import printable
+from stageline.ir.errors import printable
 from stageline.models.common.listening import Listener
 from stageline.runtime.world import world
 
 _WINDOW = 10  # updates that the shown numbers are averaged over
 _SECONDS_PER_LINE = 5
+_LONGEST_WAIT = 1e13  # seconds that a timedelta can still hold
 
 _FORMATS = {
     "loss": "loss {:.3f}",
@@ -29,7 +31,8 @@ _FORMATS = {
 
 def say(text: str) -> None:
     if world().rank == 0:
-        print(printable(text), flush=True)
+        encoding = sys.stdout.encoding or "utf-8"  # a terminal's may lack the letters of a name or a token
+        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def _formatted(numbers: Mapping[str, float]) -> list[str]:
@@ -72,7 +75,7 @@ class Display(Listener):
         self.recent.append(numbers)
         mean = {name: sum(each[name] for each in self.recent) / len(self.recent) for name in numbers}
         mean.pop("nsp_accuracy", None)  # there is no room for it
-        left = datetime.timedelta(seconds=round((self.steps - step) * mean["seconds"]))
+        left = datetime.timedelta(seconds=round(min((self.steps - step) * mean["seconds"], _LONGEST_WAIT)))
         unit = "tokens" if "tokens" in mean else "examples"
         speed = (
             f"lr {numbers['learning_rate']:.1e}",

@@ -11,10 +11,9 @@ from stageline.models.gpt.weights import CONVERTER
 
 
 def prepare(parser: family.Parser, arguments: Sequence[str]) -> None:
-    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="text or JSON Lines files, folders or globs")
+    options.add_texts(parser)
     parser.add_argument("-o", "--output", required=True, metavar="PREFIX", help="writes PREFIX.bin and PREFIX.idx")
     parser.add_argument("--tokenizer", required=True, metavar="X", help="tokenizer.json, a folder or a hub name")
-    parser.add_argument("--text-field", default="text", metavar="NAME", help="field of JSON Lines that holds the text")
     given = options.parse(parser, arguments)
     file = gpt.prepare(given.inputs, given.output, given.tokenizer, field=given.text_field)
     say(f"Wrote {file.documents:,} documents and {file.tokens:,} tokens to {file.path} and {file.index_path}.")

@@ -1,11 +1,12 @@
 """A run's settings as flags."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from typing import Any
 
 from stageline.ir.errors import unknown
-from stageline.models.common.readers import flag
+from stageline.models.common.readers import TRUTHS, flag
 from stageline.models.common.settings import GROUPS, Settings
 
 
@@ -27,6 +28,11 @@ def add_settings(parser: argparse.ArgumentParser, kind: type[Settings], task: st
         groups[option.group].add_argument(*flags, dest=name, help=shown, **arity(option.read is flag, option.many))
 
 
+def add_texts(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="text or JSON Lines files, folders or globs")
+    parser.add_argument("--text-field", default="text", metavar="NAME", help="field of JSON Lines that holds the text")
+
+
 def arity(switch: bool, many: bool) -> dict[str, Any]:
     return (
         {"nargs": "?", "const": True, "metavar": "BOOL"} if switch else {"nargs": "+" if many else None, "metavar": "X"}
@@ -34,7 +40,7 @@ def arity(switch: bool, many: bool) -> dict[str, Any]:
 
 
 def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> argparse.Namespace:
-    """A switch takes the next word only if that is true or false, so `--resume corpus.txt` means what it says."""
+    """A switch takes the next word only if that says yes or no, so `--resume corpus.txt` means what it says."""
     switches = {
         text
         for action in parser._actions
@@ -43,7 +49,7 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> argparse
     }
     following = [*arguments[1:], ""]
     words = [
-        f"{word}=true" if word in switches and after.lower() not in ("true", "false") else word
+        f"{word}=true" if word in switches and not _answers(after) else word
         for word, after in zip(arguments, following, strict=False)
     ]
     parsed, left = parser.parse_known_intermixed_args(words)
@@ -52,6 +58,11 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> argparse
             "option", word.partition("=")[0], [text for action in parser._actions for text in action.option_strings]
         )
     return parsed
+
+
+def _answers(word: str) -> bool:
+    """A file may well be named 1 or no."""
+    return word.lower() in ("true", "false") or (word.lower() in TRUTHS and not os.path.exists(word))
 
 
 def settings_of(parsed: argparse.Namespace, kind: type[Settings]) -> dict[str, Any]:

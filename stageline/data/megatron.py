@@ -170,18 +170,25 @@ def write_tokens(prefix: PathLike, vocab_size: int) -> Iterator[TokenWriter]:
     if whole_number("vocab_size", vocab_size) > 1 << 31:
         raise Error(f"vocab_size must fit in 32 bits, unlike {vocab_size}.")
     index_path, path = _pair(prefix)
-    if taken := [each for each in (index_path, path) if os.path.lexists(each)]:
-        raise Error(f"{taken[0]} already exists. Remove it, or choose another name.")
+    if os.path.basename(prefix) in ("", ".", ".."):
+        raise Error(f"{prefix} is a folder. Name a prefix for the two files, such as {os.path.join(prefix, 'corpus')}.")
+    _check_free(index_path, path)
     with atomic(index_path) as index, atomic(path) as tokens, ExitStack() as files:
         columns: list[IO[bytes]] = [files.enter_context(tempfile.TemporaryFile(dir=tokens.parent)) for _ in range(3)]
         writer = TokenWriter(files.enter_context(tokens.open("wb")), columns, int(vocab_size))
         yield writer
         writer._write_index(files.enter_context(index.open("wb")))
+        _check_free(index_path, path)  # another process may have been given the same prefix
+
+
+def _check_free(*paths: Path) -> None:
+    if taken := [path for path in paths if os.path.lexists(path)]:
+        raise Error(f"{taken[0]} already exists. Remove it, or choose another name.")
 
 
 def _pair(path: PathLike) -> tuple[Path, Path]:
     """A prefix may have dots of its own."""
-    path = as_path(path).expanduser()
+    path = Path(os.path.expanduser(as_path(path)))
     prefix = path.with_suffix("") if path.suffix in SUFFIXES else path
     return Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
 

@@ -44,7 +44,7 @@ def _shards(index: Path) -> list[Path]:
     if not isinstance(places, dict):
         raise Error(f"{index} has no weight_map, so it is not an index of safetensors shards.")
     for name in places.values():
-        if not isinstance(name, str) or Path(name).name != name or "\0" in name:
+        if not isinstance(name, str) or "/" in name or name in ("", ".", "..") or not name.isprintable():
             raise Error(f"{index} names the shard {name!r}, which is not a file in its own folder.")
     return [index.parent / name for name in sorted(set(places.values()))]
 

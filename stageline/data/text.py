@@ -4,6 +4,7 @@ import bz2
 import codecs
 import glob
 import gzip
+import hashlib
 import io
 import json
 import lzma
@@ -15,6 +16,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from stageline.data.binary import opened
 from stageline.ir.errors import Error, listed
 from stageline.ir.files import RUN_MARK, PathLike
 
@@ -41,7 +43,7 @@ def find_files(inputs: Inputs) -> list[Path]:
     """The files named, matched by a glob or anywhere under a folder: each once, in a stable order, none hidden."""
     files: dict[str, Path] = {}
     for pattern in [inputs] if isinstance(inputs, str | os.PathLike) else inputs:
-        found = [file for match in find_paths(pattern) for file in _files_under(match)]
+        found = [file for match in _matches(pattern) for file in _files_under(match)]
         if not found:
             raise Error(f"There are no files in {pattern}.")
         for file in found:
@@ -51,7 +53,7 @@ def find_files(inputs: Inputs) -> list[Path]:
     return list(files.values())
 
 
-def find_paths(pattern: PathLike) -> list[Path]:
+def _matches(pattern: PathLike) -> list[Path]:
     """The file or folder of this very name, or else those that it matches as a glob."""
     if not isinstance(pattern, str | os.PathLike):
         raise Error(f"An input must be a path or a glob, not {type(pattern).__name__}.")
@@ -68,6 +70,12 @@ def _files_under(path: Path) -> list[Path]:
     visible = (found for found in path.rglob("*") if not any(p.startswith(".") for p in found.relative_to(path).parts))
     runs = {mark.parent for mark in path.glob(f"*/**/{RUN_MARK}")}
     return sorted(found for found in visible if not found.is_dir() and runs.isdisjoint(found.parents))
+
+
+def files_key(files: Iterable[Path], settings: object) -> str:
+    """A name for what is made of these files with these settings. It changes with a file's size or time."""
+    states = [(os.path.realpath(path), stat.st_size, stat.st_mtime_ns) for path in files for stat in [path.stat()]]
+    return hashlib.sha256(ascii((states, settings)).encode()).hexdigest()[:16]
 
 
 def is_text(path: PathLike) -> bool:
@@ -91,8 +99,6 @@ def read_lines(path: PathLike, longest: int | None = None) -> Iterator[tuple[int
     """
     with _opened(path) as stream:
         head = stream.read(_HEAD)
-    if head.startswith(b"version https://git-lfs"):
-        raise Error(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     if (encoding := _encoding(head)) is None:
         raise Error(f"{path} is not a text file: it has a zero byte at offset {head.index(0)}.")
 
@@ -118,13 +124,26 @@ def read_lines(path: PathLike, longest: int | None = None) -> Iterator[tuple[int
         yield number, carried
 
 
+def read_text(path: PathLike) -> str:
+    return "\n".join(line for _, line in read_lines(path))
+
+
 def read_json(path: PathLike) -> Any:
     """The one JSON value that the file holds."""
-    return _parsed("\n".join(line for _, line in read_lines(path)), path, 1)
+    return _parsed(_filled(path), path, 1)
 
 
 def read_json_object(path: PathLike) -> dict[str, Any]:
-    content = read_json(path)
+    """A file of settings. JSON lets a key's last value win, which would hide a slip in editing."""
+
+    def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        values = dict(pairs)
+        for key, value in pairs:
+            if values[key] is not value and values[key] != value:
+                raise Error(f"{path} has the key {key!r} twice, with different values. Remove one.")
+        return values
+
+    content = _parsed(_filled(path), path, 1, object_pairs_hook=unambiguous)
     if not isinstance(content, dict):
         raise Error(f"{path} must hold one JSON object, in braces.")
     return content
@@ -149,9 +168,20 @@ def read_json_lines(path: PathLike, field: str = "text") -> Iterator[str]:
         yield value
 
 
-def _parsed(text: str, path: PathLike, first_line: int, hint: str = "") -> Any:
+def encodable(text: str) -> str:
+    """JSON can spell half of a surrogate pair, which tokenizers refuse. U+FFFD in its place keeps the offsets."""
+    return text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)
+
+
+def _filled(path: PathLike) -> str:
+    if not (text := read_text(path)) or text.isspace():
+        raise Error(f"{path} is empty, and should hold JSON.")
+    return text
+
+
+def _parsed(text: str, path: PathLike, first_line: int, hint: str = "", **options: Any) -> Any:
     try:
-        return json.loads(text, strict=False)
+        return json.loads(text, strict=False, **options)
     except json.JSONDecodeError as error:
         place = f"line {first_line + error.lineno - 1}, column {error.colno}"
         raise Error(f"{path}, {place}: this is not valid JSON ({error.msg}).{hint}") from error
@@ -162,17 +192,18 @@ def _parsed(text: str, path: PathLike, first_line: int, hint: str = "") -> Any:
 @contextmanager
 def _opened(path: PathLike) -> Iterator[Any]:
     """The file's bytes, decompressed."""
-    try:
-        if os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path):
-            raise Error(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
-        with open(path, "rb") as file:
-            head = file.peek(_HEAD)
-            decompress = next((opener for magic, opener in _COMPRESSIONS.items() if re.match(magic, head)), None)
+    if os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path):
+        raise Error(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
+    file: Any
+    with opened(path) as file:
+        head = file.peek(_HEAD)
+        decompress = next((opener for magic, opener in _COMPRESSIONS.items() if re.match(magic, head)), None)
+        try:
             with decompress(file) if decompress else file as stream:
                 yield stream
-    except _UNREADABLE as error:
-        cause = getattr(error, "strerror", None) or f"it is truncated or corrupt ({error})"
-        raise Error(f"Cannot read {path}: {cause}.") from error
+        except _UNREADABLE as error:
+            cause = getattr(error, "strerror", None) or f"it is truncated or corrupt ({error})"
+            raise Error(f"Cannot read {path}: {cause}.") from error
 
 
 def _encoding(head: bytes) -> str | None:

@@ -5,7 +5,7 @@ import os
 import struct
 import zlib
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -18,17 +18,30 @@ _HEADER = struct.Struct("<QI")  # the payload's length, and the checksum of that
 _LARGEST_RECORD = 1 << 30
 _CHUNK = 1 << 16
 
+Example = dict[str, np.ndarray]
 
-def read_examples(path: PathLike) -> Iterator[dict[str, np.ndarray]]:
+
+class Place(NamedTuple):
+    """Where a record starts, for errors."""
+
+    file: PathLike
+    offset: int
+
+
+def read_examples(path: PathLike) -> Iterator[Example]:
     """Each record's features, as flat arrays of int64, float32 or bytes objects. Every checksum is verified."""
+    return (example for _, example in placed_examples(path))
+
+
+def placed_examples(path: PathLike) -> Iterator[tuple[Place, Example]]:
     with opened(path) as file:
         stream = _decompressed(file)
         plain = stream is file
         label = path if plain else f"{path} (decompressed)"
         end = os.path.getsize(path) if plain and os.path.isfile(path) else None
         for offset, payload in _records(stream, label, end):
-            entries = messages.parse("Example", payload, label, offset).features.entries
-            yield {messages.text(entry.name): _values(entry.feature) for entry in entries}
+            entries = messages.parse("Example", payload, label, offset + _HEADER.size).features.entries
+            yield Place(label, offset), {messages.text(entry.name): _values(entry.feature) for entry in entries}
 
 
 def is_tfrecord(path: PathLike) -> bool:
@@ -41,7 +54,7 @@ def is_tfrecord(path: PathLike) -> bool:
 
 
 def _records(stream: BinaryIO, label: PathLike, end: int | None) -> Iterator[tuple[int, bytes]]:
-    """Each payload with its offset. `end` is the length of the stream, where that is known."""
+    """Each payload with the offset of its record. `end` is the length of the stream, where that is known."""
     offset = 0
     try:
         while header := stream.read(_HEADER.size):
@@ -52,16 +65,25 @@ def _records(stream: BinaryIO, label: PathLike, end: int | None) -> Iterator[tup
             start = offset + _HEADER.size
             if size > _LARGEST_RECORD:
                 raise damaged(label, offset, f"a record claims {size} bytes; the limit is {_LARGEST_RECORD}.")
-            body = stream.read(size + 4) if end is None or start + size + 4 <= end else b""
+            body = _read_up_to(stream, size + 4) if end is None or start + size + 4 <= end else b""
             if len(body) < size + 4:
                 raise damaged(label, offset, f"the file ends inside a record of {size} bytes. Is it truncated?")
             payload = body[:size]
             if masked_crc(payload) != int.from_bytes(body[size:], "little"):
                 raise damaged(label, offset, "a record fails its checksum.")
-            yield start, payload
+            yield offset, payload
             offset = start + size + 4
     except zlib.error as error:
         raise damaged(label, offset, f"the compressed data is truncated or corrupt ({error}).") from None
+
+
+def _read_up_to(stream: BinaryIO, size: int) -> bytes:
+    """In pieces, so that a size that a compressed file only claims takes no memory."""
+    pieces = []
+    while size and (piece := stream.read(min(size, _CHUNK))):
+        pieces.append(piece)
+        size -= len(piece)
+    return b"".join(pieces)
 
 
 def _is_header(data: bytes) -> bool:

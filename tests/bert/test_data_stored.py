@@ -1,15 +1,15 @@
 """Stored examples. The tests write the same sequences in each of the four formats, and expect them all back."""
 
 import gzip
-import struct
 from typing import NamedTuple
 
 import numpy as np
 import pytest
+from data import wire
 
 from stageline import Error
-from stageline.data.binary import masked_crc
-from stageline.models.bert.data import input_kind, open_dataset
+from stageline.models.bert.data import open_dataset
+from stageline.models.bert.data.opening import input_kind
 
 S, M, D = 32, 5, 3
 P = M + D - 1
@@ -43,24 +43,10 @@ def padded(values, width, filler=0):
     return [*values, *[filler] * (width - len(values))]
 
 
-def varint(number):
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
-
-
-def nested(field, payload):
-    return varint(field << 3 | 2) + varint(len(payload)) + payload
-
-
 def record(**features):
-    entries = b""
-    for name, values in features.items():
-        if isinstance(values, np.ndarray):
-            feature = nested(2, nested(1, values.astype("<f4").tobytes()))
-        else:
-            feature = nested(3, nested(1, b"".join(map(varint, values))))
-        entries += nested(1, nested(1, name.encode()) + nested(2, feature))
-    payload = nested(1, entries)
-    return b"".join(part + struct.pack("<I", masked_crc(part)) for part in (struct.pack("<Q", len(payload)), payload))
+    """Arrays hold floats, and lists integers."""
+    typed = {name: np.array(x, "f" if isinstance(x, np.ndarray) else np.int64) for name, x in features.items()}
+    return wire.record(wire.example(typed))
 
 
 def google_record(sequence, **changes):
@@ -204,8 +190,9 @@ def test_truncation_is_reported_with_its_offset(file, name):
         (google_record(SEQUENCES[1], masked_lm_positions=[2] * M), "twice"),
         (google_record(SEQUENCES[1], next_sentence_labels=[2]), "next-sentence"),
         (google_record(SEQUENCES[1], input_ids=[1 << 40] * S), "too large"),
+        (google_record(SEQUENCES[1], input_ids=[1] * 16385), "16,385 values, and the limit is 16,384"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_wrong_record_is_reported_with_its_offset(file, bad, message):
     good = FORMATS["google"][:3]

@@ -12,13 +12,13 @@ from stageline.models.bert.data import (
     Vocabulary,
     dataset,
     generated,
-    input_kind,
     open_dataset,
     preparation,
     prepare,
     prepare_documents,
     read_texts,
 )
+from stageline.models.bert.data.opening import input_kind
 
 WORDS = range(5, 30_005)
 VOCABULARY = Vocabulary(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{n}" for n in WORDS)])

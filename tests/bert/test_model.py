@@ -10,9 +10,10 @@ from oracles import BACKENDS, assert_all_close, assert_close, normal, stock_onnx
 
 import stageline as sl
 from stageline.models import bert
-from stageline.models.bert.config import ACTIVATIONS, weight_shapes
+from stageline.models.bert.config import weight_shapes
 from stageline.models.bert.config_file import transformers_settings
 from stageline.models.bert.weights import from_huggingface, to_huggingface
+from stageline.models.common.architecture import ACTIVATIONS
 
 pytestmark = pytest.mark.timeout(180)
 

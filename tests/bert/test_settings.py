@@ -8,8 +8,10 @@ import pytest
 
 import stageline as sl
 from stageline.cli import main
-from stageline.models.bert import PRESETS, recipe
+from stageline.models.bert import PRESETS
+from stageline.models.bert.recipe import model_config
 from stageline.models.bert.resolving import resolve
+from stageline.models.common import recipe
 
 
 def settings(tmp_path=None, file=None, notes=None, task="pretrain", **given):
@@ -54,7 +56,7 @@ def test_flags_win_over_the_file_and_the_file_over_its_defaults(tmp_path):
     assert (s.training_steps, s.epochs, s.learning_rate, s.shuffle, s.optimizer) == (None, 2, 0.5, False, "sgd")
     assert (s.hidden_size, recipe.layout(s, 2)) == (768, [1, 1])
     assert len(notes) == 1 and notes[0].endswith("split_qkv.")
-    assert recipe.model_config(settings(tmp_path, file, preset="mini"), None, 30522) == PRESETS["mini"]
+    assert model_config(settings(tmp_path, file, preset="mini"), None, 30522) == PRESETS["mini"]
 
 
 def test_switches_take_an_optional_true_or_false(capsys):
@@ -63,6 +65,8 @@ def test_switches_take_an_optional_true_or_false(capsys):
     )
     assert (found["use_packed_sequence_format"], found["no_dropout"], found["shuffle"]) == (False, True, False)
     assert found["input_files"] == ["a.txt", "b.txt"]
+    found = dry_run(capsys, "pretrain", "--packed", "0", "--shuffle", "No", "--recompute", "1", "a.txt")
+    assert (found["use_packed_sequence_format"], found["shuffle"], found["recompute"]) == (False, False, True)
 
 
 def test_flags_that_shape_the_rate_displace_a_configs_schedule(tmp_path):

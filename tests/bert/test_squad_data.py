@@ -1,4 +1,5 @@
 import json
+import unicodedata
 
 import numpy as np
 import pytest
@@ -140,3 +141,14 @@ def test_xquad_with_oracle_logits(shared, length):
     features = squad.features(examples, Vocabulary.train({example.context for example in examples}, 8000), length)
     scores = squad.score(examples, squad.best_answers(squad.decode(features, *oracle(features), max_answer=64)))
     assert len(examples) == 1190 and scores["exact_match"] > 99.5 and scores["f1"] > 99.7
+
+
+def test_decomposed_accents_give_the_same_questions(tmp_path):
+    def read(form):
+        context = unicodedata.normalize(form, "é" * 9 + " Zoë, Zoë")
+        answer = {"text": context[-4:].strip(), "answer_start": context.index("Z")}
+        asked = {"id": 1, "question": context, "is_impossible": "False", "answers": [answer]}
+        (tmp_path / form).write_text(json.dumps({"data": [{"paragraphs": [{"context": context, "qas": [asked]}]}]}))
+        return squad.read_examples(tmp_path / form)
+
+    assert read("NFD") == read("NFC") and read("NFD")[0].answers == (("Zoë", 10, 13),)

@@ -161,3 +161,13 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
 def test_bad_splits(tmp_path, options):
     with pytest.raises(sl.Error, match="split"):
         TokenRows([TokenFile(write(tmp_path / "a"))], 4, **options)
+
+
+def test_a_prefix_is_no_folder_and_has_one_writer(tmp_path):
+    with pytest.raises(sl.Error, match="is a folder"), write_tokens(f"{tmp_path}/", 10):
+        pass
+    with pytest.raises(sl.Error, match="already exists"), write_tokens(tmp_path / "a", 10) as slow:
+        slow.add([1])
+        with write_tokens(tmp_path / "a", 10) as quick:
+            quick.add([2, 3])
+    assert TokenFile(tmp_path / "a").read(0, 9).tolist() == [2, 3]

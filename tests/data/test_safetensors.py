@@ -44,7 +44,7 @@ def test_damage_is_never_a_crash(path):
     assert refused > 200
 
 
-@pytest.mark.parametrize("shard", ["../m.safetensors", "/m.safetensors", 3])
+@pytest.mark.parametrize("shard", ["../m.safetensors", "/m.safetensors", "..", "\ud800", 3])
 def test_shards_stay_in_their_folder(path, shard):
     index = path.with_name("m.safetensors.index.json")
     index.write_text(json.dumps({"weight_map": {"w": shard}}))

@@ -281,3 +281,27 @@ def test_googles_own_index(shared):
     tensors = read_tensors(shared("tf_index_bert_base"))
     assert len(tensors) == 206
     assert tensors.stored["bert/embeddings/word_embeddings"].shape == (21128, 768)
+
+
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8-sig", "\r"), ("utf-16", "\r\n")])
+def test_a_state_file_in_any_form_names_a_checkpoint_in_its_own_folder(tmp_path, encoding, end):
+    write_checkpoint(tmp_path / "run" / "best" / "m", {"step": np.array(1)})
+    write_checkpoint(tmp_path / "other", {"step": np.array(2)})
+
+    def read(prefix):
+        text = f'model_checkpoint_path: "{prefix}"{end}all_model_checkpoint_paths: "x"{end}'
+        (tmp_path / "run" / "checkpoint").write_bytes(text.encode(encoding))
+        return read_tensors(tmp_path / "run")["step"]
+
+    assert read("best/m") == read(tmp_path / "run" / "best" / "m") == 1
+    for prefix in ("../other", tmp_path / "other"):
+        with pytest.raises(Error, match="outside its folder"):
+            read(prefix)
+
+
+def test_parts_cannot_claim_more_than_a_graph_holds(tmp_path):
+    parts = b"".join(node(f"w/part_{n}", "Const", tensor=described("bool", [2**30])) for n in range(3))
+    joined = node("w", "ConcatV2", "w/part_0", "w/part_1", "w/part_2", "axis")
+    (tmp_path / "g.pb").write_bytes(parts + graph({"axis": np.array(0, np.int32)}) + joined)
+    with pytest.raises(Error, match="more than a graph can hold|beyond this machine's memory"):
+        read_tensors(tmp_path)["w"]

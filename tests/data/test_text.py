@@ -7,7 +7,15 @@ import numpy as np
 import pytest
 
 from stageline import Error
-from stageline.data.text import find_files, is_json_lines, is_text, read_json, read_json_lines, read_lines
+from stageline.data.text import (
+    find_files,
+    is_json_lines,
+    is_text,
+    read_json,
+    read_json_lines,
+    read_json_object,
+    read_lines,
+)
 
 LINES = ["First line of the café", "", "second \u2028 line, 北区 😀", "last"]
 TEXT = "\n".join(LINES) + "\n"
@@ -117,3 +125,10 @@ def test_files_are_found_by_name_glob_and_folder(tmp_path):
 def test_one_zero_byte_does_not_make_a_short_file_utf16(tmp_path):
     (tmp_path / "a.txt").write_bytes(b"The cat eats milk.\0\nThe dog.\n")
     assert [line for _, line in read_lines(tmp_path / "a.txt")] == ["The cat eats milk.\0", "The dog."]
+
+
+def test_settings_say_each_thing_once(file):
+    assert read_json_object(file('{"a": 1, "b": {"a": 2}, "a": 1}')) == {"a": 1, "b": {"a": 2}}
+    for content, message in ('{"lr": 1, "lr": 2}', "has the key 'lr' twice"), ("", "is empty"), (" \r\n", "is empty"):
+        with pytest.raises(Error, match=f"my file.txt {message}"):
+            read_json_object(file(content))

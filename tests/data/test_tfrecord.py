@@ -124,3 +124,13 @@ def test_real_records(shared, name, count, ids):
     assert len(examples) == count
     assert {features[ids].shape for features in examples} == {(128,)}
     assert all(101 in features[ids] for features in examples)
+
+
+def test_a_size_that_a_compressed_file_only_claims_takes_no_memory(path):
+    path.write_bytes(gzip.compress(huge(2**30) + b"abc"))
+    tracemalloc.start()
+    with pytest.raises(Error, match="the file ends inside a record"):
+        list(read_examples(path))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2_000_000

@@ -1,5 +1,5 @@
 """Reads TensorFlow's checkpoints, frozen graphs and SavedModels without TensorFlow."""
 
-from stageline.data.tensorflow.locate import find_model, read_tensors
+from stageline.data.tensorflow.locate import read_tensors
 
-__all__ = ["find_model", "read_tensors"]
+__all__ = ["read_tensors"]

@@ -13,6 +13,7 @@ from stageline.data.binary import damaged, masked_crc, read_span, varint
 from stageline.data.tensorflow.dtypes import dtype_of, shape_of
 from stageline.data.tensorflow.table import read_table
 from stageline.data.tensors import Stored, Tensors
+from stageline.ir.limits import check_memory
 
 _OBJECT_GRAPH = b"_CHECKPOINTABLE_OBJECT_GRAPH"
 
@@ -88,10 +89,12 @@ class _Bundle:
             if len(bounds) != len(shape) or part_key not in self.rows:
                 raise ValueError(f"lacks its slice {list(bounds)}")
             pieces[bounds] = self.entry(part_key)
-        # The slices' own bytes come first, so that the whole is allocated only if the files hold that much.
-        values = {bounds: self._read_whole(piece, name) for bounds, piece in pieces.items()}
-        if sum(piece.size for piece in values.values()) != math.prod(shape):
+        # Slices may all point at the same bytes, so their sizes are added up before any is read.
+        if sum(abs(math.prod(shape_of(piece))) for piece in pieces.values()) != math.prod(shape):
             raise ValueError(f"has slices that do not add up to {list(shape)}")
+        check_memory(f"{self.index}: {name}", 2 * math.prod(shape) * dtype_of(entry).itemsize)
+        # Their own bytes come first, so that the whole is allocated only if the files hold that much.
+        values = {bounds: self._read_whole(piece, name) for bounds, piece in pieces.items()}
         whole, filled = np.empty(shape, dtype_of(entry)), np.zeros(shape, bool)
         for bounds, piece in values.items():
             region = tuple(slice(start, None if length < 0 else start + length) for start, length in bounds)

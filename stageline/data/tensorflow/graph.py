@@ -115,9 +115,9 @@ def _partitioned(nodes: list[Any], tensors: Tensors) -> Iterator[tuple[str, list
             *parts, axis = inputs = [origin(name) for name in node.inputs]
             name = parts[0].removesuffix("/part_0")
             numbered = parts == [f"{name}/part_{number}" for number in range(len(parts))]
-            if numbered and all(each in tensors for each in inputs):
+            if numbered and all(each in tensors for each in inputs) and not tensors.stored[axis].shape:
                 value = tensors[axis]
-                if value.dtype.kind == "i" and not value.shape:
+                if value.dtype.kind == "i":
                     yield name, parts, int(value)
 
 
@@ -128,6 +128,8 @@ def _joined(parts: Tensors, name: str, axis: int) -> Stored:
     shape = (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
 
     def read() -> np.ndarray:
+        if math.prod(shape) > _LARGEST_CONSTANT:
+            raise Error(f"{parts.path}: the parts of {name!r} claim {list(shape)}, more than a graph can hold.")
         values = list(parts.values())
         if len({value.dtype for value in values}) > 1:
             raise Error(f"{parts.path}: the parts of {name!r} differ in type.")

@@ -1,17 +1,18 @@
 """Finds the model that a path means, among the many ways to point at one."""
 
+import os
 import re
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
 from google.protobuf import text_encoding
 
-from stageline.data.binary import read_bytes
 from stageline.data.tensorflow.checkpoint import read_checkpoint
 from stageline.data.tensorflow.graph import read_graph
 from stageline.data.tensors import Tensors
+from stageline.data.text import is_text, read_text
 from stageline.ir.errors import Error, listed
-from stageline.ir.files import PathLike
+from stageline.ir.files import PathLike, as_path
 
 _CHECKPOINT_FILE = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
 _SAVED_MODEL = ("saved_model.pb", "saved_model.pbtxt")
@@ -24,7 +25,7 @@ def read_tensors(path: PathLike) -> Tensors:
     `path` is a checkpoint's prefix, any one of the model's files, or its folder.
     """
     try:
-        model = find_model(Path(path))
+        model = find_model(as_path(path))
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror or error}.") from error
     if model is None:
@@ -65,6 +66,8 @@ def _in_folder(folder: Path) -> Path | None:
     if indexes := _visible(folder, "*.index"):
         return _newest(folder, indexes)
     if stated and (index := folder / f"{stated}.index").is_file():
+        if not Path(os.path.abspath(index)).is_relative_to(os.path.abspath(folder)):
+            raise Error(f"{folder / 'checkpoint'} names {stated!r}, which is outside its folder. Name that directly.")
         return index
     if graphs := _visible(folder, "*.pb"):
         return _newest(folder, graphs)
@@ -75,7 +78,7 @@ def _in_folder(folder: Path) -> Path | None:
 
 def _stated_prefix(state: Path) -> str | None:
     """The latest checkpoint according to the state file, which is in protobuf's text format."""
-    text = read_bytes(state).decode("utf-8-sig", "replace") if state.is_file() else ""
+    text = read_text(state) if state.is_file() and is_text(state) else ""
     if match := re.search(r'^\s*model_checkpoint_path: *"(.*)"', text, re.MULTILINE):
         with suppress(ValueError):
             return text_encoding.CUnescape(match[1]).decode()

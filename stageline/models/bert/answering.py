@@ -2,7 +2,10 @@
 
 import functools
 import hashlib
+import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,15 +15,20 @@ from stageline.data.text import Inputs, find_files
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
 from stageline.models.bert import squad_data
+from stageline.models.bert.data.sequences import row_length
 from stageline.models.bert.graphs import squad_model
 from stageline.models.bert.job import BertJob
+from stageline.models.bert.squad_data.decoding import PREDICTIONS
 from stageline.models.bert.squad_data.examples import Example
 from stageline.models.bert.vocabularies import learnt_vocabulary
 from stageline.models.bert.weights import Pretrained
+from stageline.models.common import runs
 from stageline.models.common.listening import Listener, Numbers, Result
 from stageline.runtime.loop import Arrays, Update
 from stageline.runtime.session import Session
 from stageline.runtime.world import world
+
+_GENERATED_ROWS = 1024
 
 
 def squad(
@@ -36,10 +44,31 @@ class Answering(BertJob):
     outputs = ("loss",)
     validation_outputs = ("start_logits", "end_logits")
 
+    @property
+    def results_folder(self) -> Path:
+        return Path(os.path.expanduser(self.settings.squad_results_dir or self.folder))
+
+    def check_folder(self) -> None:
+        super().check_folder()
+        s, folder = self.settings, self.results_folder
+        restarted = s.resume or (not s.no_training and runs.has_settings(self.folder))
+        if (folder / PREDICTIONS).exists() and not restarted:
+            raise Error(f"{folder} holds a {PREDICTIONS}, which the run would replace. Choose another folder.")
+
     def open_data(self, pretrained: Pretrained | None) -> None:
         s = self.settings
+        self.sequence_length = s.sequence_length or min(384, pretrained.config.max_positions if pretrained else 384)
+        if s.generated_data:
+            self.without_vocabulary(pretrained)
+            self.validates = False
+            self.train_on(_generated(self.vocab_size, self.sequence_length, s.seed))
+        else:
+            self.open_files(pretrained)
+
+    def open_files(self, pretrained: Pretrained | None) -> None:
+        s = self.settings
         if not s.input_files and not (s.no_training and s.validation_files):
-            raise Error("Name a file in SQuAD's format to train or predict on.")
+            raise Error("Name a file in SQuAD's format to train or predict on, or pass --generated-data.")
         if s.no_training and not (pretrained and "squad" in pretrained.heads):
             raise Error("Predicting needs --weights that have a SQuAD head. Fine-tune first.")
         held = [] if s.no_validation else _read(s.validation_files)
@@ -53,28 +82,30 @@ class Answering(BertJob):
         vocabulary = self.stored_vocabulary(pretrained, needed=True)
         self.vocabulary = vocabulary or learnt_vocabulary(texts, s.vocab_length, s.do_lower_case)
         self.vocab_size = max(s.vocab_length or 0, len(self.vocabulary))
-        self.sequence_length = s.sequence_length or min(384, pretrained.config.max_positions if pretrained else 384)
         self.validates = bool(held)
+        if twice := [name for name, count in Counter(example.id for example in held).items() if count > 1]:
+            raise Error(f"Two of the files to predict on have a question with the id {twice[0]!r}.")
         if held:
             self.held = squad_data.features(held, self.vocabulary, self.sequence_length)
         if not s.no_training:
-            self.arrays = squad_data.features(examples, self.vocabulary, self.sequence_length).arrays
-            self.rows_per_epoch = len(self.arrays["input_ids"])
-            digest = hashlib.sha256(repr((s.seed, s.shuffle)).encode())
-            for array in self.arrays.values():
-                digest.update(np.ascontiguousarray(array).data)
-            self.fingerprint = digest.hexdigest()[:32]
+            self.train_on(squad_data.features(examples, self.vocabulary, self.sequence_length).arrays)
         self.listener.note(
             f"{0 if s.no_training else len(examples):,} questions to train on, and {len(held):,} to predict"
         )
+
+    def train_on(self, arrays: Arrays) -> None:
+        self.arrays, self.rows_per_epoch = arrays, len(arrays["input_ids"])
+        digest = hashlib.sha256(repr((self.settings.seed, self.settings.shuffle)).encode())
+        for array in arrays.values():
+            digest.update(np.ascontiguousarray(array).data)
+        self.fingerprint = digest.hexdigest()[:32]
 
     def rows(self, start: int, count: int) -> Arrays:
         epochs, places = np.divmod(np.arange(start, start + count), self.rows_per_epoch)
         if self.settings.shuffle:
             for epoch in np.unique(epochs).tolist():
-                places[epochs == epoch] = _order(self.settings.seed, epoch, self.rows_per_epoch)[
-                    places[epochs == epoch]
-                ]
+                order = _order(self.settings.seed, epoch, self.rows_per_epoch)
+                places[epochs == epoch] = order[places[epochs == epoch]]
         return {name: array[places] for name, array in self.arrays.items()}
 
     def graph(self, weights: Mapping[str, np.ndarray], devices: int | list[int]) -> onnx.ModelProto:
@@ -84,15 +115,13 @@ class Answering(BertJob):
         return {"loss": float(update.outputs["loss"].mean()), "tokens": self.tokens(update.feeds["attention_mask"])}
 
     def validate(self, session: Session) -> Numbers:
-        size, inputs = self.settings.micro_batch_size, self.held.inputs
-        parts = [
-            session.run({name: x[at : at + size] for name, x in inputs.items()})
-            for at in range(0, len(self.held), size)
-        ]
+        def rows(start: int, count: int) -> Arrays:
+            return {name: array[start : start + count] for name, array in self.held.inputs.items()}
+
+        parts = self.outputs_on(session, rows, len(self.held))
         logits = (np.concatenate([part[name] for part in parts]) for name in self.validation_outputs)
         candidates = squad_data.decode(self.held, *logits)
-        if world().rank == 0:
-            squad_data.write_predictions(candidates, self.settings.squad_results_dir or self.folder)
+        world().alone(lambda: squad_data.write_predictions(candidates, self.results_folder))
         if not any(example.answers or example.unanswerable for example in self.held.examples):
             return {}
         return squad_data.score(self.held.examples, squad_data.best_answers(candidates))
@@ -101,6 +130,19 @@ class Answering(BertJob):
 @functools.lru_cache(2)
 def _order(seed: int, epoch: int, count: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+def _generated(vocab_size: int, length: int, seed: int) -> Arrays:
+    """Full rows of random tokens, each with a random span for its answer."""
+    random, shape = np.random.default_rng(seed), (_GENERATED_ROWS, row_length(length))
+    starts, ends = np.sort(random.integers(length, size=(2, _GENERATED_ROWS)), axis=0)
+    return {
+        "input_ids": random.integers(vocab_size, size=shape),
+        "token_type_ids": np.broadcast_to(np.arange(length) >= length // 4, shape).astype(np.int64),
+        "attention_mask": np.ones(shape, np.int64),
+        "start_labels": starts,
+        "end_labels": ends,
+    }
 
 
 def _read(files: Sequence[str]) -> list[Example]:

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from stageline.ir.errors import whole_number
-from stageline.models.common.architecture import ACTIVATIONS, Architecture
+from stageline.models.common.architecture import Architecture
 
-__all__ = ["ACTIVATIONS", "HEADS", "PRESETS", "Config", "Shape", "head_of", "weight_shapes"]
+__all__ = ["PRESETS", "Config", "weight_shapes"]
 
 Shape = tuple[int, ...]
 
@@ -39,8 +38,6 @@ class Config(Architecture):
     initializer_range: float = 0.02
 
     def __post_init__(self) -> None:
-        if self.intermediate_size is None:
-            object.__setattr__(self, "intermediate_size", 4 * whole_number("hidden_size", self.hidden_size))
         super().__post_init__()
         self.check_heads()
 

@@ -10,7 +10,8 @@ from stageline.data.text import read_json_object
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
 from stageline.models.bert.config import Config
-from stageline.models.common.config_json import activation_name, plain, read_activation
+from stageline.models.common.config_json import activation_name, read_activation
+from stageline.models.common.readers import plain
 
 _FIELDS = {
     "vocab_size": "vocab_size",

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from stageline.ir.files import PathLike
+from stageline.ir.files import PathLike, check_destination
 from stageline.models.bert.config import Config
 from stageline.models.bert.graphs import inference_model
 from stageline.models.bert.weights import load, save_huggingface
@@ -35,6 +35,7 @@ def export(
     if format == "hf":
         save_huggingface(path, source.config, source.weights, source.vocabulary, source.lower_case)
     else:
+        check_destination(path, [weights])
         model = inference_model(source.config, source.weights, heads={"pooler", *source.heads}, devices=devices)
         fresh = [tensor.name for tensor in model.graph.initializer if tensor.name not in source.weights]
         source.weights.clear()

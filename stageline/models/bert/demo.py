@@ -1,19 +1,21 @@
 """Pretraining with no download and no data file, on Python's own reference manual."""
 
 import math
+import os
 import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from stageline.ir.errors import Error
-from stageline.ir.files import PathLike
+from stageline.ir.errors import Error, whole_number
+from stageline.ir.files import PathLike, as_path
 from stageline.models.bert.data import Vocabulary, prepare_documents
 from stageline.models.bert.pretraining import pretrain
 from stageline.models.common.listening import Listener, Result
-from stageline.models.common.resolving import default_folder
+from stageline.models.common.runs import default_folder
 
 _TOKENS, _FEWEST_WORDS, _TRIAL_STEPS = 2048, 8, 12
+_LONGEST = 86_400  # seconds
 _SETTINGS: dict[str, Any] = {"devices": 2, "micro_batch_size": 2, "accumulation": 8, "lr": 3e-3}
 
 
@@ -27,10 +29,11 @@ def demo(
         raise Error(
             "This Python was installed without pydoc_data, the demo's text. Try `stageline bert pretrain`."
         ) from None
-    if not 0 < seconds < math.inf:
-        raise Error(f"seconds must be above 0, not {seconds}.")
-    listener, folder = listener or Listener(), Path(folder or default_folder("demo"))
-    if folder.is_dir() and any(folder.iterdir()):
+    if not 0 < seconds <= _LONGEST:
+        raise Error(f"seconds must be above 0 and at most {_LONGEST:,}, not {seconds}.")
+    steps = None if steps is None else whole_number("steps", steps)
+    listener, folder = listener or Listener(), Path(os.path.expanduser(as_path(folder or default_folder("demo"))))
+    if os.path.isdir(folder) and any(folder.glob("*")):
         raise Error(f"{folder} is not empty. Choose another folder for the demo.")
     # Topics repeat each other, which would leak held-out text. Paragraphs of their own length give packing work to do.
     paragraphs = (" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))

@@ -7,7 +7,7 @@ from stageline.data.text import read_json_object
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike, as_path
 from stageline.models.bert.settings import Settings
-from stageline.models.common.readers import flag
+from stageline.models.common.readers import TRUTHS
 
 TASKS = {"PRETRAINING": "pretrain", "SQUAD": "squad"}
 
@@ -92,7 +92,7 @@ def _read(content: dict[str, Any]) -> ConfigFile:
     if not isinstance(nested, dict):
         raise Error(f"validation_config must be an object, not {nested!r}.")
     for key in _REFUSED:
-        if (value := content.pop(key, None)) and not _is_false(value):
+        if (value := content.pop(key, None)) and TRUTHS.get(str(value).strip().lower(), True):
             raise Error(f"{key} is not supported." + (" Use --resume." if key.startswith("continue") else ""))
     ignored = [key for key in content if key in HARDWARE_KEYS]
     known = [*HARDWARE_KEYS, *_REFUSED, "task", "validation_config"]
@@ -105,10 +105,3 @@ def _read(content: dict[str, Any]) -> ConfigFile:
         values |= {taken[key]: value for key, value in validation.values.items() if key in taken}
         ignored += validation.ignored + [f"validation_config.{key}" for key in validation.values if key not in taken]
     return ConfigFile(values, task and TASKS[task.strip().upper()], sorted(set(ignored)))
-
-
-def _is_false(value: Any) -> bool:
-    try:
-        return not flag(value)
-    except ValueError:
-        return False

@@ -6,9 +6,9 @@ import onnx
 
 from stageline.builder.builder import Builder, Hollow
 from stageline.builder.tensor import Tensor
+from stageline.data.packing import IGNORED
 from stageline.ir.errors import unknown
 from stageline.models.bert.config import HEADS, Config
-from stageline.models.bert.data import IGNORED
 from stageline.models.bert.network import Bert
 from stageline.models.common.graphs import Devices, Weights, finish, scores, token_inputs
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import onnx
 
+from stageline.ir.errors import Error
 from stageline.ir.files import PathLike, atomic
 from stageline.models.bert import recipe
 from stageline.models.bert.config import Config
@@ -22,7 +23,7 @@ from stageline.models.common.resolving import Note
 
 class BertJob(Job):
     kind = Settings
-    vocabulary_files = ("vocab.txt",)
+    vocabulary_files = ("vocab.txt", "tokenizer_config.json")
     heads: ClassVar[tuple[str, ...]]
 
     settings: Settings
@@ -46,6 +47,13 @@ class BertJob(Job):
         """A run that is resumed has its own copy."""
         file = None if self.checkpoint else self.settings.vocab_file
         return stored_vocabulary(file, self.settings.do_lower_case, pretrained, needed=needed)
+
+    def without_vocabulary(self, pretrained: Pretrained | None) -> None:
+        """For generated data, whose tokens stand for nothing."""
+        if self.settings.validation_files:
+            raise Error("A run on generated data has nothing to learn, so it takes no validation files.")
+        size = pretrained.config.vocab_size if pretrained else self.settings.vocab_length
+        self.vocabulary, self.vocab_size = None, size or Config.vocab_size
 
     def write_vocabulary(self) -> None:
         if self.vocabulary:

@@ -9,7 +9,9 @@ import onnx
 from stageline.data.text import Inputs
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
-from stageline.models.bert.data import Dataset, generated, input_kind, open_dataset, read_texts
+from stageline.models.bert.config import Config
+from stageline.models.bert.data import Dataset, generated, open_dataset, read_texts
+from stageline.models.bert.data.opening import input_kind
 from stageline.models.bert.graphs import pretraining_model
 from stageline.models.bert.job import BertJob
 from stageline.models.bert.vocabularies import check_fit, learnt_vocabulary
@@ -17,8 +19,6 @@ from stageline.models.bert.weights import Pretrained
 from stageline.models.common.listening import Listener, Numbers, Result
 from stageline.runtime.loop import Arrays, Update
 from stageline.runtime.session import Session
-
-_GOOGLES_TOKENS = 30522
 
 
 def pretrain(
@@ -44,9 +44,7 @@ class Pretraining(BertJob):
         }
         self.held: Dataset | None = None
         if s.generated_data:
-            if s.validation_files:
-                raise Error("A run on generated data has nothing to learn, so it takes no validation files.")
-            self.vocabulary, self.vocab_size = None, size or _GOOGLES_TOKENS
+            self.without_vocabulary(pretrained)
             options |= {"sequence_length": s.sequence_length or 128, "histogram": s.length_histogram}
             self.data = generated(self.vocab_size, **options)
         else:
@@ -76,7 +74,7 @@ class Pretraining(BertJob):
         self.vocabulary = self.data.vocabulary or vocabulary
         if self.vocabulary and pretrained and not vocabulary:
             check_fit(self.vocabulary, files[0], pretrained)
-        needed = max(len(self.vocabulary) if self.vocabulary else _GOOGLES_TOKENS, self.data.largest_token + 1)
+        needed = max(len(self.vocabulary) if self.vocabulary else Config.vocab_size, self.data.largest_token + 1)
         self.vocab_size = limit or max(size or 0, needed)
 
         if s.no_training and s.validation_files:
@@ -105,8 +103,7 @@ class Pretraining(BertJob):
 
     def validate(self, session: Session) -> Numbers:
         assert self.held
-        size, rows = self.settings.micro_batch_size, self.held.rows_per_epoch
-        parts = [session.run(self.held.rows(start, min(size, rows - start))) for start in range(0, rows, size)]
+        parts = self.outputs_on(session, self.held.rows, self.held.rows_per_epoch)
         return self.combine({name: np.array([part[name] for part in parts]) for name in self.outputs})
 
     def combine(self, outputs: Arrays) -> Numbers:

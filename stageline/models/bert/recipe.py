@@ -3,9 +3,6 @@
 from stageline.models.bert.config import PRESETS, Config, weight_shapes
 from stageline.models.bert.settings import ACTIVATIONS, Settings
 from stageline.models.common import recipe
-from stageline.models.common.recipe import accumulation, layout, optimizer
-
-__all__ = ["accumulation", "layout", "model_config", "optimizer", "trainable"]
 
 
 def model_config(s: Settings, stored: Config | None, vocab_size: int) -> Config:

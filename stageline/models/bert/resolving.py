@@ -18,6 +18,9 @@ def resolve(task: str, given: Mapping[str, Any], config: PathLike | None, note: 
         if file.ignored:
             note(f"These keys of {path} are for the IPU, and have no effect here: {', '.join(file.ignored)}.")
         has_model = bool({"preset", "weights"} & {*values, *file.values})
-        return [file.defaults(has_model, resized="hidden_size" in values), file.values]
+        own = dict(file.values)
+        if values.get("generated_data"):  # it stands in for all the file's data
+            own.pop("validation_files", None)
+        return [file.defaults(has_model, resized="hidden_size" in values), own]
 
     return resolving.resolve(Settings, task, given, config, note, layers)

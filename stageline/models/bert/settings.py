@@ -39,9 +39,7 @@ class Settings(shared.Settings):
     )
     duplication_factor: int = in_data(1, count, "how many epochs the stored examples hold", only="pretrain")
     text_field: str = in_data("text", text, "field of JSON Lines that holds the text", only="pretrain")
-    generated_data: bool = in_data(
-        False, flag, "train on random tokens, for benchmarks", "synthetic_data", only="pretrain"
-    )
+    generated_data: bool = in_data(False, flag, "train on random tokens, for benchmarks", "synthetic_data")
     length_histogram: str | None = in_data(
         None, path, "lengths of generated sequences: line n counts length n", only="pretrain"
     )

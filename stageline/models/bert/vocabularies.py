@@ -7,8 +7,7 @@ from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
 from stageline.models.bert.data import Vocabulary
 from stageline.models.bert.weights import Pretrained
-
-LEARNT_TOKENS = 8192
+from stageline.models.common.tokenizer import LEARNT_TOKENS
 
 
 def stored_vocabulary(

@@ -7,6 +7,7 @@ from dataclasses import asdict, fields, replace
 from typing import Any, ClassVar, Self
 
 from stageline.ir.errors import Error, unknown, whole_number
+from stageline.models.common.readers import truth
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "tanh", "linear", "silu", "quick_gelu", "leaky_relu")
 
@@ -39,7 +40,15 @@ class Architecture:
         """The layers that devices share out."""
         return self.layers
 
+    @property
+    def matrix_weights(self) -> int:
+        """Those of the tables and the layers' matrices, which are nearly all."""
+        layer = 4 * self.hidden_size + 2 * self.intermediate_size
+        return self.hidden_size * (self.vocab_size + self.max_positions + self.depth * layer)
+
     def __post_init__(self) -> None:
+        if self.intermediate_size is None:
+            object.__setattr__(self, "intermediate_size", 4 * whole_number("hidden_size", self.hidden_size))
         # Plain Python numbers, so that a config made from NumPy's can be written as JSON.
         for field in fields(self):
             if checked := _CHECKS.get(field.type):
@@ -94,12 +103,6 @@ def _real_number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < 0 or not value < 1e38:
         raise Error(f"{name} must be a finite number, at least 0, not {value!r}.")
     return float(value)
-
-
-def truth(name: str, value: object) -> bool:
-    if value not in (True, False):
-        raise Error(f"{name} must be true or false, not {value!r}.")
-    return bool(value)
 
 
 _CHECKS: dict[Any, Callable[[str, Any], Any]] = {

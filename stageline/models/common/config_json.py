@@ -1,7 +1,6 @@
 """Transformers' config.json."""
 
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from typing import Any
 
 from stageline.ir.errors import Error, unknown
@@ -62,14 +61,3 @@ def read_activation(key: str, name: Any) -> str:
 
 def activation_name(activation: str) -> str:
     return next(theirs for theirs, ours in ACTIVATION_NAMES.items() if ours == activation)
-
-
-def plain(value: Any) -> Any:
-    """A value as it was meant: 768 for "768" or 768.0, False for "False", "gelu" for " GELU"."""
-    if isinstance(value, str):
-        value = value.strip().lower()
-        value = {"true": True, "false": False, "null": None, "none": None}.get(value, value)
-    if isinstance(value, str):
-        with suppress(ValueError):
-            value = float(value)
-    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,6 +1,5 @@
 """Weights in and out, for a family whose home is transformers."""
 
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +14,9 @@ from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike, check_destination
 from stageline.models.common import sources, tokenizer
 from stageline.models.common.architecture import Architecture
-from stageline.models.common.config_json import plain
 from stageline.models.common.exporting import check_export, check_shapes, transformers_folder, write_onnx
 from stageline.models.common.graphs import Devices, Weights
+from stageline.models.common.readers import plain
 
 A = TypeVar("A", bound=Architecture)
 
@@ -70,6 +69,7 @@ class Converter(Generic[A]):
             entries = self.entries(config)
         if missing := [name for name in entries if name not in keys]:
             raise Error(f"{tensors.path} lacks {listed(missing)}, which the config calls for.")
+        sources.check_size(tensors.path, (entry.stored_shape for entry in entries.values()))
         weights = {name: x for key, entry in entries.items() for name, x in _read(tensors, keys[key], entry).items()}
         unused = sorted(key for name in keys.keys() - entries.keys() for key in keys[name])
         return Pretrained(config, weights, tuple(unused), beside and beside.parent)
@@ -91,8 +91,8 @@ class Converter(Generic[A]):
         if tokenizer_folder is not None and not files:
             raise Error(f"{tokenizer_folder} is not a folder with a tokenizer's files.")
         with transformers_folder(folder, self.write_config(config), self.to_huggingface(config, weights)) as scratch:
-            for name, file in files.items():
-                shutil.copyfile(file, scratch / name)
+            for name, content in tokenizer.contents_of(files).items():
+                (scratch / name).write_bytes(content)
 
     def export(
         self,

@@ -1,13 +1,21 @@
 """Fetches a model from the Hugging Face hub."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from stageline.ir.errors import Error
+from stageline.ir.files import PathLike, as_path
 
 _WEIGHTS = ["model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"]
 _FILE_NAME = re.compile(r"\.(ckpt(-\d+)?|index|meta|pb|safetensors|onnx|json|bin|pt|h5)$")
+
+
+def as_name(source: PathLike) -> str:
+    """A path or a hub name. Text stays as it is, because "./x" can only be a path."""
+    path = as_path(source)
+    return os.path.expanduser(source if isinstance(source, str) else path)
 
 
 def could_name_a_model(name: str) -> bool:

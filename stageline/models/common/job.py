@@ -1,8 +1,8 @@
 """What all training runs share: starting or resuming, the loop, validation, checkpoints and the result."""
 
 import uuid
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,7 +11,8 @@ import onnx
 
 from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike
-from stageline.models.common import recipe, resolving
+from stageline.ir.limits import check_memory
+from stageline.models.common import recipe, resolving, runs
 from stageline.models.common.architecture import Architecture
 from stageline.models.common.exporting import write_onnx
 from stageline.models.common.listening import Listener, Numbers, Result
@@ -26,6 +27,7 @@ from stageline.runtime.session import Session
 from stageline.runtime.world import world
 
 _MOST_SKIPPED = 50  # updates in a row whose gradients are not finite
+_TOKEN_BYTES = 32  # that an update's feeds take for each place in a row, at least
 _START_ANEW = "To go on from its weights, give its folder as --weights to a new run."
 
 
@@ -104,7 +106,7 @@ class Job:
 
     def run(self) -> Result:
         s = self.settings
-        with ExitStack() as self.stack:
+        with _system_errors(), ExitStack() as self.stack:
             self.run_folder = self.stack.enter_context(closing(RunFolder(self.folder)))
             self.checkpoint = self.run_folder.latest()
             world().in_turn(self.check_folder)
@@ -119,21 +121,22 @@ class Job:
             if s.no_training or not self.checkpoint:
                 self.evaluate()
             if not s.no_training:
-                self.train()
-                self.evaluate()
-                self.export()
+                with self.advice_on_resuming():
+                    self.train()
+                    self.evaluate()
+                    self.export()
         return self.result
 
     def check_folder(self) -> None:
         """Nothing that is there is lost, and a run that is resumed stays the same run."""
         s = self.settings
-        ours = (self.folder / resolving.FILE).exists()
-        taken = [name for name in ("model.onnx", *self.vocabulary_files) if (self.folder / name).exists()]
+        ours = runs.has_settings(self.folder)
+        taken = [name for name in ("model.onnx", *self.vocabulary_files, runs.FILE) if (self.folder / name).exists()]
         if (self.checkpoint or (ours and "model.onnx" in taken)) and not s.resume:
             raise Error(f"{self.folder} already holds a run. Continue it with --resume, or choose another folder.")
         if taken and not ours and not s.no_training:
             raise Error(f"{self.folder} holds a {taken[0]}, which the run would replace. Choose another folder.")
-        self.changed = resolving.changed(s, self.task, self.folder) if self.checkpoint else []
+        self.changed = runs.changed(s, self.task, self.folder) if self.checkpoint else []
         if fixed := [name for name in self.changed if name in s.fixed]:
             raise Error(f"A run cannot change {fixed[0]} as it is resumed. {_START_ANEW}")
         if s.resume and not self.checkpoint:
@@ -151,6 +154,9 @@ class Job:
             )
         if self.sequence_length > (most := self.config.max_positions):
             raise Error(f"sequence_length is {self.sequence_length}, but the model has {most} positions.")
+        check_memory(f"The weights of a {self.config.describe()}", 4 * self.config.matrix_weights)
+        rows = s.micro_batch_size if s.no_training else self.rows_per_update
+        check_memory(f"A batch of {rows:,} rows", _TOKEN_BYTES * rows * self.sequence_length)
         self.devices = recipe.layout(s, self.config.depth)
         model = self.graph(pretrained.weights if pretrained else {}, self.devices)
         if pretrained and not self.checkpoint:
@@ -215,6 +221,16 @@ class Job:
                 raise Error(f"{error} To resume from {older[-1].name} instead, remove {self.checkpoint}.") from None
             raise
 
+    @contextmanager
+    def advice_on_resuming(self) -> Iterator[None]:
+        try:
+            with _system_errors():
+                yield
+        except Error as error:
+            if kept := checkpoints_in(self.folder):
+                raise Error(f"{error} The checkpoint {kept[-1]} is kept, and --resume continues from it.") from error
+            raise
+
     def list_differences(self, pretrained: Pretrained[Any], names: list[str]) -> None:
         unused = [*pretrained.unused, *(name for name in pretrained.weights if name not in set(names))]
         fresh = [name for name in names if name not in pretrained.weights]
@@ -225,13 +241,13 @@ class Job:
     def describe(self) -> str:
         c, s = self.config, self.settings
         batch = f"{self.accumulation} x {s.micro_batch_size} rows of {self.sequence_length}"
-        epochs, rate = self.steps / self.steps_per_epoch, recipe.peak_rate(s, c)
-        updates = f"{self.steps:,} updates of {batch} ({epochs:,.1f} epochs), {s.optimizer} at {rate:.3g}"
+        epochs, rate = self.steps / self.steps_per_epoch, recipe.describe_rate(s, c, self.steps, self.steps_per_epoch)
+        updates = f"{self.steps:,} updates of {batch} ({epochs:,.1f} epochs), {s.optimizer} at {rate}"
         return f"{c.describe()}\n{updates}\n\n{self.session.report()}\n"
 
     def write_beside(self) -> None:
         """What it takes to resume the run, and to use its model."""
-        resolving.store(self.settings, self.task, self.folder)
+        runs.store(self.settings, self.task, self.folder)
         self.write_vocabulary()
 
     def open_logs(self) -> None:
@@ -265,18 +281,23 @@ class Job:
     def train(self) -> None:
         self.listener.started(self.session.step, self.steps)
         self.skipped_in_a_row = 0
+        alone = world().size == 1  # ranks would not stop at the same step, so they cannot save as they stop
         with one_interrupt():
             try:
                 for update in train(self.session, self.batch, self.steps):
                     self.after(update)
-                self.save()
+                saved = self.save()
             except (Interrupted, BrokenPipeError):
-                if world().size == 1 and (path := self.save()):  # ranks would not stop at the same step
+                if alone and (path := self.save()):
                     self.listener.note(f"Stopped, and saved {path}. Continue with --resume.")
                 raise
-        last = self.result.updates.get(self.steps, {})
-        if not np.isfinite(last.get("loss", 0)):
-            raise Error("The run diverged: its last loss is not finite. Lower the rate.")
+            except (Error, OSError):  # such as damage far into the data, which is no fault of the updates so far
+                if alone and self.result.updates:
+                    with suppress(Error, OSError):
+                        self.save()
+                raise
+        if not saved and self.diverged():
+            raise Error("The run diverged: its weights or its last loss are not finite. Lower the rate.")
         if self.session.skipped:
             self.listener.note(f"{self.session.skipped} updates were skipped, because their gradients were not finite.")
 
@@ -303,6 +324,11 @@ class Job:
         if s.steps_per_validation and step % s.steps_per_validation == 0:
             self.evaluate()
 
+    def outputs_on(self, session: Session, rows: Callable[[int, int], Arrays], count: int) -> list[Arrays]:
+        """For each micro-batch of the first `count` rows."""
+        size = self.settings.micro_batch_size
+        return [session.run(rows(start, min(size, count - start))) for start in range(0, count, size)]
+
     def log(self, step: int, prefix: str, numbers: Numbers) -> None:
         for log in self.logs:
             log(step, {f"{prefix}/{name}": number for name, number in numbers.items()})
@@ -316,8 +342,13 @@ class Job:
             self.listener.validated(None if self.settings.no_training else step, numbers)
             self.log(step, "validation", numbers)
 
+    def diverged(self) -> bool:
+        loss = next(reversed(self.result.updates.values()), {}).get("loss", 0)
+        return not (all(np.isfinite(weight).all() for weight in self.session.weights().values()) and np.isfinite(loss))
+
     def save(self) -> Path | None:
-        if self.settings.no_model_save:
+        """Weights that have diverged must not push out the checkpoints from before."""
+        if self.settings.no_model_save or self.diverged():
             return None
         rows = self.row_offset + self.session.step * self.rows_per_update
         config = {checkpoint_key(type(self.config)): self.config.to_json()}
@@ -332,3 +363,14 @@ class Job:
             path, apart = self.result.model, self.settings.save_initializers_externally
             world().alone(lambda: write_onnx(self.inference_graph(weights), path, apart))
             self.listener.note(f"Wrote {self.result.model}.")
+
+
+@contextmanager
+def _system_errors() -> Iterator[None]:
+    """A folder that may not be read, a name that is too long, or a disk that a logger finds full."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise Error(f"Cannot use {error.filename or 'a file'}: {error.strerror or error}.") from error

@@ -92,8 +92,7 @@ class LanguageJob(Job):
         return _combined(update.outputs) | {"tokens": tokens}
 
     def validate(self, session: Session) -> Numbers:
-        size, rows = self.settings.micro_batch_size, self.held_rows
-        parts = [session.run(self.held.rows(start, min(size, rows - start))) for start in range(0, rows, size)]
+        parts = self.outputs_on(session, self.held.rows, self.held_rows)
         return _combined({name: np.array([part[name] for part in parts]) for name in self.outputs})
 
     def inference_graph(self, weights: Mapping[str, np.ndarray]) -> onnx.ModelProto:

@@ -1,5 +1,6 @@
 """Reads the weights back from an ONNX file that we exported."""
 
+import os
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from stageline.data import messages
-from stageline.data.binary import damaged, read_bytes
+from stageline.data.binary import damaged, read_bytes, read_span
 from stageline.data.tensors import Stored, Tensors
 from stageline.ir.errors import Error
 
@@ -35,9 +36,11 @@ def _read(path: Path, tensor: TensorProto) -> np.ndarray:
     # Loading external data rewrites the message, and the model should not keep a second copy of every weight.
     loaded = TensorProto()
     loaded.CopyFrom(tensor)
+    external = {entry.key: entry.value for entry in tensor.external_data}
     try:
         return numpy_helper.to_array(loaded, str(path.parent))  # refuses external data outside that folder
     except (onnx.checker.ValidationError, OSError, ValueError, TypeError, KeyError, RuntimeError) as error:
-        external = {entry.key: entry.value for entry in tensor.external_data}
+        if (name := external.get("location")) in os.listdir(path.parent) and (path.parent / name).is_file():
+            read_span(path.parent / name, 0, 0, "its data")  # which knows a Git LFS pointer
         place = f" from {external.get('location')!r}, offset {external.get('offset', 0)}" if external else ""
         raise Error(f"{path}: cannot read {tensor.name!r}{place}: {error}") from None

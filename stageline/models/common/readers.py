@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from stageline.ir.errors import Error
@@ -10,12 +11,33 @@ from stageline.ir.printing import read_bytes
 
 Reader = Callable[[Any], Any]
 
+TRUTHS = {**dict.fromkeys(["true", "yes", "1", "1.0"], True), **dict.fromkeys(["false", "no", "0", "0.0"], False)}
+
+
+def plain(value: Any) -> Any:
+    """A value as it was meant: 768 for "768" or 768.0, False for "False", "gelu" for " GELU"."""
+    if isinstance(value, str):
+        value = value.strip().lower()
+        value = {"true": True, "false": False, "null": None, "none": None}.get(value, value)
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = float(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
 
 def flag(value: Any) -> bool:
     spelling = str(value).strip().lower()
-    if spelling not in ("true", "false", "yes", "no", "1", "0"):
+    if spelling not in TRUTHS:
         raise ValueError("true or false")
-    return spelling in ("true", "yes", "1")
+    return TRUTHS[spelling]
+
+
+def truth(name: str, value: Any) -> bool:
+    """A `flag` outside the settings, whose error has to name it."""
+    try:
+        return flag(value)
+    except ValueError as wanted:
+        raise Error(f"{name} must be {wanted}, not {value!r}.") from None
 
 
 def size(value: Any) -> int:
@@ -34,22 +56,24 @@ def number(value: Any) -> float:
     raise ValueError("a number, at least 0")
 
 
-def whole(least: int) -> Reader:
+def whole(least: int, bits: int = 40) -> Reader:
     def read(value: Any) -> int:
         try:
-            if not isinstance(value, bool) and float(value).is_integer() and float(value) >= least:
+            if not isinstance(value, bool) and float(value).is_integer() and least <= float(value) <= 2**bits:
                 return int(value) if isinstance(value, int) or str(value).isdigit() else int(float(value))
         except (TypeError, ValueError, OverflowError):
             pass
-        raise ValueError(f"a whole number, at least {least}")
+        large = isinstance(value := plain(value), int | float) and value > 2**bits
+        raise ValueError(f"a whole number, at most 2^{bits}" if large else f"a whole number, at least {least}")
 
     return read
 
 
 def text(value: Any) -> str:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise ValueError("a name or path")
-    return os.fspath(value)
+    with suppress(TypeError, UnicodeError):
+        if isinstance(name := os.fspath(value), str) and name and b"\0" not in os.fsencode(name):
+            return name
+    raise ValueError("a name or path")
 
 
 def path(value: Any) -> str:

@@ -13,8 +13,10 @@ from stageline.models.common.architecture import Architecture
 from stageline.models.common.settings import Settings
 
 A = TypeVar("A", bound=Architecture)
+_Schedule = Mapping[float, float] | None
 
 _LAST_RATE = 1e-7
+_NEVER = 2**40  # more updates than any run makes
 _SHAPING = ("hidden_size", "heads", "head_size", "intermediate_size", "max_positions")
 
 
@@ -50,6 +52,8 @@ def layout(s: Settings, layers: int) -> int | list[int]:
     """The number of devices, or the layers on each."""
     if not s.layers_per_ipu and not (s.encoder_start_ipu and (s.devices or 1) > 1):
         return s.devices or 1
+    if not s.layers_per_ipu and (s.devices or 1) > layers + 1:
+        raise Error(f"A model of {layers} layers has work for {layers + 1} devices at most, not {s.devices}.")
     counts = [0] if s.encoder_start_ipu else []
     if not s.layers_per_ipu:
         return counts + [(layers + i) // ((s.devices or 1) - 1) for i in range((s.devices or 1) - 1)]
@@ -78,7 +82,9 @@ def accumulation(s: Settings) -> int:
 
 def total_steps(s: Settings, steps_per_epoch: float, ahead: float = 0) -> int:
     """`ahead` is how many more updates' worth of rows have been read than made, after a change of batch size."""
-    return s.training_steps or math.ceil(round((s.epochs or 3) * steps_per_epoch - ahead, 6))
+    if (s.epochs or 3) * steps_per_epoch > _NEVER and not s.training_steps:
+        raise Error(f"{s.epochs or 3:g} epochs would be more than 2^40 updates.")
+    return s.training_steps or max(math.ceil(round((s.epochs or 3) * steps_per_epoch - ahead, 6)), 1)
 
 
 def peak_rate(s: Settings, config: Architecture) -> float:
@@ -90,12 +96,21 @@ def peak_rate(s: Settings, config: Architecture) -> float:
     return (0.04 if s.weights else 0.128) / max(config.hidden_size, 64)
 
 
+def describe_rate(s: Settings, config: Architecture, steps: int, steps_per_epoch: float) -> str:
+    """The peak, or the first and last of the rates that a schedule has the run use."""
+    changes = _changes(peak_rate(s, config), s.lr_schedule_by_step, s.lr_schedule_by_epoch, steps_per_epoch)
+    used = [f"{changes[start]:.3g}" for start in sorted(changes) if start < max(steps, 1)]
+    return used[0] if len(set(used)) == 1 else f"{used[0]}, scheduled to end at {used[-1]}"
+
+
+def _changes(first: float, by_step: _Schedule, by_epoch: _Schedule, steps_per_epoch: float) -> dict[int, float]:
+    pairs = by_step or {epoch * steps_per_epoch: held for epoch, held in (by_epoch or {}).items()}
+    return {0: first} | {math.ceil(min(start, _NEVER)): held for start, held in pairs.items()}
+
+
 def optimizer(s: Settings, config: Architecture, steps: int, steps_per_epoch: float) -> Optimizer:
-    def scheduled(
-        first: float, by_step: Mapping[float, float] | None, by_epoch: Mapping[float, float] | None
-    ) -> Setting:
-        pairs = by_step or {epoch * steps_per_epoch: held for epoch, held in (by_epoch or {}).items()}
-        return rates.piecewise({0: first} | {math.ceil(start): held for start, held in pairs.items()})
+    def scheduled(first: float, by_step: _Schedule, by_epoch: _Schedule) -> Setting:
+        return rates.piecewise(_changes(first, by_step, by_epoch, steps_per_epoch))
 
     peak = peak_rate(s, config)
     scale: Any = s.loss_scaling

@@ -84,7 +84,7 @@ class Settings:
     no_validation: bool = in_data(False, flag, "train on everything, and validate on nothing")
     sequence_length: int | None = in_data(None, count, "tokens in a row")
     shuffle: bool = in_data(True, flag, "shuffle each epoch")
-    seed: int = in_data(0, index, "seed of the weights, the data and dropout")
+    seed: int = in_data(0, whole(0, bits=64), "seed of the weights, the data and dropout")
 
     devices: int | None = in_layout(None, count, "devices in the pipeline (default: 1)")
     layers_per_ipu: tuple[int, ...] = in_layout(

@@ -1,8 +1,9 @@
 """Works out what kind of weights a path or hub name stands for, and opens them."""
 
+import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -10,12 +11,13 @@ from typing import Any, Generic, TypeVar
 import ml_dtypes
 import numpy as np
 
-from stageline.data import tensorflow
 from stageline.data.binary import read_span
 from stageline.data.safetensors import read_safetensors
+from stageline.data.tensorflow.locate import find_model, read_tensors
 from stageline.data.tensors import Stored, Tensors
 from stageline.ir.errors import Error, listed
-from stageline.ir.files import PathLike, as_path
+from stageline.ir.files import PathLike
+from stageline.ir.limits import check_memory
 from stageline.models.common import hub
 from stageline.models.common.architecture import Architecture
 from stageline.models.common.onnx_file import read_onnx
@@ -59,6 +61,11 @@ def onnx_key(kind: type[Architecture]) -> str:
     return f"stageline.{kind.family.lower()}.config"
 
 
+def check_size(path: Path, shapes: Iterable[tuple[int, ...]]) -> None:
+    """A small file can claim any number of large tensors, with one value for each or the same bytes for all."""
+    check_memory(f"The weights of {path}", 4 * sum(map(math.prod, shapes)))
+
+
 def read_floats(tensors: Tensors, key: str, transposed: bool = False) -> np.ndarray:
     """A tensor of any float type, as float32."""
     values = tensors[key]
@@ -74,7 +81,7 @@ def read_floats(tensors: Tensors, key: str, transposed: bool = False) -> np.ndar
 
 def open_source(source: PathLike, kind: type[A], vocabulary_files: Sequence[str]) -> Source[A]:
     """From the hub, the `vocabulary_files` come with the weights."""
-    name = os.path.expanduser(source if isinstance(source, str) else as_path(source))
+    name = hub.as_name(source)
     try:
         path = _weights_file(Path(os.path.abspath(name)))
         if path is None and not os.path.lexists(name) and hub.could_name_a_model(name):
@@ -101,7 +108,7 @@ def _open(path: Path, kind: type[A]) -> Source[A]:
             f"{path} is a pickle, which can run code when it is opened, so Stageline does not read it. If you trust "
             "it, load the model in transformers and call save_pretrained to get safetensors."
         )
-    return Source(tensorflow.read_tensors(path))
+    return Source(read_tensors(path))
 
 
 def _our_config(path: Path, notes: Mapping[str, Any], key: str, kind: type[A]) -> A | None:
@@ -120,12 +127,12 @@ def _weights_file(path: Path) -> Path | None:
     if path.is_file() and path.name in ("config.json", "bert_config.json"):
         path = path.parent
     if not path.is_dir():
-        return tensorflow.find_model(path)
+        return find_model(path)
     if saved := checkpoints_in(path.parent if path.name == "checkpoints" else path):
         return saved[-1] / checkpoint.FILE
     return (
         _only(path, "model.safetensors", "*.safetensors.index.json", "*.safetensors")
-        or tensorflow.find_model(path)
+        or find_model(path)
         or _only(path, "model.onnx", "*.onnx", "pytorch_model*00001-of-*.bin", "pytorch_model.bin", "tf_model.h5")
     )
 

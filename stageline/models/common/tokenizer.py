@@ -3,8 +3,8 @@
 import hashlib
 import json
 import os
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -12,20 +12,29 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from stageline.data.binary import read_bytes
-from stageline.data.text import read_json_object
+from stageline.data.text import encodable, read_json_object, read_lines, read_text
 from stageline.ir.errors import Error, listed
-from stageline.ir.files import PathLike, as_path, atomic
+from stageline.ir.files import PathLike, atomic
 from stageline.models.common import hub
 
 _MAIN, _CONFIG = "tokenizer.json", "tokenizer_config.json"
 FILES = (_MAIN, _CONFIG, "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "spiece.model")
 LEARNT_TOKENS = 8192
 
+_MOST_LEARNT = 1 << 22  # the library makes room for all at once, and ends the process if it cannot
 _USUAL_ENDS = ("<|endoftext|>", "</s>")
 
 
 def files_in(folder: Path) -> dict[str, Path]:
     return {name: folder / name for name in FILES if (folder / name).is_file()}
+
+
+def contents_of(files: Mapping[str, Path]) -> dict[str, bytes]:
+    """Text as plain UTF-8, which is all that transformers reads, however the files were saved."""
+    return {
+        name: read_bytes(file) if name == "spiece.model" else f"{read_text(file)}\n".encode()
+        for name, file in files.items()
+    }
 
 
 class Tokenizer:
@@ -41,25 +50,19 @@ class Tokenizer:
     @classmethod
     def load(cls, source: PathLike) -> Self:
         """From a tokenizer.json, or a folder or hub name that has one, or else GPT-2's vocab.json and merges.txt."""
-        name = os.path.expanduser(source if isinstance(source, str) else as_path(source))
+        name = hub.as_name(source)
         path = hub.download(name, FILES) if not os.path.lexists(name) and hub.could_name_a_model(name) else Path(name)
         if not os.path.exists(path):
             raise Error(f"There is no tokenizer at {source}.")
         files = files_in(path) if path.is_dir() else files_in(path.parent) if path.name in FILES else {_MAIN: path}
         if _MAIN not in files and not {"vocab.json", "merges.txt"} <= files.keys():
             raise Error(f"{source} has no {_MAIN}. To get one, load the tokenizer in transformers and save it.")
-        contents = {name: read_bytes(file) for name, file in files.items()}
-        try:
-            if _MAIN in files:
-                backend = tokenizers.Tokenizer.from_str(contents[_MAIN].decode("utf-8-sig"))
-            else:
-                backend = _byte_level(models.BPE.from_file(str(files["vocab.json"]), str(files["merges.txt"])))
-                backend.add_special_tokens([x for x in _USUAL_ENDS[:1] if backend.token_to_id(x) is not None])
-        except Exception as error:  # the library raises no narrower class
-            raise Error(f"{files.get(_MAIN, source)} is not a tokenizer: {error}.") from None
+        contents = contents_of(files)
+        with _blamed(f"{files.get(_MAIN, source)} is not a tokenizer"):
+            backend = tokenizers.Tokenizer.from_buffer(contents[_MAIN]) if _MAIN in files else _from_merges(files)
         named = read_json_object(files[_CONFIG]).get("eos_token") if _CONFIG in files else None
         named = named.get("content") if isinstance(named, dict) else named
-        ends = [str(named)] if named else _USUAL_ENDS
+        ends = [encodable(str(named))] if named else _USUAL_ENDS
         if not (found := [number for token in ends if (number := backend.token_to_id(token)) is not None]):
             raise Error(f"{source} has none of {listed(ends)} to end a text. Name one as eos_token in {_CONFIG}.")
         return cls(backend, contents, found[0])
@@ -71,11 +74,13 @@ class Tokenizer:
         alphabet = pre_tokenizers.ByteLevel.alphabet()
         if (size := size or LEARNT_TOKENS) < (least := len(alphabet) + len(special)):
             raise Error(f"A vocabulary of byte pairs needs at least {least} tokens, not {size}.")
+        if size > _MOST_LEARNT:
+            raise Error(f"A vocabulary that is learnt can have at most {_MOST_LEARNT:,} tokens, not {size:,}.")
         backend = _byte_level(models.BPE())
         trainer = trainers.BpeTrainer(
             vocab_size=size, special_tokens=list(special.values()), initial_alphabet=alphabet, show_progress=False
         )
-        backend.train_from_iterator(map(_valid, texts), trainer)
+        backend.train_from_iterator(map(encodable, texts), trainer)
         if pad:
             backend.post_processor = processors.TemplateProcessing(f"$A {end}", special_tokens=[(end, 1)])
         config = json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", **special}, indent=2) + "\n"
@@ -87,7 +92,9 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """With no token added at either end."""
-        return [each.ids for each in self._backend.encode_batch_fast([*map(_valid, texts)], add_special_tokens=False)]
+        with _blamed("The tokenizer cannot encode this text"):
+            encodings = self._backend.encode_batch_fast([*map(encodable, texts)], add_special_tokens=False)
+        return [each.ids for each in encodings]
 
     def save(self, folder: Path) -> None:
         for name, content in self.files.items():
@@ -101,6 +108,30 @@ def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
     return backend
 
 
-def _valid(text: str) -> str:
-    """JSON can spell half of a surrogate pair, which the library refuses."""
-    return re.sub("[\ud800-\udfff]", "\ufffd", text)
+def _from_merges(files: Mapping[str, Path]) -> tokenizers.Tokenizer:
+    """From GPT-2's two files."""
+    path, merges = files["merges.txt"], []
+    for number, line in read_lines(path):
+        match line.split():
+            case [] | ["#version:", *_]:
+                pass
+            case [left, right]:
+                merges.append((left, right))
+            case _:
+                raise Error(f"{path}, line {number}: expected two tokens with a space between them, not {line[:40]!r}.")
+    if not merges:
+        raise Error(f"{path} holds no merges.")
+    backend = _byte_level(models.BPE(read_json_object(files["vocab.json"]), merges))
+    backend.add_special_tokens([x for x in _USUAL_ENDS[:1] if backend.token_to_id(x) is not None])
+    return backend
+
+
+@contextmanager
+def _blamed(what: str) -> Iterator[None]:
+    """The library raises plain Exceptions, and its panics are not even that."""
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, Error | MemoryError | KeyboardInterrupt | SystemExit):
+            raise
+        raise Error(f"{what}: {error}.") from None

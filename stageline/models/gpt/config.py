@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from stageline.ir.errors import whole_number
 from stageline.models.common.architecture import Architecture, Token
 
 
@@ -32,8 +31,6 @@ class Config(Architecture):
     pad_token: Token = None
 
     def __post_init__(self) -> None:
-        if self.intermediate_size is None:
-            object.__setattr__(self, "intermediate_size", 4 * whole_number("hidden_size", self.hidden_size))
         super().__post_init__()
         self.check_heads()
 

@@ -1,7 +1,6 @@
 """From the files that a user names to token files."""
 
 import glob
-import hashlib
 import itertools
 import os
 from collections.abc import Iterator, Sequence
@@ -9,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from stageline.data.megatron import SUFFIXES, TokenFile, write_tokens
-from stageline.data.text import Inputs, find_files, is_json_lines, read_json_lines, read_lines
+from stageline.data.text import Inputs, files_key, find_files, is_json_lines, read_json_lines, read_lines
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
 from stageline.models.common.tokenizer import Tokenizer
@@ -42,11 +41,8 @@ def read_texts(files: Sequence[Path], field: str) -> Iterator[str]:
 
 def tokenised(files: Sequence[Path], tokenizer: Tokenizer, field: str, folder: Path) -> TokenFile:
     """The token file of these texts, which is found again in `folder` while they are unchanged."""
-    states = [(os.path.realpath(path), stat.st_size, stat.st_mtime_ns) for path in files for stat in [path.stat()]]
     # Hidden, so that a run's folder inside the corpus's own is not read as more of the corpus.
-    prefix = (
-        folder / f".tokens-{hashlib.sha256(ascii((states, tokenizer.fingerprint, field)).encode()).hexdigest()[:16]}"
-    )
+    prefix = folder / f".tokens-{files_key(files, (tokenizer.fingerprint, field))}"
     with suppress(Error):
         return TokenFile(prefix, tokenizer.size)
     for suffix in SUFFIXES:

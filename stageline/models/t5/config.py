@@ -44,6 +44,11 @@ class Config(Architecture):
     def depth(self) -> int:
         return self.layers + self.decoder_layers
 
+    @property
+    def matrix_weights(self) -> int:
+        attentions = 4 * self.heads * self.head_size * (self.depth + self.decoder_layers)
+        return self.hidden_size * (self.vocab_size + attentions + 2 * self.intermediate_size * self.depth)
+
     def __post_init__(self) -> None:
         if self.decoder_layers is None:
             object.__setattr__(self, "decoder_layers", self.layers)

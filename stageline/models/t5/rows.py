@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from stageline.data.packing import IGNORED, pack
 from stageline.ir.errors import Error, whole_number
+from stageline.ir.limits import check_memory
 
 _SHORTEST_ROW, _LONGEST_ROW = 128, 512  # of the lengths that are chosen for the caller
 _STREAM_VERSION = 1  # part of the fingerprint: raise it when the same pairs and options come to give other rows
@@ -61,6 +62,7 @@ class PairRows:
     def rows(self, start: int, count: int) -> dict[str, np.ndarray]:
         """Rows `start` to `start + count`, as int64 arrays. A row's pairs are numbered from 1, and padding has 0."""
         start, count = whole_number("The first row", start, least=0), whole_number("The number of rows", count)
+        check_memory(f"{count:,} rows", 8 * count * (2 * self.length + 3 * self.target_length))
         ids, sources = np.zeros((2, count, self.length), np.int64)
         previous, targets, labels = np.zeros((3, count, self.target_length), np.int64)
         labels[:] = IGNORED

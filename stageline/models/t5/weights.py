@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from stageline.ir.errors import Error
-from stageline.models.common.architecture import truth
 from stageline.models.common.config_json import activation_name, read_activation, read_fields
 from stageline.models.common.converter import HEAD, Converter, Entry
+from stageline.models.common.readers import truth
 from stageline.models.t5.config import MODEL_TYPES, Config
 from stageline.models.t5.network import inference_model
 

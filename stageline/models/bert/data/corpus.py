@@ -56,6 +56,8 @@ class Corpus:
 
         documents = store.column(shard, "documents").searchsorted(starts, "right") * len(self._shards) + run.shard
         tokens = store.column(shard, "tokens")[cuts[0] : cuts[-1]].copy()
+        if tokens.min() < 0 or tokens.max() > self.largest_token:
+            raise Error(f"{store.folder}: shard {shard} has a token beyond its vocabulary. Prepare the text again.")
         return Passages(tokens, stops - starts, stops - middles, documents)
 
 
@@ -67,9 +69,7 @@ def _cut(store: Shards, shard: int, room: int) -> np.ndarray:
     """
     sentences, documents = store.column(shard, "sentences"), store.column(shard, "documents")
     size = len(store.column(shard, "tokens"))
-    if size >> 32 or any(
-        ends[-1] != size or np.diff(ends, prepend=0).min() < SHORTEST for ends in (sentences, documents)
-    ):
+    if size >> 32 or not (_divides(sentences, size) and _divides(documents, size)):
         raise Error(f"{store.folder}: the sentences of shard {shard} do not match its tokens. Prepare the text again.")
 
     random, sentence_ends = Random(shard).random, sentences.data.cast("B").cast("q")
@@ -83,3 +83,8 @@ def _cut(store: Shards, shard: int, room: int) -> np.ndarray:
             start = stop if stop == end else min(stop, end - SHORTEST)
             cuts.append(start)
     return np.asarray(cuts)
+
+
+def _divides(ends: np.ndarray, size: int) -> bool:
+    inside = ends.dtype == np.int64 and ends.min() > 0 and ends.max() == size  # or the differences could overflow
+    return bool(inside and np.diff(ends, prepend=0).min() >= SHORTEST)

@@ -69,7 +69,8 @@ class Dataset:
 
         self.sequence_length = source.sequence_length
         self.packed = options.packed
-        self.max_per_pack = (options.max_per_pack or self._sufficient_depth()) if options.packed else 1
+        depth = min(options.max_per_pack or 0, self.sequence_length)
+        self.max_per_pack = (depth or self._sufficient_depth()) if options.packed else 1
         self.predictions = _most_in_a_row(source.most_predictions, self.max_per_pack)
         self.vocabulary = source.vocabulary
         self.largest_token = source.largest_token

@@ -9,10 +9,14 @@ from numpy.typing import ArrayLike
 from stageline.data.text import read_lines
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
+from stageline.ir.limits import check_memory
 from stageline.models.bert.data.objectives import FRAME, Passages, exercises, prediction_counts
 from stageline.models.bert.data.preparation import SHORTEST
 from stageline.models.bert.data.sequences import Run, Sequences
 from stageline.models.bert.data.vocabulary import SPECIAL_TOKENS, Vocabulary
+from stageline.models.common.readers import number
+
+_TOKEN_BYTES = 200  # that a vocabulary takes for each token
 
 
 class RandomText:
@@ -26,6 +30,7 @@ class RandomText:
         mask_tokens: int | None,
         histogram: ArrayLike | PathLike | None,
     ) -> None:
+        check_memory(f"A vocabulary of {vocab_size:,} tokens", _TOKEN_BYTES * vocab_size)
         counts = _counts([1] if histogram is None else histogram)
         drawn = np.random.default_rng(0).choice(len(counts), count, p=counts / counts.sum()) + 1
         self._lengths = np.rint(drawn * sequence_length / len(counts)).astype(np.int64).clip(min=FRAME + SHORTEST)
@@ -48,15 +53,25 @@ class RandomText:
         return exercises(passages, self.most_predictions, self._vocabulary, rng)
 
 
+def _read_counts(path: PathLike) -> list[float]:
+    counts = []
+    for place, line in read_lines(path):
+        try:
+            counts += [number(line)] if line.strip() else []
+        except ValueError as wanted:
+            raise Error(f"{path}, line {place}: a count must be {wanted}, not {line[:40]!r}.") from None
+    return counts
+
+
 def _counts(histogram: ArrayLike | PathLike) -> np.ndarray:
     """The number of sequences of length 1, 2 and so on, from a list or from a file with one on each line."""
     name, values = "The histogram", histogram
     if isinstance(histogram, str | os.PathLike):
-        name, values = str(histogram), [line for _, line in read_lines(histogram) if line.strip()]
+        name, values = str(histogram), _read_counts(histogram)
     try:
         counts = np.asarray(values, np.float64)
     except (TypeError, ValueError) as error:
         raise Error(f"{name} must hold one count for each length ({error}).") from error
-    if counts.ndim != 1 or not np.isfinite(counts).all() or (counts < 0).any() or not counts.any():
+    if counts.ndim != 1 or not np.isfinite(sum(counts.tolist())) or (counts < 0).any() or not counts.any():
         raise Error(f"{name} must hold one count for each length: none negative, and not all zero.")
     return counts

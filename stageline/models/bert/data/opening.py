@@ -1,7 +1,6 @@
 """From the files that a user names to a data set."""
 
 import atexit
-import hashlib
 import os
 import shutil
 import tempfile
@@ -13,7 +12,7 @@ from typing import Literal, TypeVar
 
 from numpy.typing import ArrayLike
 
-from stageline.data.text import Inputs, find_files, is_text
+from stageline.data.text import Inputs, files_key, find_files, is_text
 from stageline.data.tfrecord import is_tfrecord
 from stageline.ir.errors import Error, whole_number
 from stageline.ir.files import PathLike
@@ -24,7 +23,7 @@ from stageline.models.bert.data.examples import Examples, copy_examples
 from stageline.models.bert.data.generation import RandomText
 from stageline.models.bert.data.preparation import prepare
 from stageline.models.bert.data.sentences import read_sentences
-from stageline.models.bert.data.sequences import Source
+from stageline.models.bert.data.sequences import Source, row_length
 from stageline.models.bert.data.shards import MANIFEST, VERSION
 from stageline.models.bert.data.tfrecords import read_tfrecord
 from stageline.models.bert.data.vocabulary import SPECIAL_TOKENS, Vocabulary
@@ -32,7 +31,7 @@ from stageline.models.bert.data.vocabulary import SPECIAL_TOKENS, Vocabulary
 Kind = Literal["text", "prepared", "tfrecord", "binary"]
 T = TypeVar("T")
 
-_USUAL_LENGTH, _SHORTEST_ROW, _LONGEST_ROW = 128, 8, 1 << 14
+_USUAL_LENGTH = 128
 
 
 def input_kind(inputs: Inputs) -> Kind:
@@ -69,7 +68,7 @@ def open_dataset(
     found again while the files are unchanged; by default that is a temporary folder.
     """
     options = _options(packed, max_per_pack, seed, shuffle)
-    length = _row_length(_USUAL_LENGTH if sequence_length is None else sequence_length)
+    length = row_length(_USUAL_LENGTH if sequence_length is None else sequence_length)
     mask_tokens, vocab_size = _optional("mask_tokens", mask_tokens), _optional("vocab_size", vocab_size)
     duplication_factor = whole_number("duplication_factor", duplication_factor)
     kind, files = _survey(inputs)
@@ -120,7 +119,7 @@ def generated(
     on. One that was made for another sequence length is stretched to this one.
     """
     vocab_size = whole_number("vocab_size", vocab_size, least=len(SPECIAL_TOKENS) + 1)
-    count, length = whole_number("sequences", sequences), _row_length(sequence_length)
+    count, length = whole_number("sequences", sequences), row_length(sequence_length)
     source = RandomText(count, vocab_size, length, _optional("mask_tokens", mask_tokens), histogram)
     return Dataset(source, runs_of(source, 1), _options(packed, max_per_pack, seed, shuffle=True))
 
@@ -132,12 +131,6 @@ def _options(packed: bool, max_per_pack: int | None, seed: int, shuffle: bool) -
 
 def _optional(name: str, value: int | None) -> int | None:
     return None if value is None else whole_number(name, value)
-
-
-def _row_length(value: int) -> int:
-    if whole_number("sequence_length", value, least=_SHORTEST_ROW) > _LONGEST_ROW:
-        raise Error(f"sequence_length can be at most {_LONGEST_ROW}, not {value}.")
-    return int(value)
 
 
 def _survey(inputs: Inputs) -> tuple[Kind, list[Path]]:
@@ -170,9 +163,8 @@ def _folder_for(files: list[Path], settings: object, work_folder: PathLike | Non
     if work_folder is None:
         work_folder = tempfile.mkdtemp(prefix="stageline-data-")
         atexit.register(shutil.rmtree, work_folder, ignore_errors=True)
-    states = [(os.path.realpath(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     # Hidden, so that a work folder inside the corpus's own folder is not read as more of the corpus.
-    return Path(work_folder, ".shards-" + hashlib.sha256(ascii((VERSION, states, settings)).encode()).hexdigest()[:16])
+    return Path(work_folder, f".shards-{files_key(files, (VERSION, settings))}")
 
 
 def _converted(folder: Path, write: Callable[[Path], object], read: Callable[[Path], T]) -> T:

@@ -6,11 +6,10 @@ A shard has three columns: `tokens`, and the offset in it at which each of its `
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from stageline.data.text import Inputs, find_files
 from stageline.ir.errors import Error
-from stageline.ir.files import PathLike, atomic
+from stageline.ir.files import PathLike, as_path, atomic
 from stageline.models.bert.data.sentences import END_OF_DOCUMENT, read_sentences, split_documents
 from stageline.models.bert.data.shards import ShardWriter
 from stageline.models.bert.data.vocabulary import Vocabulary
@@ -36,18 +35,22 @@ def prepare(inputs: Inputs, folder: PathLike, vocabulary: Vocabulary, *, field: 
     """Writes text files, or the `field` of JSON Lines files, to a new `folder` as token shards and a vocab.txt."""
     files = find_files(inputs)
     origin = f"{files[0]} and the other inputs" if files[1:] else str(files[0])
-    return _write(read_sentences(files, field), origin, Path(folder), vocabulary)
+    return _write(read_sentences(files, field), origin, folder, vocabulary)
 
 
 def prepare_documents(documents: Iterable[str | Iterable[str]], folder: PathLike, vocabulary: Vocabulary) -> Summary:
     """As `prepare`. A document is a list of paragraphs, or a string with blank lines between wrapped paragraphs."""
     sentences = split_documents([documents] if isinstance(documents, str) else documents)
-    return _write(sentences, "the documents", Path(folder), vocabulary)
+    return _write(sentences, "the documents", folder, vocabulary)
 
 
-def _write(sentences: Iterable[str], origin: str, folder: Path, vocabulary: Vocabulary) -> Summary:
-    if os.path.exists(folder) and (not folder.is_dir() or any(folder.glob("*"))):
+def check_unused(folder: PathLike) -> None:
+    if os.path.exists(path := as_path(folder)) and (not path.is_dir() or any(path.glob("*"))):
         raise Error(f"{folder} already exists. Remove it, or prepare into another folder.")
+
+
+def _write(sentences: Iterable[str], origin: str, folder: PathLike, vocabulary: Vocabulary) -> Summary:
+    check_unused(folder)
     types = {"tokens": "<u2" if len(vocabulary) <= 1 << 16 else "<i4", "sentences": "<i8", "documents": "<i8"}
     summary = Summary()
     with atomic(folder) as scratch:

@@ -7,7 +7,16 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from stageline.data.packing import IGNORED
+from stageline.ir.errors import Error, whole_number
 from stageline.models.bert.data.vocabulary import Vocabulary
+
+_SHORTEST_ROW, LONGEST_ROW = 8, 1 << 14  # tokens
+
+
+def row_length(value: int) -> int:
+    if whole_number("sequence_length", value, least=_SHORTEST_ROW) > LONGEST_ROW:
+        raise Error(f"sequence_length can be at most {LONGEST_ROW}, not {value}.")
+    return int(value)
 
 
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

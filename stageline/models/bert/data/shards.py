@@ -6,6 +6,7 @@ Column `tokens` of shard 3 is the file 00003.tokens: raw little-endian integers,
 import hashlib
 import json
 import mmap
+import os
 import zlib
 from collections import Counter
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from stageline.data.binary import opened
 from stageline.data.text import read_json
 from stageline.ir.errors import Error
 
@@ -68,6 +70,8 @@ class Shards:
             self.facts: dict[str, Any] = dict(manifest["facts"])
             self.types = {name: np.dtype(_TYPES[_TYPES.index(code)]) for name, code in manifest["types"].items()}
             self.count = len(manifest["shards"])
+            if not self.count:
+                raise ValueError("it lists none")
             for shard, columns in enumerate(manifest["shards"]):
                 for name, dtype in self.types.items():
                     size = int(columns[name]["size"]) * dtype.itemsize
@@ -100,12 +104,12 @@ def _checksums(path: Path) -> Iterator[int]:
 
 
 def _verify(path: Path, size: int, checksums: list[int]) -> None:
-    try:
-        if (found := path.stat().st_size) != size:
+    if not os.path.isfile(path):
+        raise Error(f"Cannot read {path}: there is no such file. Prepare the text again.")
+    with opened(path) as file:
+        if (found := os.fstat(file.fileno()).st_size) != size:
             raise Error(f"{path} ends at offset {found}, but should hold {size} bytes. Prepare the text again.")
         for span, (actual, expected) in enumerate(zip(_checksums(path), checksums, strict=True)):
             if actual != expected:
                 offset = span * _CHECKED_BYTES
                 raise Error(f"{path} fails its checksum in the megabyte at offset {offset}. Prepare the text again.")
-    except OSError as error:
-        raise Error(f"Cannot read {path}: {error.strerror}.") from error

@@ -1,19 +1,17 @@
 """Pretraining examples in TFRecord files: Google's and MLPerf's, and Graphcore's packed ones."""
 
-import struct
 from collections.abc import Iterator
 from itertools import groupby, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from stageline.data.binary import damaged, masked_crc, opened
-from stageline.data.tfrecord import read_examples
+from stageline.data.binary import damaged
+from stageline.data.tfrecord import Example, Place, placed_examples
 from stageline.ir.errors import Error, listed
 from stageline.models.bert.data.grids import BadRow, Grid, require, spread_labels
-from stageline.models.bert.data.sequences import IGNORED, Sequences
-
-Example = dict[str, np.ndarray]
+from stageline.models.bert.data.sequences import IGNORED, LONGEST_ROW, Sequences
 
 # The features of each format, in groups that must be of one size.
 _UNPACKED = (
@@ -26,35 +24,53 @@ _PACKED = (
     ("packed_masked_lm_positions", "packed_masked_lm_ids", "packed_masked_lm_mask"),
     ("packed_next_sentence_labels", "packed_next_sentence_mask"),
 )
-_HEADER = struct.Struct("<QI")
 _BATCH = 512
+
+
+class _Record(NamedTuple):
+    number: int
+    place: Place
+    features: Example
+
+    def refusal(self, cause: str) -> Error:
+        """The error for a whole record with the wrong content."""
+        return damaged(*self.place, f"record {self.number} is not a BERT pretraining example: {cause}.")
 
 
 def read_tfrecord(path: Path) -> Iterator[tuple[Sequences, int]]:
     """The file's sequences, a batch at a time, with the length of the rows that held them."""
-    examples = ((index, _features(example, path, index)) for index, example in enumerate(read_examples(path)))
-    for _, alike in groupby(examples, lambda numbered: [len(values) for values in numbered[1].values()]):
+    for _, alike in groupby(_records(path), lambda record: [len(values) for values in record.features.values()]):
         while batch := list(islice(alike, _BATCH)):
-            columns = {name: np.stack([example[name] for _, example in batch]) for name in batch[0][1]}
+            columns = {name: np.stack([record.features[name] for record in batch]) for name in batch[0].features}
             try:
                 grid = _unpacked(columns) if "input_ids" in columns else _packed(columns)
                 yield grid.sequences(), grid.tokens.shape[1]
             except BadRow as bad:
-                raise _refusal(path, batch[bad.row][0], bad.cause) from None
+                raise batch[bad.row].refusal(bad.cause) from None
 
 
-def _features(example: Example, path: Path, index: int) -> Example:
+def _records(path: Path) -> Iterator[_Record]:
+    for number, (place, example) in enumerate(placed_examples(path), 1):
+        record = _Record(number, place, example)
+        yield record._replace(features=_features(record))
+
+
+def _features(record: _Record) -> Example:
+    """Those of its format, in the order above."""
+    example = record.features
     groups = _PACKED if "packed_input_ids" in example else _UNPACKED
     if missing := [name for group in groups for name in group if name not in example]:
-        raise _refusal(path, index, f"it lacks {listed(missing)}, and has {listed(sorted(example)) or 'nothing'}")
+        raise record.refusal(f"it lacks {listed(missing)}, and has {listed(sorted(example)) or 'nothing'}")
     for group in groups:
+        if (size := len(example[group[0]])) > LONGEST_ROW:
+            raise record.refusal(f"{group[0]!r} has {size:,} values, and the limit is {LONGEST_ROW:,}")
         if len({len(example[name]) for name in group}) > 1:
-            raise _refusal(path, index, f"{listed(group)} differ in size")
+            raise record.refusal(f"{listed(group)} differ in size")
         for name in group:
             if example[name].dtype.kind not in ("if" if name.endswith(("_weights", "lm_mask", "ce_mask")) else "i"):
-                raise _refusal(path, index, f"{name!r} does not hold integers")
+                raise record.refusal(f"{name!r} does not hold integers")
     if not len(example[groups[0][0]]) or not len(example[groups[2][0]]):
-        raise _refusal(path, index, "it has no tokens, or no next-sentence label")
+        raise record.refusal("it has no tokens, or no next-sentence label")
     return {name: example[name] for group in groups for name in group}
 
 
@@ -73,15 +89,3 @@ def _packed(columns: Example) -> Grid:
     # Where the [CLS] tokens were moved to the end of the row, they run backwards, and so do their labels.
     moved = positions[:, :1] != 0
     return Grid(tokens, segments, positions, owners, labels, np.where(moved, random_next[:, ::-1], random_next))
-
-
-def _refusal(path: Path, index: int, cause: str) -> Error:
-    """The error for a whole record with the wrong content. Only now is its offset worth finding."""
-    message = f"record {index + 1} is not a BERT pretraining example: {cause}."
-    with opened(path) as file:
-        for _ in range(index):
-            size, checksum = _HEADER.unpack(header := file.read(_HEADER.size))
-            if masked_crc(header[:8]) != checksum:  # a compressed file, where an offset would mean little
-                return Error(f"{path}: {message}")
-            file.seek(size + 4, 1)
-        return damaged(path, file.tell(), message)

@@ -1,6 +1,7 @@
 """A WordPiece vocabulary, which tokenises as BERT's does."""
 
 import hashlib
+import os
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -9,14 +10,12 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Encoding, Tokenizer, models, normalizers, pre_tokenizers
 
-from stageline.data.text import read_json, read_lines
+from stageline.data.text import encodable, read_json, read_lines
 from stageline.ir.errors import Error, listed, whole_number
-from stageline.ir.files import PathLike, atomic
+from stageline.ir.files import PathLike, as_path, atomic
 from stageline.models.bert.data.wordpieces import count_words, learn_pieces
 
 SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Vocabulary:
@@ -40,9 +39,9 @@ class Vocabulary:
 
         With `lower_case` None, a tokenizer.json decides, or else text is lower-cased if no token has a capital.
         """
-        path = Path(path)
-        if path.is_dir():
-            path /= "tokenizer.json" if (path / "tokenizer.json").exists() else "vocab.txt"
+        path = Path(os.path.expanduser(as_path(path)))
+        if os.path.isdir(path):
+            path /= "tokenizer.json" if os.path.exists(path / "tokenizer.json") else "vocab.txt"
         tokens, stated = _read_tokenizer(path) if path.suffix.lower() == ".json" else (_read_tokens(path), None)
         try:
             return Vocabulary(tokens, stated if lower_case is None else lower_case)
@@ -56,7 +55,7 @@ class Vocabulary:
         normalizer, splitter = normalizers.BertNormalizer(lowercase=lower_case), pre_tokenizers.BertPreTokenizer()
 
         def words(text: str) -> list[str]:
-            return [word for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(_encodable(text)))]
+            return [word for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(encodable(text)))]
 
         counts = count_words([texts] if isinstance(texts, str) else texts, words)
         if not counts:
@@ -81,7 +80,7 @@ class Vocabulary:
 
     def encode_plain(self, texts: Sequence[str]) -> list[Encoding]:
         """The `ids` and character `offsets` of each text. A "[SEP]" in a corpus is ordinary text."""
-        return self._tokenizer.encode_batch([_encodable(text) for text in texts], add_special_tokens=False)
+        return self._tokenizer.encode_batch([encodable(text) for text in texts], add_special_tokens=False)
 
     @cached_property
     def ordinary_ids(self) -> np.ndarray:
@@ -99,11 +98,6 @@ class Vocabulary:
         tokenizer.normalizer = normalizers.BertNormalizer(lowercase=self.lower_case)
         tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
         return tokenizer
-
-
-def _encodable(text: str) -> str:
-    """JSON can hold half a surrogate pair, which the library refuses. U+FFFD keeps the offsets, and BERT drops it."""
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 def _read_tokens(path: Path) -> list[str]:
@@ -127,7 +121,7 @@ def _read_tokenizer(path: Path) -> tuple[list[str], bool | None]:
                 raise Error(f"{path}: the ids in model.vocab are not the numbers 0 to {len(ids) - 1}.")
         case _:
             raise Error(f"{path} is not the tokenizer.json of a WordPiece tokenizer.")
-    tokens = [_encodable(token) for token in sorted(ids, key=ids.__getitem__)]
+    tokens = [encodable(token) for token in sorted(ids, key=ids.__getitem__)]
     match content:
         case {"normalizer": {"lowercase": bool(lower_case)}}:
             return tokens, lower_case

@@ -12,6 +12,8 @@ from stageline.ir.errors import Error, whole_number
 from stageline.ir.files import PathLike, atomic
 from stageline.models.bert.squad_data.windows import Features, Window
 
+PREDICTIONS = "predictions.json"
+
 
 class Candidate(NamedTuple):
     """A possible answer. The probabilities of a question's candidates sum to 1."""
@@ -70,7 +72,7 @@ def best_answers(candidates: dict[str, list[Candidate]]) -> dict[str, str]:
 def write_predictions(candidates: dict[str, list[Candidate]], folder: PathLike) -> None:
     """Writes predictions.json and nbest_predictions.json, in the layout of Google's."""
     n_best = {name: [candidate._asdict() for candidate in ranked] for name, ranked in candidates.items()}
-    for name, content in ("nbest_predictions.json", n_best), ("predictions.json", best_answers(candidates)):
+    for name, content in (f"nbest_{PREDICTIONS}", n_best), (PREDICTIONS, best_answers(candidates)):
         with atomic(Path(folder, name)) as scratch:
             scratch.write_text(json.dumps(content, indent=2) + "\n")
 

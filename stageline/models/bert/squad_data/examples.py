@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from stageline.data.text import read_json
 from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike
+from stageline.models.common.readers import truth
 
 
 class Answer(NamedTuple):
@@ -30,7 +31,7 @@ class Example(NamedTuple):
 
 
 def read_examples(path: PathLike) -> list[Example]:
-    """The questions of a file in the format of SQuAD 1.1 or 2.0."""
+    """The questions of a file in the format of SQuAD 1.1 or 2.0. Their texts are in NFC, as a corpus's are."""
     examples: dict[str, Example] = {}
     for article, where in _items(read_json(path), "data", f"{path}: $"):
         for paragraph, paragraph_at in _items(article, "paragraphs", where):
@@ -45,32 +46,34 @@ def read_examples(path: PathLike) -> list[Example]:
 
 
 def _example(entry: Any, context: str, where: str) -> Example:
-    question = _field(entry, "question", str, where)
+    question = _composed(_field(entry, "question", str, where))
     name = str(_field(entry, "id", str | int, where))
-    flag = str(entry.get("is_impossible") or False).lower()
-    if flag not in ("true", "false", "1", "0"):
-        raise Error(f"{where}.is_impossible must be true or false, not {entry['is_impossible']!r}.")
-    if flag in ("true", "1"):
-        return Example(name, question, context, unanswerable=True)
+    if truth(f"{where}.is_impossible", entry.get("is_impossible") or False):
+        return Example(name, question, _composed(context), unanswerable=True)
     answers = _items(entry, "answers", where) if entry.get("answers") is not None else ()
-    return Example(name, question, context, tuple(_answer(answer, context, at) for answer, at in answers))
+    return Example(name, question, _composed(context), tuple(_answer(answer, context, at) for answer, at in answers))
 
 
 def _answer(entry: Any, context: str, where: str) -> Answer:
-    text = _field(entry, "text", str, where)
+    text = _composed(_field(entry, "text", str, where))
     stated = _field(entry, "answer_start", int | float | str, where)
     if not re.fullmatch(r"\s*-?\d{1,12}(\.0*)?\s*", str(stated)):
         raise Error(f"{where}.answer_start must be a whole number, not {stated!r}.")
     start = int(float(stated))
+    if (composed := _composed(context)) != context:
+        start, context = len(_composed(context[: max(start, 0)])), composed
 
     # Offsets drift when a context is edited or was counted in other units, so the nearest occurrence is taken.
-    for form in (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)):
-        pattern = re.compile(r"\s+".join(map(re.escape, form.split())), re.IGNORECASE)
-        exact = pattern.match(context, start) if start >= 0 else None
-        match = exact or min(pattern.finditer(context), key=lambda found: abs(found.start() - start), default=None)
-        if match and match.group():
-            return Answer(text, *match.span())
+    pattern = re.compile(r"\s+".join(map(re.escape, text.split())), re.IGNORECASE)
+    exact = pattern.match(context, start) if start >= 0 else None
+    match = exact or min(pattern.finditer(context), key=lambda found: abs(found.start() - start), default=None)
+    if match and match.group():
+        return Answer(text, *match.span())
     raise Error(f"{where}: the answer {text!r} is {'not in its context' if text.strip() else 'empty'}.")
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
 
 
 def _items(parent: Any, name: str, where: str) -> Iterator[tuple[Any, str]]:

@@ -9,6 +9,7 @@ import numpy as np
 from stageline.ir.errors import Error, whole_number
 from stageline.models.bert.data import Vocabulary
 from stageline.models.bert.data.objectives import FRAME
+from stageline.models.bert.data.sequences import row_length
 from stageline.models.bert.squad_data.examples import Example
 
 _INPUTS = ("input_ids", "token_type_ids", "attention_mask")
@@ -52,7 +53,7 @@ def features(
     The labels are the positions of the first answer's first and last tokens, or 0 in a window that lacks any of it.
     """
     examples = list(examples)
-    length = whole_number("sequence_length", sequence_length, least=8)
+    length = row_length(sequence_length)
     stride = whole_number("stride", (128 if length >= 384 else 64) if stride is None else stride)
     longest_question = whole_number("max_question", max_question)
     if longest_question >= length - FRAME:  # or a long question would leave no room for the context

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from stageline.data.text import read_json_object
 from stageline.ir.errors import Error, listed
-from stageline.ir.files import PathLike
+from stageline.ir.files import PathLike, as_path
 from stageline.models.bert.config import Config, Shape
 from stageline.models.bert.config_file import read_config
 from stageline.models.bert.weights.matching import Candidate, match, read_weight
 from stageline.models.bert.weights.names import WORD_EMBEDDINGS, is_training_state
 from stageline.models.bert.weights.parts import heads_among, present_shapes
 from stageline.models.common import sources
+from stageline.models.common.readers import truth
 
 Found = dict[str, list[Candidate]]
 
@@ -59,6 +60,7 @@ def load(source: PathLike, config: Config | PathLike | None = None) -> Pretraine
                 _check_shape(name, candidate, shape, config.heads)
     except Error as error:
         raise Error(f"{tensors.path}: {error}") from None
+    sources.check_size(tensors.path, shapes.values())
     used = {candidate.key for name in shapes for candidate in found[name]}
     spare = [key for key, tensor in tensors.stored.items() if tensor.is_weight and key not in used]
     return Pretrained(
@@ -80,7 +82,7 @@ def _config(origin: sources.Source[Config], found: Found, path: PathLike | None)
     if from_transformers:
         files.insert(0, "config.json")
     sizes = _sizes(found)
-    if path := path or origin.beside(*files):
+    if path := origin.beside(*files) if path is None else as_path(path):
         return read_config(path, from_transformers=from_transformers, sizes=sizes)
     if "heads" not in sizes:
         raise Error(
@@ -119,6 +121,4 @@ def _check_shape(name: str, candidate: Candidate, shape: Shape, heads: int) -> N
 
 def _lower_case(path: Path | None) -> bool | None:
     value = read_json_object(path).get("do_lower_case") if path else None
-    if value is not None and str(value).lower() not in ("true", "false", "1", "0"):
-        raise Error(f"{path}: do_lower_case must be true or false, not {value!r}.")
-    return None if value is None else str(value).lower() in ("true", "1")
+    return None if value is None else truth(f"{path}: do_lower_case", value)

@@ -1,0 +1,54 @@
+"""Tokenizers' files as people have them."""
+
+import json
+
+import pytest
+import tokenizers
+
+import stageline as sl
+from stageline.models.common.tokenizer import Tokenizer
+
+TEXT = "The café sells crème brûlée in 北京."
+LEARNT = Tokenizer.learn([TEXT] * 2, 300, "<|endoftext|>")
+
+
+@pytest.fixture
+def folders(tmp_path):
+    LEARNT.save(tmp_path / "one")
+    (tmp_path / "two").mkdir()
+    tokenizers.Tokenizer.from_file(str(tmp_path / "one" / "tokenizer.json")).model.save(str(tmp_path / "two"))
+    return tmp_path / "one", tmp_path / "two"
+
+
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8-sig", "\r\n"), ("utf-16", " \r\n\r\n"), ("utf-8", "\r")])
+def test_every_saved_form_gives_the_same_tokens_and_is_copied_as_utf8(folders, encoding, end):
+    for folder in folders:
+        for path in folder.iterdir():
+            path.write_bytes(path.read_text().replace("\n", end).encode(encoding))
+        tokenizer = Tokenizer.load(folder)
+        assert tokenizer.encode([TEXT]) == LEARNT.encode([TEXT])
+        assert all(content.decode()[0] in "{#" for content in tokenizer.files.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("merges.txt", "#version: 0.2\na b c\n", "merges.txt, line 2: expected two tokens"),
+        ("merges.txt", "", "merges.txt holds no merges"),
+        ("merges.txt", "not known\n", "two is not a tokenizer"),
+        ("vocab.json", "{\n,", "vocab.json, line 2"),
+        ("vocab.json", "version https://git-lfs.github.com/spec/v1\n", "vocab.json is a Git LFS pointer"),
+    ],
+)
+def test_a_bad_file_is_named(folders, name, content, message):
+    (folders[1] / name).write_text(content)
+    with pytest.raises(sl.Error, match=message):
+        Tokenizer.load(folders[1])
+
+
+def test_a_tokenizer_that_fails_only_on_some_text(tmp_path):
+    model = {"type": "WordLevel", "vocab": {"</s>": 0, "a": 1}, "unk_token": "absent"}
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"model": model}))
+    assert Tokenizer.load(tmp_path).encode(["a"]) == [[1]]
+    with pytest.raises(sl.Error, match="cannot encode"):
+        Tokenizer.load(tmp_path).encode(["b"])
