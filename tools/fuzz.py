@@ -14,7 +14,7 @@ import os
 import sys
 import tempfile
 import traceback
-from contextlib import suppress
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +39,15 @@ def fuzz(target: Any, scratch: Path, seconds: int, seed: int) -> None:
         atheris.instrument_func(function)
 
     def one(content: bytes) -> None:
-        with suppress(stageline.Error):
+        try:
             target.run(files, content)
+        except stageline.Error:
+            pass
+        except BaseException:
+            found = Path(f"crash-{zlib.crc32(content):08x}")
+            found.write_bytes(content)
+            print(f"The input is in {found}.", file=sys.stderr)
+            raise
 
     atheris.Setup([sys.argv[0], str(corpus), f"-max_total_time={seconds}", f"-seed={seed}", *LIMITS], one)
     atheris.Fuzz()
@@ -71,9 +78,10 @@ def main() -> int:
             return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         try:
             fuzz(target, Path(scratch), max(given.seconds, 1), given.seed)
-        except BaseException:
+        except Exception:
             traceback.print_exc()
-        os._exit(1)
+        finally:
+            os._exit(1)
 
 
 if __name__ == "__main__":
