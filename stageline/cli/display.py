@@ -11,7 +11,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import Progress
 
-from stageline.ir.errors import printable
+from stageline.ir.errors import Error, printable
 from stageline.models.common.listening import Listener
 from stageline.runtime.world import world
 
@@ -30,9 +30,15 @@ _FORMATS = {
 
 
 def say(text: str) -> None:
-    if world().rank == 0:
-        encoding = sys.stdout.encoding or "utf-8"  # a terminal's may lack the letters of a name or a token
+    if world().rank:
+        return
+    encoding = sys.stdout.encoding or "utf-8"  # a terminal's may lack the letters of a name or a token
+    try:
         print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise Error(f"Cannot write to standard output: {error.strerror}.") from error
 
 
 def _formatted(numbers: Mapping[str, float]) -> list[str]:

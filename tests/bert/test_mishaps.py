@@ -139,3 +139,13 @@ def test_what_is_shown_is_plain_text_in_the_terminals_own_encoding(monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(shown := io.BytesIO(), "latin-1"))
     display.Display().note("[red]é北\x1b[2J")
     assert shown.getvalue() == b"[red]\xe9\\u5317\\x1b[2J\n"
+
+
+def test_a_log_on_a_full_disk_gives_one_line(monkeypatch, capsys):
+    class Full(io.StringIO):
+        def write(self, _):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(sys, "stdout", Full())
+    assert main(["bert", "pretrain", "--dry-run"]) == 1
+    assert capsys.readouterr().err == "error: Cannot write to standard output: No space left on device.\n"

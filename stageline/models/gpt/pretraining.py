@@ -92,9 +92,8 @@ class Pretraining(LanguageJob):
         self.validates, self.held_rows = held is not None, 0
         if held:
             if not held.rows_per_epoch:
-                raise Error(
-                    f"There are {held.tokens} tokens to validate on. Pass other --validation-files, or --no-validation."
-                )
+                other = "other --validation-files" + ("" if s.no_training else ", or --no-validation")
+                raise Error(f"There are {held.tokens} tokens to validate on. Hold out a larger share, or pass {other}.")
             most = s.validation_rows or (held.rows_per_epoch if s.no_training else _VALIDATION_ROWS)
             self.held, self.held_rows = held, min(held.rows_per_epoch, most)
         trained = "" if s.no_training else f"{data.tokens:,} tokens in {data.rows_per_epoch:,} rows to train on, and "
