@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from stageline.cli import options
+from stageline.cli.destinations import reserved
 from stageline.cli.display import say
 from stageline.cli.layout import layout_parser, subject
 from stageline.compat.popart.exporting import OPSET, export
-from stageline.ir.files import check_destination
 
 _FLAGS = (
     *("--loss", "--inference", "--fetch", "--set", "--batch-size", "--length", "--shape"),
@@ -20,8 +20,8 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--popart", action="store_true", required=True, help="the format to write")
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the .onnx file to write")
     given = options.parse(parser, arguments)
-    check_destination(given.output, [given.model, given.target])
-    chosen = subject(given, hollow=False)
-    layout = {name: chosen.options[name] for name in ("loss", "outputs", "devices", "memory", "target")}
-    ipus = export(chosen.model, given.output, shapes=chosen.shapes, **layout)
+    with reserved(given.output, given.model, [given.target]):
+        chosen = subject(given, hollow=False)
+        layout = {name: chosen.options[name] for name in ("loss", "outputs", "devices", "memory", "target")}
+        ipus = export(chosen.model, given.output, shapes=chosen.shapes, **layout)
     say(f"Wrote {given.output}. The IPU of each stage: {', '.join(map(str, ipus))}.")

@@ -7,6 +7,7 @@ from stageline.cli.arguments import add_shapes, model_parser
 from stageline.cli.display import say
 from stageline.data.arrays import read_arrays
 from stageline.ir.errors import Error, listed
+from stageline.runtime.reports.text import one_line
 from stageline.tuning.checking import TOLERANCE, Check, check_gradients
 from stageline.tuning.inspection import inspect
 
@@ -19,8 +20,8 @@ def main(arguments: Sequence[str]) -> None:
     given = options.parse(parser, arguments)
     arrays = read_arrays(given.check_gradients or [])
     found = inspect(given.model, dict(given.shape), arrays)
-    say("Opsets: " + ", ".join(f"{domain} {version}" for domain, version in found.opsets.items()))
-    say("Operators: " + ", ".join(f"{count} {op}" for op, count in found.operators.items()))
+    say(one_line("Opsets: " + ", ".join(f"{domain} {version}" for domain, version in found.opsets.items())))
+    say(one_line("Operators: " + ", ".join(f"{count} {op}" for op, count in found.operators.items())))
     _section("Inputs", found.inputs)
     _section("Outputs", found.outputs)
     width = max((len(repr(weight)) for weight in found.weights), default=0)
@@ -29,10 +30,10 @@ def main(arguments: Sequence[str]) -> None:
         (f"{weight!r:{width}}  {''.join(found.aliases.get(weight.name, [])[:1])}".rstrip() for weight in found.weights),
     )
     for remark in found.remarks:
-        say(f"\n{remark}")
+        say(f"\n{one_line(remark)}")
     if found.obstacle:
         tried = " ".join(f"--shape {name}={','.join(map(str, shape))}" for name, shape in found.shapes.items())
-        say(f"\nTraining is blocked (tried with {tried}):\n{found.obstacle}")
+        say(f"\nTraining is blocked (tried with {one_line(tried)}):\n{found.obstacle}")
     else:
         say("\nNothing blocks training.")
     if given.check_gradients is not None:
@@ -46,7 +47,7 @@ def _show_checks(checks: Iterable[Check]) -> None:
     failed = []
     for check in checks:
         verdict = "ok" if check.error <= TOLERANCE else "negligible" if check.passed else "DIFFERS"
-        say(f"  {verdict:10} {check.slope:11.5g} {check.measured:11.5g}  {check.weight}")
+        say(f"  {verdict:10} {check.slope:11.5g} {check.measured:11.5g}  {one_line(check.weight)}")
         failed += [] if check.passed else [check.weight]
     if failed:
         cause = "A detached tensor, a registered gradient or a kink at these feeds would do that."
@@ -55,4 +56,4 @@ def _show_checks(checks: Iterable[Check]) -> None:
 
 
 def _section(title: str, rows: Iterable[object]) -> None:
-    say("\n".join(["", title, *(f"  {row}" for row in rows)]))
+    say("\n".join(["", title, *(f"  {one_line(str(row))}" for row in rows)]))

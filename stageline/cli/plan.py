@@ -1,17 +1,20 @@
 """`stageline plan`"""
 
+import argparse
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from stageline import optim
 from stageline.cli import options
+from stageline.cli.destinations import reserved
 from stageline.cli.display import say
 from stageline.cli.layout import Subject, layout_parser, subject
+from stageline.compiler.plan import AUTO
 from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_batches, sample_shapes
 from stageline.ir.errors import Error
-from stageline.ir.files import check_destination
 from stageline.runtime.calibration import calibrate
 from stageline.runtime.planning import plan
 from stageline.runtime.reports.report import Report
@@ -31,23 +34,19 @@ def main(arguments: Sequence[str]) -> None:
     add("--profile", action="store_true", help="run the plan on made-up feeds, and show what was measured as well")
     add("--trace", metavar="FILE", help="write a trace for Perfetto (with --profile, by default beside the report)")
     given = options.parse(parser, arguments)
-    trace = given.trace or (given.profile and given.report and f"{given.report.removesuffix('.html')}.trace.json")
-    written = list(filter(None, [given.output, given.report, trace]))
-    for path in written:
-        check_destination(path, [given.model, given.target])
+    if given.trace is None and given.profile and given.report:
+        given.trace = f"{given.report.removesuffix('.html')}.trace.json"
+    written = [path for path in (given.output, given.report, given.trace) if path is not None]
     if len(set(map(os.path.realpath, written))) < len(written):
         raise Error("The model, the report and the trace each need a file of their own.")
-
-    chosen = subject(given, hollow=not given.output and not given.profile)
-    chosen.options["optimizer"] = _OPTIMIZERS[given.optimizer]() if chosen.options["loss"] else None
-    if given.calibrate:
-        calibrate()
-    report = plan(chosen.model, shapes=chosen.shapes, annotated=given.output, **chosen.options)
-    report = _profiled(chosen) if given.profile else report
-    if given.report:
-        report.write_html(given.report)
-    if trace:
-        report.write_trace(trace)
+    with ExitStack() as stack:
+        for path in written:
+            stack.enter_context(reserved(path, given.model, [given.target]))
+        report = _planned(given)
+        if given.report:
+            report.write_html(given.report)
+        if given.trace:
+            report.write_trace(given.trace)
     if given.json:
         sys.stdout.write(report.to_json() + "\n")
         return
@@ -58,11 +57,20 @@ def main(arguments: Sequence[str]) -> None:
         say(f"Wrote {', '.join(written)}.")
 
 
-def _profiled(chosen: Subject) -> Report:
+def _planned(given: argparse.Namespace) -> Report:
+    chosen = subject(given, hollow=not given.output and not given.profile)
+    chosen.options["optimizer"] = _OPTIMIZERS[given.optimizer]() if chosen.options["loss"] else None
+    if given.profile and given.replicas == AUTO:
+        raise Error("A profile needs a number of replicas. Plan without --profile first, to see how many are best.")
+    if given.calibrate:
+        calibrate()
+    report = plan(chosen.model, shapes=chosen.shapes, annotated=given.output, **chosen.options)
+    return _profiled(chosen, given.accumulation * given.replicas) if given.profile else report
+
+
+def _profiled(chosen: Subject, micro_batches: int) -> Report:
     source = Source(chosen.model, hollow=True)
-    feeds = sample_batches(
-        source, sample_shapes(source, chosen.shapes), chosen.options["accumulation"] * chosen.options["replicas"]
-    )
+    feeds = sample_batches(source, sample_shapes(source, chosen.shapes), micro_batches)
     with Session(chosen.model, **chosen.options) as session:
         session.run(feeds)  # which touches every page
         return session.profile(feeds)

@@ -1,14 +1,17 @@
 """`stageline run`"""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
 from stageline.cli import options
 from stageline.cli.arguments import add_data, add_devices, add_hardware, model_parser
+from stageline.cli.destinations import reserved
 from stageline.cli.display import say
-from stageline.data.arrays import locate, read_arrays, write_arrays
-from stageline.ir.files import check_destination
+from stageline.data.arrays import plain_arrays, read_arrays, write_arrays
+from stageline.ir.errors import Error
+from stageline.runtime.reports.text import one_line
 from stageline.tuning.predicting import predict
 
 
@@ -23,14 +26,15 @@ def main(arguments: Sequence[str]) -> None:
     add_devices(parser)
     add_hardware(parser)
     given = options.parse(parser, arguments)
-    if given.output:
-        check_destination(given.output, [given.model, *(locate(each)[1] for each in given.data)])
+    if given.output and given.output.endswith(".npy"):
+        raise Error(f"The results have names, so they need an .npz file, not {given.output}.")
     how = {name: getattr(given, name) for name in ("devices", "target", "backend", "precision")}
-    results = predict(given.model, read_arrays(given.data), given.fetch, given.batch_size, **how)
-    if given.output:
-        write_arrays(given.output, results)
+    with nullcontext() if given.output is None else reserved(given.output, given.model, given.data):
+        results = plain_arrays(predict(given.model, read_arrays(given.data), given.fetch, given.batch_size, **how))
+        if given.output:
+            write_arrays(given.output, results)
     for name, array in results.items():
-        say(f"{name}: {array.dtype} {list(array.shape)}")
+        say(f"{one_line(name)}: {array.dtype} {list(array.shape)}")
         if not given.output:
             say(np.array2string(array, threshold=200, precision=5))
     if given.output:

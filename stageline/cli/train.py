@@ -1,14 +1,16 @@
 """`stageline train`"""
 
+import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
 from stageline.cli import options
 from stageline.cli.arguments import add_data, add_devices, add_hardware, model_parser
+from stageline.cli.destinations import reserved
 from stageline.cli.display import say
-from stageline.data.arrays import locate, read_arrays
-from stageline.ir.files import check_destination
+from stageline.data.arrays import read_arrays
+from stageline.ir.errors import Error
 from stageline.tuning.losses import KINDS
 from stageline.tuning.training import Recipe, fine_tune
 
@@ -51,14 +53,19 @@ def main(arguments: Sequence[str]) -> None:
     for name, kind, metavar, about in _OPTIONS:
         default = getattr(Recipe, name)
         about += "" if default is None else f" (default: {default})"
-        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, default=default, metavar=metavar, help=about)
+        parser.add_argument(options.spelt(name), type=kind, metavar=metavar, help=about)
     add_devices(parser)
     add_hardware(parser)
-    given = vars(options.parse(parser, arguments))
+    given = {name: value for name, value in vars(options.parse(parser, arguments)).items() if value is not None}
+    if {"epochs", "steps"} <= given.keys():
+        raise Error("--epochs and --steps contradict each other. Give one of them.")
+    if not given["lora"] and given.keys() & {"lora_rank", "lora_alpha"}:
+        raise Error("--lora-rank and --lora-alpha need --lora, which says what matrices get adapters.")
     model, data, held_out = given.pop("model"), given.pop("data"), given.pop("validation")
-    output = given.pop("output") or f"{Path(model).stem}.tuned.onnx"
-    check_destination(output, [model, *(locate(each)[1] for each in (*data, *held_out))])
-    losses = fine_tune(model, read_arrays(data), output, Recipe(**given), read_arrays(held_out) or None, say)
+    output = given.pop("output", f"{Path(model).stem}.tuned.onnx")
+    with reserved(output, model, [*data, *held_out], copies_model=True):
+        losses = fine_tune(model, read_arrays(data), output, Recipe(**given), read_arrays(held_out), say)
+    losses = list(filter(math.isfinite, losses)) or losses
     tenth = max(1, len(losses) // 10)
     before, after = statistics.fmean(losses[:tenth]), statistics.fmean(losses[-tenth:])
     say(f"The training loss went from {before:.4g} to {after:.4g}. Wrote {output}.")

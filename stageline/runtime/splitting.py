@@ -1,9 +1,11 @@
 """Cutting the user's own graph into one standard file for each stage, where the compiler would cut it."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -42,18 +44,17 @@ def split(
     `shapes` are those of typical inputs. They only balance the stages, whose dynamic axes stay dynamic.
     """
     folder = as_path(folder)
-    with atomic(folder) as scratch:
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise Error(f"{folder} exists and is not an empty folder. Choose a new one for the stages.")
-        source = Source(model)
-        count = None if devices is None else whole_number("devices", devices)
-        sample = sample_shapes(source, shapes)
-        check_shapes(sample, source.feeds)
-        request = Request(source, sample, source.outputs, [], find_backend("onnxruntime").lowering, devices=count)
-        request = replace(request, varying=list(sample))  # there are no values to compile for
-        placed, arrays = _placed(request), all_arrays(source, source.initial)
-        graphs = _stage_graphs(source, placed, arrays)
-        _declare_edges(graphs, request, arrays)
+    _check_unused(folder)
+    source = Source(model)
+    count = None if devices is None else whole_number("devices", devices)
+    sample = sample_shapes(source, shapes)
+    check_shapes(sample, source.feeds)
+    request = Request(source, sample, source.outputs, [], find_backend("onnxruntime").lowering, devices=count)
+    request = replace(request, varying=list(sample))  # there are no values to compile for
+    placed, arrays = _placed(request), all_arrays(source, source.initial)
+    graphs = _stage_graphs(source, placed, arrays)
+    _declare_edges(graphs, request, arrays)
+    with atomic(os.path.realpath(folder)) as scratch:
         stages = []
         for number, (graph, device) in enumerate(zip(graphs, placed.devices, strict=True)):
             inputs, outputs = [x.name for x in graph.input], [x.name for x in graph.output]
@@ -64,6 +65,17 @@ def split(
         manifest = {"version": VERSION, "inputs": list(source.feeds), "outputs": source.outputs, "stages": stages}
         (scratch / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
     return manifest
+
+
+def _check_unused(folder: Path) -> None:
+    try:
+        used = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+    except OSError as error:
+        raise Error(f"Cannot write {folder}: {error.strerror}.") from None
+    if used:
+        raise Error(f"{folder} exists and is not an empty folder. Choose a new one for the stages.")
+    if folder.exists() and folder.samefile(os.curdir):  # the caller would be left in one that has been replaced
+        raise Error("The stages cannot go in the present folder. Name a new one for them.")
 
 
 def _placed(request: Request) -> Layout:

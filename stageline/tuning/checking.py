@@ -12,6 +12,7 @@ from stageline.compiler.plan import grad
 from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_feeds
 from stageline.ir import modes
+from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
 from stageline.ir.graph import Shape
 from stageline.runtime.session import Session
@@ -50,9 +51,11 @@ def check_gradients(path: PathLike, shapes: Mapping[str, Shape], arrays: Mapping
     model = draft.finish()
     del source, draft
 
-    options: Any = {"loss": LOSS, "optimizer": SGD(0), "trainable": names, "outputs": list(map(grad, names))}
+    options: Any = {"loss": LOSS, "optimizer": SGD(0), "trainable": names, "outputs": [LOSS, *map(grad, names)]}
     with warnings.catch_warnings(action="ignore"), Session(model, **options) as session:
         gradients = session.run(feeds)
+    if not np.isfinite(loss := gradients.pop(LOSS).item()):
+        raise Error(f"The loss is {loss} on these feeds, so it has no slope to check. Give data that suits the model.")
     largest = max(float(np.linalg.norm(each.astype(np.float64))) for each in gradients.values())
     random = np.random.default_rng(0)
     with Session(model, outputs=[LOSS]) as session:

@@ -59,10 +59,9 @@ class Draft:
 
     def finish(self) -> onnx.ModelProto:
         read = {name for node in self.graph.node for name in protos.names_read(node)}
+        kept = read.union(self.headers, self.roles)  # export needs each of the user's, read or not
         for name, array in self.arrays.items():
-            if (
-                name in read or name in self.headers or name in self.roles
-            ):  # export needs each of the user's, read or not
+            if name in kept:
                 tensor = self.graph.initializer.add()
                 tensor.CopyFrom(numpy_helper.from_array(array, name))
                 tensor.MergeFrom(self.headers.get(name, onnx.TensorProto()))

@@ -16,7 +16,7 @@ from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_feeds, sample_shapes
 from stageline.ir import protos
 from stageline.ir.dtypes import is_float
-from stageline.ir.errors import Error
+from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike
 from stageline.ir.graph import Shape, Value
 from stageline.runtime.batches import fixed_size
@@ -59,12 +59,13 @@ def inspect(path: PathLike, shapes: Mapping[str, Sequence[int]], arrays: Mapping
 
 
 def one_batch(source: Source, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    fed = {name: array for name, array in paired(arrays, source.feeds).items() if name in source.feeds}
+    if arrays and not fed:
+        raise Error(f"The data has {listed(arrays)}, but the model's inputs are {listed(source.feeds)}.")
+    for name in (name for name, array in fed.items() if array.shape[:1] == (0,)):
+        raise Error(f"The data for {name!r} has no examples.")
     size = fixed_size(source.feeds) or 2
-    return {
-        x: array[:size] if array.ndim else array
-        for x, array in paired(arrays, source.feeds).items()
-        if x in source.feeds
-    }
+    return {name: array[:size] if array.ndim else array for name, array in fed.items()}
 
 
 def with_some_loss(path: PathLike, source: Source) -> onnx.ModelProto | PathLike:

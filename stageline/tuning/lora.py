@@ -15,6 +15,8 @@ from stageline.ir.files import PathLike
 from stageline.ir.graph import Graph
 from stageline.tuning.draft import Draft
 
+_USUAL_RANKS = 256  # up to which even a small matrix takes an adapter
+
 
 def with_lora(
     model: onnx.ModelProto | PathLike,
@@ -45,6 +47,8 @@ def with_lora(
         raise Error(f"These matrices already have adapters: {listed(again)}.")
     original = own.union(copy.weight for copy in draft.attached.copies.values())
     draft.roles.update(dict.fromkeys(original.intersection(draft.roles), annotations.FROZEN))
+    if rank > (most := max(_USUAL_RANKS, *(size for name in chosen for size in draft.arrays[name].shape))):
+        raise Error(f"rank may be at most {most} for these matrices, not {rank}. It should be far below their sizes.")
     for name in chosen:
         adapter = Adapter(name, f"{name}/lora_left", f"{name}/lora_right", float(alpha or rank) / rank)
         _add_factors(draft, adapter, rank, random)

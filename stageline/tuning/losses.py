@@ -117,10 +117,8 @@ def _built_in(
     x = logits = tensors[output]
     if not is_float(x.dtype):
         raise Error(f"{x.value} cannot have a loss, since only floats have gradients. Choose an earlier tensor.")
-    if losses.BY_NAME[kind] in _BY_CLASS and not -x.ndim <= axis < x.ndim:
-        raise Error(f"{x.value} has no axis {axis} for the classes.")
-    if losses.BY_NAME[kind] in _BY_CLASS and (x.shape[axis] == 1 or (x.ndim == 1 and not isinstance(x.shape[0], int))):
-        raise Error(f"{x.value} has one score for each example, so its loss may be binary_cross_entropy or mse.")
+    if losses.BY_NAME[kind] in _BY_CLASS:
+        _check_classes(x, axis)
     # The cross-entropies take logits, and a model that gives probabilities would be squashed twice.
     squash, moves = _maker(original.graph, output)
     if squash and squash.op_type == _SQUASHES.get(kind):
@@ -142,6 +140,16 @@ def _built_in(
 
     with b.scope(LOSS):
         return {LOSS: score(kind), **{name: score(name) for name in metrics}}
+
+
+def _check_classes(x: Tensor, axis: int) -> None:
+    if not -x.ndim <= axis < x.ndim:
+        raise Error(f"{x.value} has no axis {axis} for the classes.")
+    counts_examples = axis % x.ndim == 0 and not isinstance(x.shape[0], int)
+    if x.shape[axis] == 1 or (counts_examples and x.ndim == 1):
+        raise Error(f"{x.value} has one score for each example, so its loss may be binary_cross_entropy or mse.")
+    if counts_examples:
+        raise Error(f"The first axis of {x.value} counts examples, so the classes must be on another.")
 
 
 def _label_shape(shape: Shape) -> Shape:

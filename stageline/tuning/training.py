@@ -1,7 +1,9 @@
 """From an ONNX file and arrays to the tuned file."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +15,19 @@ from stageline.compiler.rates import linear_decay
 from stageline.compiler.reading.source import Source
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.ir.files import PathLike
-from stageline.runtime.batches import Data, fixed_size
+from stageline.runtime.batches import Data, fixed_size, rows_of
 from stageline.runtime.callbacks import Callback, Logs
+from stageline.runtime.reports.text import one_line
 from stageline.runtime.session import Session
 from stageline.tuning.lora import with_lora
 from stageline.tuning.losses import KINDS, LABELS, LOSS, with_loss
 from stageline.tuning.predicting import paired
 
 Arrays = Mapping[str, np.ndarray]
+
+_PATIENCE = 50  # updates in a row whose loss may be NaN or infinite
+_TRIALS = 8  # batches, on one of which the tuned model must have a finite loss
+_ADVICE = "so nothing was written. Look for NaN in the data, or lower --lr"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +70,8 @@ class _Recorder(Callback):
             trained = sum(self.sizes[name] for name in session.report().trainable)
             self.say(f"{session.report()}\n\nTraining {trained:,} of {sum(self.sizes.values()):,} parameters.")
         self.losses.append(logs[self.loss])
+        if len(self.losses) >= _PATIENCE and not any(map(math.isfinite, self.losses[-_PATIENCE:])):
+            raise Error(f"The loss has been {self.losses[-1]} for {_PATIENCE} updates, {_ADVICE}.")
 
 
 def fine_tune(
@@ -70,8 +79,8 @@ def fine_tune(
     arrays: Arrays,
     output: PathLike,
     recipe: Recipe,
-    validation: Arrays | None = None,
-    say: Callable[[str], object] = print,
+    validation: Arrays,
+    say: Callable[[str], object],
 ) -> list[float]:
     """Trains with AdamW, writes `output`, and returns the loss of each update."""
     model, loss = _prepared(path, recipe)
@@ -79,12 +88,11 @@ def fine_tune(
     feeds, trainable = source.feeds_for([loss]), _trainable(source, recipe)
     recorder = _Recorder(loss, {name: weight.size for name, weight in source.weights.items()}, say)
     del source
-    arrays = paired(arrays, feeds)
-    count = Data(arrays, feeds).columns(arrays, feeds)[1]
+    arrays, validation = paired(arrays, feeds), paired(validation, feeds)
+    columns, count = Data(arrays, feeds).columns(arrays, feeds)
     size, accumulation = _batch_layout(count, fixed_size(feeds), recipe)
     epochs = whole_number("epochs", recipe.epochs) if recipe.steps is None else None
-    steps = recipe.steps if epochs is None else epochs * math.ceil(count / size)
-    assert steps is not None
+    steps = epochs * -(-count // size) if epochs else whole_number("steps", recipe.steps)
     if not 0 < recipe.lr < math.inf:
         raise Error(f"The learning rate must be a positive number, not {recipe.lr}.")
     rate = linear_decay(recipe.lr, steps, warmup=steps // 10)
@@ -103,14 +111,33 @@ def fine_tune(
         seed=recipe.seed,
     ) as session:
         del model  # the session has its own copy of the weights
-        session.fit(arrays, epochs=epochs, steps=steps, batch_size=size, validation=validation, callbacks=[recorder])
+        micro_batch = -(-size // accumulation)
+        if validation:  # a mistake in it must not wait for the end of an epoch
+            scores = session.evaluate(validation, batch_size=micro_batch)
+            say("Held-out, before training: " + ", ".join(f"{one_line(x)} {y:.4g}" for x, y in scores.items()))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "A gradient was not finite")  # they are counted below
+            session.fit(
+                arrays, epochs=epochs, steps=steps, batch_size=size, validation=validation or None, callbacks=[recorder]
+            )
         if session.skipped == steps:
             scaled = f", or give --loss-scaling a number below {session.loss_scale:g}" * (session.loss_scale > 1)
             raise Error(f"No update had a finite gradient, so nothing was written. Look for NaN in the data{scaled}.")
+        if _has_diverged(session, loss, columns, count, micro_batch):
+            raise Error(f"The tuned model's loss is not finite, {_ADVICE}.")
         if session.skipped:
             say(f"{session.skipped} of {steps} updates were skipped, because their gradients were not finite.")
         session.export(output)
     return recorder.losses
+
+
+def _has_diverged(session: Session, loss: str, columns: Arrays, count: int, size: int) -> bool:
+    """One batch with a finite loss is enough, since the others may have a bad example."""
+    with suppress(Error, MemoryError):  # a model that can train but not be evaluated is still worth writing
+        starts = np.unique(np.linspace(0, max(count - size, 0), _TRIALS, dtype=int))
+        batches = (rows_of(columns, np.arange(start, min(start + size, count))) for start in starts)
+        return not any(math.isfinite(session.evaluate(batch, batch_size=size)[loss]) for batch in batches)
+    return False
 
 
 def _prepared(path: PathLike, recipe: Recipe) -> tuple[onnx.ModelProto | PathLike, str]:
@@ -125,6 +152,8 @@ def _prepared(path: PathLike, recipe: Recipe) -> tuple[onnx.ModelProto | PathLik
         return with_loss(model, loss, metrics=recipe.metric, **options), LOSS
     if loss not in names:
         raise unknown("loss or tensor", loss, [*KINDS, *names])
+    if (recipe.scores, recipe.labels, recipe.class_axis) != (Recipe.scores, Recipe.labels, Recipe.class_axis):
+        raise Error(f"--scores, --labels and --class-axis are for built-in losses, and {loss!r} is the model's own.")
     return model, loss
 
 
@@ -148,5 +177,5 @@ def _batch_layout(examples: int, fixed: int | None, recipe: Recipe) -> tuple[int
     if recipe.accumulation is None:  # a pipeline needs several micro-batches to keep its devices busy
         size, devices = min(size, examples), 1 if recipe.devices is None else recipe.devices
         most = 1 if whole_number("devices", devices) == 1 else 4 * devices
-        return size, max(count for count in range(1, most + 1) if size % count == 0)
-    return size, recipe.accumulation
+        return size, max(count for count in range(1, min(most, size) + 1) if size % count == 0)
+    return size, whole_number("accumulation", recipe.accumulation)

@@ -1,6 +1,6 @@
 """Checking a layout against the plainest one: a single device, with every operator on ONNX Runtime."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +17,10 @@ from stageline.ir.dtypes import is_float
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.ir.files import PathLike
 from stageline.runtime.arrangement import fixed
+from stageline.runtime.feeds import check_shapes
 from stageline.runtime.reports.report import Report
 from stageline.runtime.session import Session
+from stageline.tuning.predicting import paired
 
 Arrays = dict[str, np.ndarray]
 _PLAIN = {"devices": 1, "mesh": {}, "backend": "onnxruntime"}
@@ -126,7 +128,9 @@ def _norm(chosen: Session, reference: Session, step: int, tolerance: float) -> D
     return None if error <= tolerance else Difference(_NORM, step, error)
 
 
-def _tensors(source: Source, loss: str | None, reference: Session, feeds: Arrays, opened: Any) -> list[str]:
+def _tensors(
+    source: Source, loss: str | None, reference: Session, feeds: Arrays, opened: Callable[[list[str]], Session]
+) -> list[str]:
     """In the order in which they are made: every tensor of the forward pass, and then their gradients."""
     nodes = protos.nodes_needed(source.nodes, [*source.outputs, *filter(None, [loss])])
     names = [node.output[0] for _, node in nodes if node.output[0]]
@@ -157,10 +161,14 @@ def _first_weight(actual: Arrays, expected: Arrays, before: Arrays, step: int, t
 
 
 def _error(actual: Any, expected: Any) -> float:
+    if isinstance(expected, dict):
+        return _error([*actual.values()], [*expected.values()]) if list(actual) == list(expected) else np.inf
+    if isinstance(expected, list) and any(isinstance(item, np.ndarray) for item in expected):  # of any shapes
+        return max(map(_error, actual, expected)) if len(actual) == len(expected) else np.inf
     actual, expected = np.asarray(actual), np.asarray(expected)
     if actual.shape != expected.shape:
         return np.inf
-    if expected.dtype.hasobject and expected.size and not isinstance(expected.flat[0], str | bytes | dict):
+    if expected.dtype.hasobject and expected.size and not isinstance(expected.flat[0], str | bytes | None):
         return max(map(_error, actual.flat, expected.flat))
     if not is_float(expected.dtype):
         return float(np.mean(actual != expected)) if expected.size else 0.0
@@ -176,7 +184,11 @@ def _size(array: np.ndarray) -> float:
 def _batches(
     source: Source, data: Mapping[str, Any] | None, shapes: Mapping[str, Sequence[int]] | None, steps: int, count: int
 ) -> list[Arrays]:
-    arrays = {name: np.asarray(array) for name, array in (data or {}).items()}
+    if not isinstance(data, Mapping | None):
+        raise Error(f"data must be a dict of input name to array, not {type(data).__name__}.")
+    given = paired(data or {}, source.feeds)
+    complete = given.keys() >= source.feeds.keys()  # otherwise a stray name may be a misspelt one
+    arrays = {name: np.asarray(array) for name, array in given.items() if name in source.feeds or not complete}
     for name, array in arrays.items():
         if name not in source.feeds:
             raise unknown("input", name, source.feeds)
@@ -186,6 +198,9 @@ def _batches(
     sample = sample_shapes(
         source, {name: (*sample[name][:1], *x.shape[1:]) for name, x in arrays.items()} | dict(shapes or {})
     )
+    check_shapes(sample, source.feeds)
+    for name in (name for name in arrays if sample[name][:1] in ((), (0,))):
+        raise Error(f"The input {name!r} has the shape {list(sample[name])}, so it can take no examples.")
     feeds = sample_batches(source, sample, steps * count)
     for name, array in arrays.items():
         rows = np.arange(steps * count * sample[name][0]) % len(array)

@@ -160,6 +160,7 @@ def test_a_target_file_may_spell_its_counts_loosely(tmp_path):
         ('{"like": "h100", "latency": -1}', "latency must be a number"),
         ('{"arithmetic": 1e12, "link": 1e9}', "lacks bandwidth"),
         ('{"like": "h100", "count": 1.5}', "count must be a whole number"),
+        ('{"like": "h100", "latency": 1e308}', "A step would never end"),
         ('{"devices": []}', "at least one entry"),
         ('{"like": "h100", "count": 1}', "needs 2 devices, and the target 'mine' has 1"),
     ],

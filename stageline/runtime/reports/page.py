@@ -54,7 +54,7 @@ def render(report: Report, plan: Plan, timelines: Mapping[str, Timeline]) -> str
         "<h3>Time for one micro-batch, in all passes</h3>",
         _layers(report),
     ]
-    style = (resources.files(__package__) / "page.css").read_text()
+    style = (resources.files(__package__) / "page.css").read_text("utf-8")
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>Stageline plan</title>'
     return "\n".join(['<!doctype html><html lang="en">', head, f"<style>{style}</style>", *parts, "</html>\n"])
 
@@ -154,7 +154,8 @@ def _layers(report: Report) -> str:
         bars = (
             f'<i class="{kind}" style="width:{time / longest:.1%}"></i>' for kind, time in zip(kinds, each, strict=True)
         )
-        cells = "".join(f"<td>{escape(cell)}" for cell in (layer.name, str(layer.stage), *map(format_seconds, each)))
+        texts = text.one_line(layer.name), str(layer.stage), *map(format_seconds, each)
+        cells = "".join(f"<td>{escape(cell)}" for cell in texts)
         rows.append(f'<tr>{cells}<td class="bars">{"".join(bars)}')
     return f'<div class="wide"><table>{"".join(rows)}</table></div>'
 

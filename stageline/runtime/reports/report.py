@@ -12,6 +12,7 @@ from stageline.compiler.plan import Kind, Memory, Plan, Request, Run, Send, Shar
 from stageline.compiler.reading.source import Source
 from stageline.compiler.simulation import Timeline, predict, shared_bytes
 from stageline.compiler.targets import Chip
+from stageline.ir.errors import Error
 from stageline.ir.files import PathLike, atomic
 from stageline.ir.graph import Node, Phase, Role, Value
 from stageline.ir.operators import EXCHANGE
@@ -110,6 +111,8 @@ def _write(path: PathLike, content: str) -> None:
 def make_report(plan: Plan, request: Request, backend: str, compiles: int, watch: Stopwatch | None = None) -> Report:
     source, target, training = request.source, request.target, plan.reduction is not None
     predicted = predict(plan, target)
+    if not math.isfinite(predicted.seconds):
+        raise Error(f"A step would never end on the target {target.name!r}. Check its figures.")
     timelines = {"predicted": predicted} | ({"measured": _measured(plan, watch)} if watch else {})
     layers = _layers(plan, source, plan.chips_of(target), watch)
     devices = [_device(plan, number, predicted) for number in range(len(plan.devices))]

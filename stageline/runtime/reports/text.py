@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from stageline.ir.errors import printable
 from stageline.ir.printing import format_bytes, format_seconds
 
 if TYPE_CHECKING:
@@ -12,13 +13,19 @@ if TYPE_CHECKING:
 
 Table = Sequence[tuple[str, ...]]  # the first row is the heading
 _MOST_ROWS = 64
+_OFFLOADED = {"optimizer": "the optimizer's state", "embeddings": "the embeddings"}
+
+
+def one_line(text: str) -> str:
+    """Names come from the model, and must neither steer a terminal nor pass for lines of ours."""
+    return printable(text).replace("\n", "\\n")
 
 
 def describe(report: Report) -> str:
     parts = [layout(report), _aligned(stages(report)), _aligned(devices(report)), timing(report)]
     if report.fallbacks and report.backend != "onnxruntime":
-        parts.append("On ONNX Runtime: " + ", ".join(f"{count} {op}" for op, count in report.fallbacks.items()))
-    return "\n\n".join([*parts, *report.repairs, *report.warnings])
+        parts.append("On ONNX Runtime: " + ", ".join(f"{n} {one_line(op)}" for op, n in report.fallbacks.items()))
+    return "\n\n".join([*parts, *map(one_line, (*report.repairs, *report.warnings))])
 
 
 def layout(report: Report) -> str:
@@ -30,14 +37,12 @@ def layout(report: Report) -> str:
         summary += f", training {_count(len(report.trainable), 'weight')}"
     summary += _meshes(report)
     summary += "\nWide products and their losses take a few rows at a time." * report.pieces
-    kept = {"optimizer": "the optimizer's state", "embeddings": "the embeddings"}
-    return summary + f"\nThe host keeps {' and '.join(map(kept.__getitem__, report.offloaded))}." * bool(
-        report.offloaded
-    )
+    kept = " and ".join(_OFFLOADED[name] for name in report.offloaded)
+    return summary + f"\nThe host keeps {kept}." * bool(kept)
 
 
 def _meshes(report: Report) -> str:
-    meshes = [" x ".join(f"{size} {axis}" for axis, size in device.mesh.items()) for device in report.devices]
+    meshes = [" x ".join(f"{size} {one_line(axis)}" for axis, size in x.mesh.items()) for x in report.devices]
     if not any(meshes):
         return ""
     shapes = f"Each device is a mesh of {meshes[0]}" if len(set(meshes)) == 1 else f"The meshes are {', '.join(meshes)}"
@@ -51,8 +56,8 @@ def _meshes(report: Report) -> str:
 def timing(report: Report) -> str:
     batches = f"{report.micro_batches:,} micro-batch{'es' * (report.micro_batches > 1)}"
     batches += " on each replica" * (report.replicas > 1)
-    line = f"A step of {batches} takes {format_seconds(report.step_seconds)} on {report.target} ({basis(report)})"
-    line += f", and devices are idle for {report.idle_share:.0%} of it."
+    line = f"A step of {batches} takes {format_seconds(report.step_seconds)} on {one_line(report.target)}"
+    line += f" ({basis(report)}), and devices are idle for {report.idle_share:.0%} of it."
     if report.measured_seconds is not None:
         line += f" Measured on this machine, it took {format_seconds(report.measured_seconds)}."
     return line
@@ -71,7 +76,7 @@ def stages(report: Report) -> Table:
             f"{stage.parameters:,}",
             format_seconds(stage.seconds),
             "yes" if stage.recomputes else "no",
-            _span([report.aliases.get(name, name) for name in stage.weights]),
+            one_line(_span([report.aliases.get(name, name) for name in stage.weights])),
         )
         for number, stage in enumerate(report.stages)
     ]
