@@ -179,6 +179,52 @@ def test_external_weights_are_read_and_saved_elsewhere(tmp_path):
     assert_all_close(read(opened(str(tmp_path / "model.onnx"), [], loss), "w", "v"), in_pytorch(data)[2])
 
 
+def test_saving_keeps_the_offsets_that_the_first_proto_holds(tmp_path):
+    (b, x, _, loss), data = network(), normal(1, 1, 1, 4)
+    b.saveInitializersExternally(["v", "w"], tmp_path / "weights.bin")
+    run(session := opened(b, [], loss), {x: data})
+    session.modelToHost(tmp_path / "model.onnx")
+    assert_all_close(read(opened(b, [], loss), "w", "v"), in_pytorch(data)[2])
+
+
+@pytest.mark.parametrize("path", ["given/model.onnx", "model.onnx"])
+def test_data_that_lay_beside_a_model_is_saved_beside_the_new_one(path, tmp_path, monkeypatch):
+    (b, x, _, loss), data = network(), normal(1, 1, 1, 4)
+    (tmp_path / "given").mkdir()
+    monkeypatch.chdir(tmp_path / "given")
+    b.saveInitializersExternally(["w"], "notes")
+    b.saveModelProto("model.onnx")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "notes").write_text("of something else")
+    run(session := opened("given/model.onnx", [], loss), {x: data})
+    session.modelToHost(path)
+    assert (tmp_path / "notes").read_text() == "of something else"
+    assert_all_close(read(opened(path, [], loss), "w", "v"), in_pytorch(data)[2])
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "weights.bin"])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"", "is empty|truncated"), (b"version https://git-lfs.github.com/spec/v1\n" + b"0" * 90, "Git LFS pointer")],
+)
+def test_a_file_that_is_not_all_there_is_named(name, content, message, tmp_path):
+    b, _, y, _ = network()
+    b.saveInitializersExternally(["w"], tmp_path / "weights.bin")
+    b.saveModelProto(tmp_path / "model.onnx")
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(Refusal, match=message):
+        opened(str(tmp_path / "model.onnx"), [y])
+
+
+def test_floats_are_not_cut_down_to_fit_a_buffer():
+    b, x, y, _ = network()
+    session = opened(b, [y])
+    with pytest.raises(Refusal, match="cannot hold its floats"):
+        session.run(popart.PyStepIO({x: normal(1, 4)}, {y: np.zeros((1, 4), int)}))
+    with pytest.raises(Refusal, match="cannot hold its floats"):
+        session.readWeights(popart.PyWeightsIO({"w": np.zeros((4, 4), int)}))
+
+
 def test_a_file_cannot_name_data_just_anywhere(tmp_path):
     b, _, y, _ = network()
     b.saveInitializersExternally(["w"], tmp_path / "ours.bin")

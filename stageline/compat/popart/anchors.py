@@ -13,6 +13,7 @@ from stageline.compiler.plan import GRADIENT
 from stageline.ir import protos
 from stageline.ir.errors import Error
 from stageline.ir.popart_files import GRAPHCORE
+from stageline.runtime.reports.text import one_line
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,9 @@ class Anchor:
     @property
     def output(self) -> str | None:
         """What a session of ours must fetch for it."""
-        return (
-            self.tensor
-            if not self.prefix
-            else GRADIENT + self.tensor
-            if self.prefix in (GRADIENT, PREFIXES["Accum"])
-            else None
-        )
+        if self.prefix in (GRADIENT, PREFIXES["Accum"]):
+            return GRADIENT + self.tensor
+        return None if self.prefix else self.tensor
 
     def rows(
         self,
@@ -75,4 +72,4 @@ def printed(model: onnx.ModelProto, training: bool) -> dict[str, str]:
 
 def show(title: str, rows: np.ndarray) -> None:
     for row in (row for replicas in rows for row in replicas):
-        print(f"{title}: {np.array2string(np.asarray(row), separator=' ')}", file=sys.stderr)
+        print(f"{one_line(title)}: {np.array2string(np.asarray(row), separator=' ')}", file=sys.stderr)

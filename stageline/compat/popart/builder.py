@@ -280,7 +280,7 @@ class Builder(Annotating):
             if name not in tensors or storage.location(tensors[name]):
                 raise Error(f"Tensor '{name}' is not an initializer, or already has an external data_location.")
         arrays = {name: self._stored.content(tensors[name]) for name in ids}
-        storage.store([tensors[name] for name in arrays], arrays, dict.fromkeys(ids, os.fspath(filename)))
+        storage.store([tensors[name] for name in arrays], arrays, os.fspath(filename))
 
 
 class DebugContext:

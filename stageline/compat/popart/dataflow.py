@@ -9,6 +9,7 @@ import numpy as np
 
 from stageline.compat.popart.enums import AnchorReturnTypeId
 from stageline.compat.popart.errors import translating
+from stageline.ir.dtypes import is_float
 from stageline.ir.errors import Error, whole_number
 from stageline.ir.graph import Shape
 
@@ -115,6 +116,13 @@ def _checked(arrays: Mapping[str, np.ndarray]) -> Arrays:
     return {name: np.asarray(array) for name, array in arrays.items()}
 
 
+def fill(name: str, buffer: np.ndarray, content: np.ndarray) -> None:
+    """NumPy would cut floats down to integers without a word."""
+    if is_float(content.dtype) and not is_float(buffer.dtype):
+        raise Error(f"The buffer for {name} is of {buffer.dtype}, which cannot hold its floats.")
+    buffer[...] = content
+
+
 @translating
 class PyStepIO:
     def __init__(self, inputs: Mapping[str, np.ndarray], outputs: Mapping[str, np.ndarray]) -> None:
@@ -145,7 +153,7 @@ class PyStepIO:
 
     def write(self, name: str, rows: np.ndarray) -> None:
         flat = self._outputs[name].reshape(-1)
-        flat[: rows.size] = rows.reshape(-1)[: flat.size]
+        fill(name, flat[: rows.size], rows.reshape(-1)[: flat.size])
 
 
 @translating
@@ -184,7 +192,7 @@ class PyStepIOCallback:
             buffer = self._take(name)
             if not isinstance(buffer, np.ndarray):
                 raise Error(f"The output callback must return an array for {name}, not {buffer!r}.")
-            _fitted(name, _checked({name: buffer})[name], row.shape)[...] = row
+            fill(name, _fitted(name, _checked({name: buffer})[name], row.shape), row)
             self._taken(name)
 
 

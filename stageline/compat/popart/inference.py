@@ -26,6 +26,7 @@ from stageline.ir.graph import Graph, Place, Role, Value
 from stageline.runtime.options import purpose
 
 _MOST_SHOWN = 256  # elements of a constant that may decide a shape
+_SIZED = ("Reshape", "Expand", "Tile", "ConstantOfShape", "Pad", "TopK")  # by integers that ONNX wants as int64
 _MISTAKES = Error, TypeError, KeyError, IndexError, AttributeError, onnx.shape_inference.InferenceError
 
 
@@ -98,14 +99,7 @@ def _by_onnx(node: onnx.NodeProto, inputs: list[Any], opset: int) -> list[Value]
     graph = helper.make_graph([plain], "node", [protos.value_info(*pair) for pair in given.items()], outputs)
     for position, (name, value) in enumerate(given.items()):
         if value.const is not None and (position or node.op_type in ("ConstantOfShape", "Range")):
-            wide = value.dtype.kind in "iu" and node.op_type in (
-                "Reshape",
-                "Expand",
-                "Tile",
-                "ConstantOfShape",
-                "Pad",
-                "TopK",
-            )
+            wide = value.dtype.kind in "iu" and node.op_type in _SIZED
             graph.initializer.append(numpy_helper.from_array(value.const.astype(INT64 if wide else value.dtype), name))
             graph.input[position].type.tensor_type.elem_type = graph.initializer[-1].data_type
     found = {x.name: x.type for x in onnx.shape_inference.infer_shapes(protos.make_model(graph, opset)).graph.output}

@@ -98,10 +98,8 @@ class Program:
                 raise Error(f"Loss tensor, '{self.loss}', must be a scalar tensor")
             how = {"loss": self.loss, "optimizer": equations, "reduction": "sum", "accumulation": counts.accumulation}
             how["recompute"] = self.recomputed()
-            if not self.trainable and not any(
-                x.startswith(GRADIENT) for x in outputs
-            ):  # it trains nothing, but drops out
-                outputs.append(GRADIENT + self.loss)
+            if not self.trainable and not any(x.startswith(GRADIENT) for x in outputs):
+                outputs.append(GRADIENT + self.loss)  # it trains nothing, but drops out
         self.engine: Session = self.session(model, ipus, outputs=outputs, replicas=counts.replicas, **how)
         try:
             self.trained = self.engine.report().trainable if training else ()
@@ -179,9 +177,6 @@ class Program:
         self.engine.step = 0
         outputs = self.engine.run(feeds)
         self.replays += 1
-        bare = (
-            not feeds
-            and self.counts.accumulation * self.counts.replicas * (1 if self.engine.optimizer else self.counts.batches)
-            == 1
-        )
+        count = self.counts.accumulation * self.counts.replicas * (1 if self.engine.optimizer else self.counts.batches)
+        bare = not feeds and count == 1
         return {name: array[None] for name, array in outputs.items()} if bare else outputs

@@ -12,18 +12,19 @@ from typing import Any
 import numpy as np
 
 from stageline.compat.popart import anchors, storage
-from stageline.compat.popart.dataflow import Arrays, Counts, DataFlow, PyStepIO, PyStepIOCallback, PyWeightsIO
+from stageline.compat.popart.dataflow import Arrays, Counts, DataFlow, PyStepIO, PyStepIOCallback, PyWeightsIO, fill
 from stageline.compat.popart.devices import DeviceInfo
 from stageline.compat.popart.enums import PREFIXES, DeviceConnectionType, DeviceType, ReductionType, SyntheticDataMode
 from stageline.compat.popart.errors import translating
 from stageline.compat.popart.losses import Loss
 from stageline.compat.popart.optimizers import Optimizer
 from stageline.compat.popart.options import SessionOptions
+from stageline.compat.popart.preparing import STATE
 from stageline.compat.popart.program import Program
 from stageline.compat.popart.tensors import InputShapeInfo, TensorInfo
-from stageline.ir import protos
+from stageline.ir import popart_files, protos
 from stageline.ir.errors import Error, whole_number
-from stageline.ir.files import PathLike, atomic
+from stageline.ir.files import PathLike, as_path, atomic
 from stageline.ir.graph import Value
 from stageline.runtime.feeds import checked_array
 
@@ -57,6 +58,7 @@ class Session:
         self._stored = storage.Stored(model)
         self._host = self._stored.arrays()
         self._places = {x.name: place for x in self._stored.model.graph.initializer if (place := storage.location(x))}
+        self._beside = set(filter(self._stored.is_beside, set(self._places.values())))
         self._program = Program(self._stored.model, self._host, shapes or InputShapeInfo(), flow, loss, options)
         self._program.open(self._host, self._counts, device, self._equations(optimizer))
         self._adopt_state()
@@ -78,11 +80,7 @@ class Session:
                 self._state[name] = weight, slot
                 self._host[name] = np.broadcast_to(self._host.get(name, start.get(slot, 0)), shapes[slot]).astype(dtype)
         for name, anchor in self._program.anchors.items():
-            if (
-                anchor.output is None
-                and anchor.prefix[:4] in ("Accl", "Step")
-                and anchor.prefix + anchor.tensor not in self._state
-            ):
+            if STATE.match(anchor.prefix) and anchor.prefix + anchor.tensor not in self._state:
                 raise Error(f"Anchor tensor `{name}' not in Ir Tensors. The optimizer keeps no such state.")
 
     def _held(self) -> Arrays:
@@ -129,7 +127,7 @@ class Session:
 
     def readWeights(self, weightsIo: PyWeightsIO) -> None:
         for name, array in self._matched(weightsIo).items():
-            array.reshape(-1)[...] = self._host[name].reshape(-1)
+            fill(name, array.reshape(-1), self._host[name].reshape(-1))
 
     def _write(self, arrays: Mapping[str, np.ndarray]) -> None:
         self._host |= {
@@ -168,7 +166,13 @@ class Session:
                 protos.value_info(name, Value(name, self._host[name].dtype, self._host[name].shape))
             )
         places = {name: self._places[weight] for name, (weight, _) in self._state.items() if weight in self._places}
-        storage.store(model.graph.initializer, self._host, places | self._places)
+        places, data = places | self._places, Path(f"{as_path(fn)}.data")
+        for place in set(places.values()) - self._beside:
+            storage.store([x for x in model.graph.initializer if places.get(x.name) == place], self._host, place)
+        if moved := [x for x in model.graph.initializer if places.get(x.name) in self._beside]:
+            storage.store(moved, self._host, data.name, data.parent)
+        for tensor in (x for x in model.graph.initializer if x.name not in places):
+            tensor.CopyFrom(popart_files.stored(self._host[tensor.name], tensor.name))
         storage.save(model, fn)
 
     def updateExternallySavedTensorLocations(self, fromLocation: PathLike, toLocation: PathLike) -> None:
@@ -177,6 +181,7 @@ class Session:
         if old not in self._places.values():
             raise Error(f"No ONNX model initializers have external location set to '{old}'")
         self._places = {name: new if place == old else place for name, place in self._places.items()}
+        self._beside.discard(new)
 
     def getInfo(self, id: str) -> TensorInfo:
         if id in self._state:
@@ -204,10 +209,7 @@ class Session:
         for name in () if synthetic else self.dataFlow.anchors():
             stepio.check_output(name, self._anchor_shape(name))
         feeds, found = program.feeds(stepio, counts), dict[str, list[np.ndarray]]()
-        scale, replays = (
-            self._optimizer.getLossScalingVal() if self._optimizer else 1,
-            counts.batches if self._optimizer else 1,
-        )
+        scale, replays = (self._optimizer.getLossScalingVal(), counts.batches) if self._optimizer else (1, 1)
         leading = counts.batches * counts.accumulation // replays, counts.replicas
         for replay in range(replays):
             outputs = program.run(

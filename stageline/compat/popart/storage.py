@@ -1,7 +1,7 @@
 """Opening and saving models as PopART does, with external weights at the very paths that a program gave."""
 
+import math
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,11 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
+from stageline.data.binary import read_bytes, read_span
 from stageline.ir import popart_files, protos
 from stageline.ir.dtypes import as_dtype
 from stageline.ir.errors import Error
-from stageline.ir.files import PathLike, atomic
+from stageline.ir.files import PathLike, as_path, atomic
 
 _written: set[Path] = set()  # the data files that this process has made
 
@@ -27,6 +28,10 @@ def _entries(tensor: onnx.TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
+def _offset(tensor: onnx.TensorProto) -> int:
+    return int(_entries(tensor).get("offset", 0)) if location(tensor) else 0
+
+
 class Stored:
     """A model, from bytes or from a file."""
 
@@ -34,15 +39,17 @@ class Stored:
         self.folder: Path | None = None
         if isinstance(given, str | os.PathLike):
             try:
-                self.folder, given = Path(given).absolute().parent, Path(given).read_bytes()
-            except (OSError, ValueError) as error:
-                raise Error(f"Failed to load a ModelProto from {str(given)[:200]!r}: {error}") from None
+                self.folder, given = Path(given).absolute().parent, read_bytes(as_path(given))
+            except Error as error:
+                raise Error(f"Failed to load a ModelProto: {str(error)[:500]}") from None
         try:
             self.model = (
                 protos.copied(given) if isinstance(given, onnx.ModelProto) else onnx.ModelProto.FromString(given)
             )
         except (DecodeError, TypeError):
             raise Error("Failed to load a ModelProto: give a serialised ONNX model, or the path of one.") from None
+        if not self.model.HasField("graph"):
+            raise Error("Failed to load a ModelProto: what was given is empty, or has no graph.")
         self.marked = popart_files.is_marked(self.model) or self.model.producer_name == "popart"
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -51,14 +58,17 @@ class Stored:
     def content(self, tensor: onnx.TensorProto) -> np.ndarray:
         try:
             if place := location(tensor):
-                count, offset = int(np.prod(tensor.dims)), int(_entries(tensor).get("offset", 0))
-                return np.fromfile(self._found(place), as_dtype(tensor.data_type), count, offset=offset).reshape(
-                    tensor.dims
-                )
+                dtype, count = as_dtype(tensor.data_type), math.prod(tensor.dims)
+                data = read_span(self._found(place), _offset(tensor), count * dtype.itemsize, repr(tensor.name))
+                return np.frombuffer(data, dtype).reshape(tensor.dims).copy()
             packed = popart_files.unpacked(tensor, self.marked)
             return numpy_helper.to_array(tensor) if packed is None else packed
         except (OSError, ValueError, TypeError, MemoryError) as error:
             raise Error(f"Cannot read the tensor {tensor.name!r}: {error}") from None
+
+    def is_beside(self, place: str) -> bool:
+        """Whether the place counts from the model's folder, as in ONNX, and not from the present one, as in PopART."""
+        return self._found(place) != Path(place).resolve()
 
     def _found(self, place: str) -> Path:
         """A file's weights must be in or below its own folder or the present one, unless this process wrote them."""
@@ -79,23 +89,21 @@ def check_new_file(path: PathLike) -> None:
         raise Error(f"Cannot save tensors externally to '{path}': its directory does not exist.")
 
 
-def store(tensors: Iterable[onnx.TensorProto], arrays: Mapping[str, np.ndarray], places: Mapping[str, str]) -> None:
-    """Gives the tensors these contents. Those that have a place are written there, one after the other."""
-    files: dict[str, list[onnx.TensorProto]] = defaultdict(list)
-    for tensor in tensors:
-        name, array = tensor.name, arrays[tensor.name]
-        tensor.CopyFrom(popart_files.stored(array.reshape(-1)[:0] if name in places else array, name))
-        if name in places:
+def store(
+    tensors: Iterable[onnx.TensorProto], arrays: Mapping[str, np.ndarray], place: str, folder: PathLike = os.curdir
+) -> None:
+    """Writes the tensors' contents to one file. Each keeps any offset that it has, which other protos may hold too."""
+    path = Path(folder, place)
+    with atomic(path) as scratch, scratch.open("wb") as file:
+        for tensor in sorted(tensors, key=lambda tensor: _offset(tensor) if location(tensor) else math.inf):
+            name, array, offset = tensor.name, arrays[tensor.name], max(_offset(tensor), file.tell())
+            file.seek(offset)
+            file.write(array.tobytes())
+            tensor.CopyFrom(popart_files.stored(array.reshape(-1)[:0], name))
             tensor.dims[:], tensor.data_location = array.shape, tensor.EXTERNAL
-            files[places[name]].append(tensor)
-    for place, members in files.items():
-        with atomic(place) as scratch, scratch.open("wb") as file:
-            for tensor in members:
-                entries = {"location": place, "length": arrays[tensor.name].nbytes, "offset": file.tell()}
-                for key, value in entries.items():
-                    tensor.external_data.add(key=key, value=str(value))
-                file.write(arrays[tensor.name].tobytes())
-        _written.add(Path(place).resolve())
+            for key, value in {"location": place, "length": array.nbytes, "offset": offset}.items():
+                tensor.external_data.add(key=key, value=str(value))
+    _written.add(path.resolve())
 
 
 def save(model: onnx.ModelProto, path: PathLike) -> None:
