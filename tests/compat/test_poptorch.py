@@ -332,6 +332,36 @@ def test_the_loader_combines_batches():
     assert len(poptorch.DataLoader(options, range(30), 2, drop_last=False)) == 3
 
 
+def test_a_file_of_options_may_come_from_any_editor(tmp_path):
+    lines = [
+        "  # a comment",
+        'modelName("a#b").outputMode(poptorch.OutputMode.EveryN, output_return_period=2)',
+        'setExecutionStrategy(poptorch.SerialPhasedExecution([poptorch.Stage("a").ipu(3)]))',
+        '_Popart.set("autoRecomputation", int(3))',
+    ]
+    (tmp_path / "options").write_bytes("\r\n".join(lines).encode("utf-16"))
+    options = poptorch.Options().loadFromFile(tmp_path / "options")
+    assert (options.model_name, options.output_return_period) == ("a#b", 2)
+    assert (options.execution_strategy.stage("a").device, options._Popart.options) == (3, {"autoRecomputation": 3})
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("deviceIterations = 3", "not a setter's call"),
+        ("deviceIterations(0)", "must be a whole number"),
+        ("deviceIteration(2)", "Did you mean"),
+        ("modelName(print(1))", "print is not a literal"),
+        ("modelName(torch.load('weights.pt'))", "torch.load is not a literal"),
+        ("modelName(options.__class__)", "__class__ is not a literal"),
+    ],
+)
+def test_a_file_of_options_can_only_set_them(line, message, tmp_path):
+    (tmp_path / "options").write_text(f"\n{line}")
+    with pytest.raises(poptorch.Error, match=f"line 2: .*{message}"):
+        poptorch.Options().loadFromFile(tmp_path / "options")
+
+
 def test_hints_chain_and_unknown_options_are_attribute_errors(tmp_path):
     (tmp_path / "options").write_text("deviceIterations(3)  # a comment\nPrecision.setPartialsType(torch.half)\n")
     options = poptorch.Options().useIpuModel(True).setAvailableMemoryProportion({"IPU0": 0.2})

@@ -1,7 +1,6 @@
 """`poptorch.Options`."""
 
 import copy
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
@@ -9,6 +8,7 @@ import torch
 from stageline.compat.poptorch import hints
 from stageline.compat.poptorch.enums import OutputMode, ReductionType
 from stageline.compat.poptorch.errors import UnsupportedError, UsageError
+from stageline.compat.poptorch.option_files import apply_file
 from stageline.compat.poptorch.settings import Settings
 from stageline.compat.poptorch.strategies import PipelinedExecution
 from stageline.ir.errors import whole_number
@@ -117,15 +117,8 @@ class Options(Settings):
         return self
 
     def loadFromFile(self, filepath: PathLike) -> Self:
-        """Each line is a setter's call, such as `deviceIterations(4)`. The file is run as Python, as in PopTorch."""
-        from stageline.compat import poptorch
-
-        for number, line in enumerate(Path(filepath).read_text().splitlines(), 1):
-            if call := line.partition("#")[0].strip():
-                try:
-                    exec(f"options.{call}", {"options": self, "poptorch": poptorch, "torch": torch})
-                except SyntaxError as error:
-                    raise UsageError(f"Line {number} of {filepath} is not a setter's call: {call}") from error
+        """Each line is a setter's call, such as `deviceIterations(4)`."""
+        apply_file(self, filepath)
         return self
 
     def clone(self) -> Self:

@@ -1,0 +1,49 @@
+"""Files of options, in which each line is a setter's call. They can set options, and do nothing else."""
+
+import ast
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from stageline.compat.poptorch.errors import UsageError
+from stageline.data.text import read_lines
+from stageline.ir.errors import Error
+from stageline.ir.files import PathLike, as_path
+
+_PACKAGE = "stageline.compat.poptorch"
+_OF_OPTIONS = {f"{_PACKAGE}.{name}" for name in ("enums", "hints", "options", "settings", "strategies")}
+
+
+def apply_file(options: object, path: PathLike) -> None:
+    known = {"options": options, "poptorch": importlib.import_module(_PACKAGE), "torch": torch}
+    for number, line in read_lines(as_path(path)):
+        if (call := line.strip()) and not call.startswith("#"):
+            try:
+                _value(ast.parse(f"options.{call}", mode="eval").body, known)
+            except (Error, SyntaxError, ValueError, TypeError, AttributeError, RecursionError) as error:
+                cause = "it is not a setter's call." if isinstance(error, SyntaxError) else error
+                raise UsageError(f"{path}, line {number}: {cause}") from None
+
+
+def _value(node: ast.expr, known: Mapping[str, Any]) -> Any:
+    match node:
+        case ast.Name(id=name) if name in known:
+            return known[name]
+        case ast.Attribute(value=owner, attr=name) if name == "_Popart" or not name.startswith("_"):
+            found = getattr(_value(owner, known), name)
+            if isinstance(found, torch.dtype) or getattr(found, "__module__", None) in _OF_OPTIONS:
+                return found
+        case ast.Call(func=function, args=arguments, keywords=keywords):
+            named = {str(x.arg): _value(x.value, known) for x in keywords}
+            function_value = int if ast.unparse(function) == "int" else _value(function, known)
+            return function_value(*(_value(x, known) for x in arguments), **named)
+        case ast.List(elts=items):
+            return [_value(x, known) for x in items]
+        case _:
+            try:
+                return ast.literal_eval(node)
+            except ValueError:
+                pass
+    raise UsageError(f"{ast.unparse(node)} is not a literal, a type of PyTorch's or part of PopTorch's options.")
