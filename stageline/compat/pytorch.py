@@ -14,18 +14,18 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from stageline.compat.extras import require_torch
 from stageline.ir import annotations, protos
 from stageline.ir.errors import Error, as_names, listed, unknown
 from stageline.ir.graph import Place
 from stageline.ir.operators import DOMAIN
 from stageline.runtime.session import Session
 
-try:
-    import torch
+require_torch("Importing PyTorch modules")
 
-    from stageline.compat.tracing import Faithful
-except ImportError:
-    raise Error("Importing PyTorch modules needs torch and onnxscript: pip install 'stageline[torch]'.") from None
+import torch  # noqa: E402
+
+from stageline.compat.tracing import Faithful  # noqa: E402
 
 __all__ = ["copy_weights", "from_module"]
 
@@ -97,9 +97,7 @@ class _Call(torch.nn.Module):
         positional = () if isinstance(example, Mapping) else example if isinstance(example, tuple | list) else [example]
         formals = inspect.signature(module.forward).parameters.values()
         known = [x.name for x in formals if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
-        self.positional = [*known, *(f"input_{number}" for number in range(len(known), len(positional)))][
-            : len(positional)
-        ]
+        self.positional = [known[at] if at < len(known) else f"input_{at}" for at in range(len(positional))]
         self.arguments = dict(
             example if isinstance(example, Mapping) else zip(self.positional, positional, strict=True)
         )

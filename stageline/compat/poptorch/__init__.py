@@ -1,5 +1,10 @@
 """Graphcore's PopTorch interface, over `from_module` and a session. docs/poptorch.md says where it differs."""
 
+# ruff: noqa: E402
+from stageline.compat.extras import require_torch
+
+require_torch("PopTorch's interface")
+
 from stageline.compat.poptorch import optim, profiling
 from stageline.compat.poptorch.blocks import BeginBlock, Block, BlockFunction, removeBlocks
 from stageline.compat.poptorch.enums import (

@@ -3,6 +3,8 @@
 import contextlib
 from typing import TypeVar
 
+__all__ = ["Channel"]
+
 _Object = TypeVar("_Object")
 
 
