@@ -22,4 +22,5 @@ def main(arguments: Sequence[str]) -> None:
     if difference := verify(chosen.model, read_arrays(given.data), shapes=chosen.shapes, **limits, **chosen.options):
         raise Error(str(difference))
     compared = "Every output and every weight's update" if chosen.options["loss"] else "Every output"
-    say(f"{compared} agrees with one device on ONNX Runtime, in {given.steps} steps, to {given.tolerance:g}.")
+    steps = f"{given.steps} step{'s' * (given.steps > 1)}"
+    say(f"{compared} agrees with one device on ONNX Runtime, in {steps}, to {given.tolerance:g}.")

@@ -61,7 +61,7 @@ def inspect(path: PathLike, shapes: Mapping[str, Sequence[int]], arrays: Mapping
 def one_batch(source: Source, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     fed = {name: array for name, array in paired(arrays, source.feeds).items() if name in source.feeds}
     if arrays and not fed:
-        raise Error(f"The data has {listed(arrays)}, but the model's inputs are {listed(source.feeds)}.")
+        raise Error(f"The data has {listed(arrays)}, but the model's inputs are {listed(source.feeds) or 'none'}.")
     for name in (name for name, array in fed.items() if array.shape[:1] == (0,)):
         raise Error(f"The data for {name!r} has no examples.")
     size = fixed_size(source.feeds) or 2

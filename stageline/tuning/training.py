@@ -149,7 +149,8 @@ def _prepared(path: PathLike, recipe: Recipe) -> tuple[onnx.ModelProto | PathLik
         model = with_lora(model, recipe.lora, rank=recipe.lora_rank, alpha=recipe.lora_alpha, seed=recipe.seed)
     if loss in KINDS:
         options: Any = {"output": recipe.scores, "labels": recipe.labels, "axis": recipe.class_axis}
-        return with_loss(model, loss, metrics=recipe.metric, **options), LOSS
+        metrics = [name for name in recipe.metric if name not in names]
+        return with_loss(model, loss, metrics=metrics, **options), LOSS
     if loss not in names:
         raise unknown("loss or tensor", loss, [*KINDS, *names])
     if (recipe.scores, recipe.labels, recipe.class_axis) != (Recipe.scores, Recipe.labels, Recipe.class_axis):

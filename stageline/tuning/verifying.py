@@ -1,10 +1,11 @@
 """Checking a layout against the plainest one: a single device, with every operator on ONNX Runtime."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 
@@ -13,7 +14,7 @@ from stageline.compiler.plan import grad
 from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_batches, sample_shapes
 from stageline.ir import protos
-from stageline.ir.dtypes import is_float
+from stageline.ir.dtypes import HALVES, is_float
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.ir.files import PathLike
 from stageline.runtime.arrangement import fixed
@@ -80,7 +81,8 @@ def verify(
     with session(layout) as chosen, session(plain) as reference:
         for step, feeds in enumerate(batches):
             before = reference.weights()
-            chosen.set_weights(before)  # so that rounding does not add up over the steps
+            for each in (chosen, reference):  # the same, also where sessions keep more digits than the file
+                each.set_weights(before)
             found = _first(chosen.run(feeds), expected := reference.run(feeds), step, tolerance)
             _check_numbers(expected | ({_NORM: np.array(reference.gradient_norm)} if loss else {}))
             found = found or _first_weight(chosen.weights(), reference.weights(), before, step, tolerance)
@@ -164,17 +166,23 @@ def _error(actual: Any, expected: Any) -> float:
     if isinstance(expected, dict):
         return _error([*actual.values()], [*expected.values()]) if list(actual) == list(expected) else np.inf
     if isinstance(expected, list) and any(isinstance(item, np.ndarray) for item in expected):  # of any shapes
-        return max(map(_error, actual, expected)) if len(actual) == len(expected) else np.inf
+        return _worst(actual, expected) if len(actual) == len(expected) else np.inf
     actual, expected = np.asarray(actual), np.asarray(expected)
     if actual.shape != expected.shape:
         return np.inf
     if expected.dtype.hasobject and expected.size and not isinstance(expected.flat[0], str | bytes | None):
-        return max(map(_error, actual.flat, expected.flat))
+        return _worst(actual.flat, expected.flat)
     if not is_float(expected.dtype):
         return float(np.mean(actual != expected)) if expected.size else 0.0
+    last_digit = float(ml_dtypes.finfo(expected.dtype).eps) if expected.dtype in HALVES else 0  # may round either way
     actual, expected = actual.astype(float), expected.astype(float)
-    differing = (actual != expected) & ~(np.isnan(actual) & np.isnan(expected))
+    differing = ~np.isclose(actual, expected, rtol=last_digit, atol=0, equal_nan=True)
     return _size(actual[differing] - expected[differing]) / (_size(expected[np.isfinite(expected)]) or 1)
+
+
+def _worst(actual: Iterable[Any], expected: Iterable[Any]) -> float:
+    """Python's `max` would pass over a NaN."""
+    return _size(np.array(list(map(_error, actual, expected))))
 
 
 def _size(array: np.ndarray) -> float:
@@ -192,17 +200,20 @@ def _batches(
     for name, array in arrays.items():
         if name not in source.feeds:
             raise unknown("input", name, source.feeds)
-        if not array.ndim or not len(array):
-            raise Error(f"The data for {name!r} must have examples along its first axis.")
-    sample = sample_shapes(source, shapes)
-    sample = sample_shapes(
-        source, {name: (*sample[name][:1], *x.shape[1:]) for name, x in arrays.items()} | dict(shapes or {})
-    )
+        if array.shape[:1] == (0,):
+            raise Error(f"The data for {name!r} has no examples.")
+    unranked = {name: (1, *x.shape[1:])[: x.ndim] for name, x in arrays.items() if source.feeds[name].opaque}
+    usual = sample_shapes(source, unranked | dict(shapes or {}) if unranked else shapes)
+    taken = {name: (*usual[name][:1], *x.shape[1:])[: x.ndim] for name, x in arrays.items()}
+    sample = sample_shapes(source, taken | dict(shapes or {}))
     check_shapes(sample, source.feeds)
-    for name in (name for name in arrays if sample[name][:1] in ((), (0,))):
+    for name in (name for name, x in arrays.items() if x.ndim and sample[name][:1] in ((), (0,))):
         raise Error(f"The input {name!r} has the shape {list(sample[name])}, so it can take no examples.")
     feeds = sample_batches(source, sample, steps * count)
     for name, array in arrays.items():
+        if not array.ndim:  # one number for all examples
+            feeds[name] = np.full(steps * count, array)
+            continue
         rows = np.arange(steps * count * sample[name][0]) % len(array)
-        feeds[name] = array[rows].reshape(steps * count, -1, *array.shape[1:])
+        feeds[name] = array[rows].reshape(steps * count, sample[name][0], *array.shape[1:])
     return [{name: x[step * count : (step + 1) * count] for name, x in feeds.items()} for step in range(steps)]

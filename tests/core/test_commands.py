@@ -237,6 +237,15 @@ def test_nan_is_not_taken_for_a_result(command, message, refusal):
     assert message in refusal(command)
 
 
+def test_a_metric_may_be_the_models_own_beside_a_built_in_loss(capsys):
+    b = sl.Builder()
+    y = b.input("x", "float32", ["batch", 4]) @ b.weight("w", normal(4, 3))
+    onnx.save(b.model({"y": y, "level": y.mean()}), "model.onnx")
+    assert main(["train", "model.onnx", "data.npz", "--scores=y", "--metric=level", "--metric=accuracy"]) == 0
+    text = capsys.readouterr().out
+    assert "  level " in text and "  accuracy " in text
+
+
 def test_one_bad_example_does_not_spoil_a_run(capsys):
     np.savez("nan.npz", x=np.concatenate([X[:1] * np.nan, X[1:]]), labels=LABELS)
     assert main(["train", "model.onnx", "nan.npz"]) == 0

@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 import numpy as np
 import onnx
 import pytest
-from oracles import chain, exported_mlp, mlp, normal
+from oracles import chain, exported_mlp, mlp, normal, parsed
 
 import stageline as sl
 from stageline.backends.native import expressions
@@ -206,6 +206,23 @@ def test_a_sound_layout_is_verified(saved, command, tmp_path):
     assert "Every output agrees" in command("verify", path, *layout)
     tiny = ["--set", "vocab_size=99", "--length", 16, "--schedule", "zero-bubble"]
     assert "update agrees" in command("verify", "bert-tiny", *tiny, *layout)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_verify_raises_no_alarm_over_half_floats(dtype):
+    b = sl.Builder()
+    y = b.input("x", "float32", [256, 8]).astype(dtype)
+    for number in range(2):
+        y = b.op.Gelu(y @ b.weight(f"w{number}", normal(8, 8, seed=number).astype(dtype)))
+    model = b.model({"y": y, "loss": (y * y).astype("float32").mean()})
+    assert sl.verify(model, loss="loss", devices=2, tolerance=1e-5) is None
+
+
+def test_verify_takes_a_scalar_and_the_rank_from_the_data():
+    model = parsed(23, "g (float[] x, float t) => (float[] y) { z = Mul(x, t)  y = Sqrt(z) }")
+    assert sl.verify(model, {"x": np.ones((5, 3), np.float32), "t": 2.0}) is None
+    with pytest.raises(sl.Error, match="y is NaN"):
+        sl.verify(model, {"x": np.ones((5, 3), np.float32), "t": -2.0})
 
 
 def test_verify_names_the_first_tensor_that_a_faulty_kernel_touches(monkeypatch, saved, command):
