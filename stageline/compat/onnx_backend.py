@@ -15,6 +15,8 @@ __all__ = ["prepare", "run_model", "supports_device"]
 
 class _Prepared(base.BackendRep):
     def __init__(self, model: onnx.ModelProto, **options: Any) -> None:
+        if not isinstance(model, onnx.ModelProto):
+            raise Error(f"A backend takes an onnx.ModelProto, such as onnx.load gives, not {type(model).__name__}.")
         stored = {tensor.name for tensor in model.graph.initializer}
         self._inputs = [value.name for value in model.graph.input if value.name not in stored]
         self._outputs = [value.name for value in model.graph.output]
@@ -22,7 +24,7 @@ class _Prepared(base.BackendRep):
 
     def run(self, inputs: Mapping[str, Any] | Sequence[Any] | np.ndarray, **_: Any) -> tuple[Any, ...]:
         if not isinstance(inputs, Mapping):
-            given = [inputs] if isinstance(inputs, np.ndarray) else inputs
+            given = inputs if isinstance(inputs, Sequence) else [inputs]
             if len(given) != len(self._inputs):
                 raise Error(f"The model has {len(self._inputs)} inputs, and was given {len(given)}.")
             inputs = dict(zip(self._inputs, given, strict=True))

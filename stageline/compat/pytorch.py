@@ -7,7 +7,7 @@ import io
 import logging
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from stageline.ir import annotations, protos
 from stageline.ir.errors import Error, as_names, listed, unknown
 from stageline.ir.graph import Place
 from stageline.ir.operators import DOMAIN
+from stageline.runtime.feeds import checked_array
 from stageline.runtime.session import Session
 
 require_torch("Importing PyTorch modules")
@@ -53,10 +54,8 @@ def from_module(
     for name in (name for name in starts if not name or name not in submodules):
         raise unknown("submodule", name, filter(None, submodules))
     call = _Call(module, example_inputs)
-    for name in (name for name in dynamic_axes or () if name not in call.tensors):
-        raise unknown("tensor input", name, call.tensors)
     usual = {name: range(x.ndim)[: 1 if x.is_floating_point() else 2] for name, x in call.tensors.items()}
-    model = _exported(call, [usual, {}] if dynamic_axes is None else [dynamic_axes])
+    model = _exported(call, [usual, {}] if dynamic_axes is None else [_checked_axes(dynamic_axes, call.tensors)])
     if call.faithful.noisy:
         warnings.warn(
             f"{listed(call.faithful.noisy, 3)} will draw random numbers in evaluate, predict and exports too. "
@@ -71,6 +70,18 @@ def from_module(
     return model
 
 
+def _checked_axes(given: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, list[int]]:
+    """Counted from the front. The exporter would pass over any other without a word."""
+    if not isinstance(given, Mapping) or not all(isinstance(axes, Collection) for axes in given.values()):
+        raise Error(f"dynamic_axes must be a dict of input name to a list of axes, not {given!r}.")
+    for name, axes in given.items():
+        if name not in tensors:
+            raise unknown("tensor input", name, tensors)
+        for axis in (axis for axis in axes if axis not in range(-tensors[name].ndim, tensors[name].ndim)):
+            raise Error(f"In dynamic_axes, {name!r} has no axis {axis!r}: its shape is {list(tensors[name].shape)}.")
+    return {name: [int(axis) % tensors[name].ndim for axis in axes] for name, axes in given.items()}
+
+
 def copy_weights(source: Session | Mapping[str, Any], module: torch.nn.Module) -> None:
     """Copies a session's weights and running statistics into the module. If any is refused, none changes."""
     weights = source.weights() if isinstance(source, Session) else source
@@ -80,12 +91,16 @@ def copy_weights(source: Session | Mapping[str, Any], module: torch.nn.Module) -
     if strangers := [name for name in weights if name not in tensors]:
         advice = "Leave them out of the dict. To merge adapters, export the session and open that file."
         raise Error(f"The module has no tensors named {listed(strangers)}. {advice}")
-    for name, array in weights.items():
-        if np.shape(array) != tuple(tensors[name].shape):
-            raise Error(f"{name!r} has shape {list(tensors[name].shape)} in the module, not {list(np.shape(array))}.")
+
+    def content(name: str) -> torch.Tensor:
+        return torch.from_numpy(checked_array("weight", weights[name], name, np.dtype(np.float64)).copy())
+
+    for name in weights:
+        if (shape := content(name).shape) != tensors[name].shape:
+            raise Error(f"{name!r} has shape {list(tensors[name].shape)} in the module, not {list(shape)}.")
     with torch.no_grad():
-        for name, array in weights.items():
-            tensors[name].copy_(torch.from_numpy(np.asarray(array).astype(np.float64)))
+        for name in weights:
+            tensors[name].copy_(content(name))
 
 
 class _Call(torch.nn.Module):

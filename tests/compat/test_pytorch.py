@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import transformers as tf
@@ -206,3 +207,24 @@ class Branching(nn.Module):
 def test_mistakes_are_named(attempt, message):
     with pytest.raises(sl.Error, match=message):
         attempt()
+
+
+def test_a_dynamic_axis_may_count_from_the_end():
+    model = from_module(nn.Linear(4, 2), torch.ones(3, 5, 4), dynamic_axes={"input": [-2]})
+    assert [size.dim_value for size in model.graph.input[0].type.tensor_type.shape.dim] == [3, 0, 4]
+
+
+@pytest.mark.parametrize(
+    ("axes", "message"),
+    [(["input"], "must be a dict"), ({"input": 0}, "must be a dict"), ({"input": [2]}, "no axis 2")],
+)
+def test_a_dynamic_axis_must_exist(axes, message):
+    with pytest.raises(sl.Error, match=message):
+        from_module(nn.Linear(4, 2), torch.ones(3, 4), dynamic_axes=axes)
+
+
+def test_no_weight_is_copied_if_one_is_not_numbers():
+    module = nn.Linear(4, 2)
+    with pytest.raises(sl.Error, match="'bias' must be float64"):
+        copy_weights({"weight": np.zeros((2, 4)), "bias": np.array(["a", "b"])}, module)
+    assert module.weight.any()

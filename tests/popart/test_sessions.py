@@ -216,6 +216,13 @@ def test_a_file_that_is_not_all_there_is_named(name, content, message, tmp_path)
         opened(str(tmp_path / "model.onnx"), [y])
 
 
+def test_options_come_in_their_own_class():
+    b, _, y, _ = network()
+    device = popart.DeviceManager().createCpuDevice()
+    with pytest.raises(Refusal, match="must be a SessionOptions"):
+        popart.InferenceSession(b.getModelProto(), popart.DataFlow(1, [y]), device, userOptions={"logDir": "."})
+
+
 def test_floats_are_not_cut_down_to_fit_a_buffer():
     b, x, y, _ = network()
     session = opened(b, [y])

@@ -46,6 +46,8 @@ class Session:
     ) -> None:
         if not isinstance(flow, DataFlow) or not isinstance(device, DeviceInfo):
             raise Error("A session needs a DataFlow as dataFlow, and a device from the DeviceManager as deviceInfo.")
+        if not isinstance(options, SessionOptions | None) or not isinstance(shapes, InputShapeInfo | None):
+            raise Error("userOptions must be a SessionOptions, and inputShapeInfo an InputShapeInfo.")
         self.dataFlow, self._device, self._optimizer = flow, device, copy.deepcopy(optimizer)
         self._options = options = copy.copy(options or SessionOptions())
         _check(options, training=optimizer is not None)

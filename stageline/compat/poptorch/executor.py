@@ -11,7 +11,7 @@ from stageline.compat.poptorch.compiled import Compiled
 from stageline.compat.poptorch.errors import UnsupportedError, UsageError
 from stageline.compat.poptorch.options import Options, checked
 from stageline.compat.poptorch.updating import kind_of
-from stageline.ir.errors import unknown
+from stageline.ir.errors import unknown, whole_number
 from stageline.ir.files import PathLike, atomic
 from stageline.runtime.session import Session
 
@@ -150,9 +150,9 @@ class PoplarExecutor:
 
     @random_seed.setter
     def random_seed(self, seed: int) -> None:
+        self._seed = whole_number("random_seed", seed, least=0)
         if self._compiled:
             self._compiled.session.seed = seed
-        self._seed = seed
 
     def isCompiled(self) -> bool:
         return self._compiled is not None
