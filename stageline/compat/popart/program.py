@@ -39,7 +39,7 @@ from stageline.runtime.options import purpose
 from stageline.runtime.session import Session
 
 _NARROWED = {np.dtype(np.int64): np.dtype(np.int32), np.dtype(np.uint64): np.dtype(np.uint32)}
-_APART = 2**64  # so that no seed goes on where another starts
+_APART = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio, so that no seed goes on where a near one starts
 
 
 class Program:
@@ -173,7 +173,7 @@ class Program:
 
     def run(self, feeds: Arrays) -> Arrays:
         """One replay. Its random numbers follow from the seed and from the replays since that was set."""
-        self.engine.seed = self.seed + self.replays * _APART
+        self.engine.seed = (self.seed + self.replays * _APART) % 2**64
         self.engine.step = 0
         outputs = self.engine.run(feeds)
         self.replays += 1
