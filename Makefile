@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-slow lint benchmark
 
 demo: .venv/core
 	$(BIN)/stageline demo $(DEMO)
 
 test: .venv/test
-	$(BIN)/pytest -q
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/test
+	$(PYTEST) -m slow
 
 lint: .venv/test
 	$(BIN)/ruff check .

@@ -105,9 +105,7 @@ def main(arguments=None):
                 onnx.save(model, options.keep / f"{number}.onnx")
         if time.monotonic() > deadline:
             break
-    print(
-        f"{counts.total():,} trials: {counts['ran']:,} ran, {counts['refused']:,} refused, {counts['findings']} findings"
-    )
+    print(f"{counts.total():,} trials: {', '.join(f'{counts[x]:,} {x}' for x in ('ran', 'refused', 'findings'))}")
     return int(counts["findings"] > 0)
 
 

@@ -2,11 +2,10 @@
 
 import warnings
 from importlib import import_module
-from importlib.util import find_spec
 
 from stageline.backends.base import Backend
 from stageline.backends.native.toolchain import find_toolchain
-from stageline.ir.errors import Error, unknown
+from stageline.ir.errors import Error, require, unknown
 
 # Each is loaded when it is first asked for, since PyTorch takes seconds.
 BACKENDS = {
@@ -23,9 +22,8 @@ def find_backend(name: str | None, cuda: bool = False) -> type[Backend]:
         raise unknown("backend", name, BACKENDS)
     if cuda and name != "torch":
         raise Error(f"The {name} backend cannot run on the target 'cuda'. Leave the backend out, or choose 'torch'.")
-    if name == "torch" and find_spec("torch") is None:
-        needs = "The target 'cuda'" if cuda else "The torch backend"
-        raise Error(f"{needs} needs PyTorch: pip install 'stageline[torch]'.")
+    if name == "torch":
+        require("The target 'cuda'" if cuda else "The torch backend", "torch", "torch")
     module, kind = ("torch.cuda", "CudaBackend") if cuda else BACKENDS[name]
     return getattr(import_module(f"{__name__}.{module}"), kind)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 import warnings
@@ -39,22 +40,34 @@ def main(arguments: Sequence[str] | None = None) -> int:
         commands.add_parser(name, help=about)
     command = parser.parse_args(arguments[:1] or ["--help"]).command
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack the letters of a name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             importlib.import_module(f"stageline.cli.{command}").main(arguments[1:])
-    except (stageline.Error, MemoryError) as error:
-        if debug:
-            raise
-        print(f"error: {printable(str(error) or 'Out of memory.')}", file=sys.stderr)
-        return 1
+        sys.stdout.flush()
     except KeyboardInterrupt as interrupt:
         return 128 + getattr(interrupt, "number", 2)
     except BrokenPipeError:  # the reader has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         return 141
+    except (stageline.Error, MemoryError, OSError) as error:
+        if debug:
+            raise
+        print(f"error: {printable(str(error) or 'Out of memory.')}", file=sys.stderr)
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _drop_output()
+        return 1
     return 0
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:
     print(f"warning: {printable(str(message))}", file=sys.stderr)
+
+
+def _drop_output() -> None:
+    """Python would try once more to write it, as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

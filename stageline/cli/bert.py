@@ -59,9 +59,8 @@ def export(parser: Parser, arguments: Sequence[str]) -> None:
     family.say_names("Not used", result.unused)
     family.say_names("Freshly initialised", result.fresh)
     config, heads = result.config, ", ".join(sorted(result.heads)) or "none"
-    say(
-        f"Wrote {result.path}: {config.layers} layers, width {config.hidden_size}, {config.activation}; heads: {heads}."
-    )
+    layers = f"{config.layers} layer{'s' * (config.layers > 1)}"
+    say(f"Wrote {result.path}: {layers}, width {config.hidden_size}, {config.activation}; heads: {heads}.")
 
 
 def fill_mask(parser: Parser, arguments: Sequence[str]) -> None:

@@ -22,7 +22,7 @@ def reserved(path: str, model: str, data: Iterable[str] = (), copies_model: bool
     """Inside, no other command may be given `path`. It is none of the files of the `model` or the `data`."""
     own = _files_of(model) if copies_model or os.path.exists(path) else []
     check_destination(path, [*own, *(locate(each)[1] for each in data)])
-    if path.endswith(os.sep) or (os.path.exists(path) and not os.path.isfile(path)):
+    if path.endswith(os.sep):
         raise Error(f"{path} is not the name of an ordinary file. Name a file to write.")
     target, size = Path(path).absolute(), sum(map(os.path.getsize, own)) if copies_model else 0
     with ExitStack() as stack:

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stageline.ir.errors import Error, unknown, whole_number
-from stageline.ir.files import PathLike, as_path
+from stageline.ir.files import PathLike, as_path, check_not_a_pointer
 from stageline.ir.meshes import Mesh
-from stageline.ir.printing import read_bytes
+from stageline.ir.printing import parse_bytes
 
 TYPES = ("float64", "float32", "float16", "bfloat16")
 _VERSION = 1
@@ -112,7 +112,7 @@ class Target:
             return self
         given = memory.tolist() if hasattr(memory, "tolist") else memory
         given = given if isinstance(given, list | tuple) and given else [given]
-        return replace(self, memory=[read_bytes("memory", each) for each in given])
+        return replace(self, memory=[parse_bytes("memory", each) for each in given])
 
 
 class Cpu(Target):
@@ -217,6 +217,7 @@ def read_target(name: PathLike) -> Target:
     path = as_path(name)
     if not os.path.exists(path) and not path.suffix:
         raise unknown("target or file", str(name), ["cpu", "cuda", *CHIPS])
+    check_not_a_pointer(path)
     try:
         return _target(path.stem, json.loads(path.read_bytes()))
     except OSError as error:
@@ -260,7 +261,7 @@ def _chip(entry: Any, base: Chip | None) -> Chip:
                 n: _figure(key, rate, 1) for n, rate in rates.items()
             }
         elif key in ("memory", "bandwidth", "link", "host_link"):
-            figures[key] = read_bytes(key, x.strip().removesuffix("/s") if isinstance(x, str) else x)
+            figures[key] = parse_bytes(key, x.strip().removesuffix("/s") if isinstance(x, str) else x)
         elif key in ("latency", "launch"):
             figures[key] = _figure(key, x, 0)
         else:

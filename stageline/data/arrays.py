@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 from stageline.data.binary import opened
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike, as_path, atomic
-from stageline.ir.printing import format_bytes
+from stageline.ir.limits import check_memory
 
 _ZIP = b"PK"
 _DAMAGE = (ValueError, OverflowError, EOFError, RuntimeError, SyntaxError, TypeError, TokenError)
@@ -67,9 +67,7 @@ def _unzipped(archive: zipfile.ZipFile, name: str | None, path: Path) -> dict[st
     for key, member in members.items():
         with archive.open(member) as stream:
             total += _declared_bytes(stream, member.file_size, f"The array {key!r} in {path}")
-    if total > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
-        advice = "Save each array as an .npy file, which is mapped rather than read."
-        raise Error(f"The arrays in {path} take {format_bytes(total)}, beyond this machine's memory. {advice}")
+    check_memory(f"The arrays in {path}", total, "Save each as an .npy file, which is mapped rather than read.")
     arrays = {}
     for key, member in members.items():
         with archive.open(member) as stream:

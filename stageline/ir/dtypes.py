@@ -68,7 +68,7 @@ def convert(array: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
         return array
     if dtype.kind == "O":
         return array.astype(object) if array.dtype.kind in "US" else None
-    if array.dtype.kind in "OUSMm" or (array.dtype.kind == "c" and dtype.kind != "c"):
+    if array.dtype.kind in "OUSMm" or array.dtype.type is np.void or (array.dtype.kind == "c" and dtype.kind != "c"):
         return None
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)

@@ -3,6 +3,7 @@
 import difflib
 import numbers
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 
 class Error(Exception):
@@ -10,6 +11,19 @@ class Error(Exception):
 
     def __str__(self) -> str:
         return printable(super().__str__())
+
+
+class MissingExtra(Error, ImportError):
+    """Also an ImportError, for programs that can do without a module."""
+
+    def __init__(self, purpose: str, needs: str, extra: str) -> None:
+        super().__init__(f"{purpose} needs {needs}: pip install 'stageline[{extra}]'.")
+
+
+def require(purpose: str, extra: str, *modules: str) -> None:
+    """Checks for modules that one of the extras installs, without waiting for them to load."""
+    if missing := [name for name in modules if not find_spec(name)]:
+        raise MissingExtra(purpose, " and ".join(missing), extra)
 
 
 # What a rule raises when it meets a node that makes no sense. Its caller says which node that was.

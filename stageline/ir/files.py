@@ -34,6 +34,7 @@ def check_destination(path: PathLike, inputs: Iterable[PathLike]) -> None:
     target = Path(os.path.abspath(as_path(path)))
     if os.path.isdir(target):
         raise Error(f"{path} is a folder. Name a file to write.")
+    _check_is_ordinary(target)
     if os.path.exists(target) and any(os.path.exists(each) and target.samefile(each) for each in inputs):
         raise Error(f"Writing {path} would replace one of the inputs. Choose another name.")
     folder = next(parent for parent in target.parents if os.path.exists(parent))
@@ -48,6 +49,7 @@ def atomic(path: PathLike) -> Iterator[Path]:
     A file replaces an existing file. A folder replaces only an empty folder.
     """
     path = Path(os.path.abspath(as_path(path)))
+    _check_is_ordinary(path)
     scratch = path.parent / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -62,6 +64,12 @@ def atomic(path: PathLike) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
         with suppress(OSError):
             scratch.unlink()
+
+
+def _check_is_ordinary(path: Path) -> None:
+    """Renaming onto a device or a pipe would replace it."""
+    if os.path.exists(path) and not (path.is_file() or path.is_dir()):
+        raise Error(f"{path} is not the name of an ordinary file. Name a file to write.")
 
 
 def _flush(path: Path) -> None:

@@ -19,7 +19,8 @@ MOST_TRIPS = 4096  # that are unrolled, in all the loops of a model
 MOST_UNROLLED = 250_000  # nodes
 MOST_FOLDED = 2**30  # bytes
 MOST_MICRO_BATCHES = 1_000_000  # in one run
-MOST_DEVICES = 16_384
+MOST_DEVICES = 16_384  # that are planned for; likewise replicas
+MOST_WORKERS = 1024  # devices that one process runs, with their replicas and shards
 
 
 def too_many_nodes() -> Error:

@@ -36,7 +36,7 @@ def format_bytes(count: float) -> str:
     return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
 
 
-def read_bytes(name: str, given: object) -> int:
+def parse_bytes(name: str, given: object) -> int:
     """A number of bytes, or text such as "900MB" or "1.5 GiB"."""
     count = math.nan
     if isinstance(given, int | float | np.integer | np.floating) and not isinstance(given, bool):

@@ -82,8 +82,9 @@ def save_model(
     """Gives the model an initializer for each header, and writes it."""
     outdated = _data_files(path)
     if external_data or sum(arrays[header.name].nbytes for header in headers) > _MOST_INLINE_BYTES:
-        # A new name each time keeps the old model whole until the new one has replaced it.
-        data = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.data" if path.exists() else f"{path.name}.data")
+        data = path.with_name(f"{path.name}.data")
+        if path.exists() or data.exists():  # a new name keeps the old model whole until the new one has replaced it
+            data = data.with_suffix(f".{uuid.uuid4().hex[:8]}.data")
         with atomic(data) as scratch, scratch.open("wb") as file:
             for header in headers:
                 _add_initializer(model.graph, header, arrays[header.name], file, data.name)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from stageline.ir.errors import Error
+from stageline.ir.errors import Error, MissingExtra
 
 Log = Callable[[int, Mapping[str, float]], None]
 
@@ -15,7 +15,7 @@ def _extra(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise Error(f"This needs {module}. In Stageline's checkout, run: pip install '.[logging]'") from None
+        raise MissingExtra("This logger", module, "logging") from None
 
 
 @contextmanager

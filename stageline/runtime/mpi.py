@@ -20,13 +20,13 @@ from typing import Any
 
 import numpy as np
 
-from stageline.ir.errors import Error
+from stageline.ir.errors import Error, MissingExtra
 from stageline.runtime.world import World
 
 try:
     from mpi4py import MPI
 except (ImportError, RuntimeError) as error:
-    raise Error(f"Running under mpiexec needs mpi4py and an MPI: pip install 'stageline[mpi]'. ({error})") from None
+    raise MissingExtra("Running under mpiexec", f"mpi4py and an MPI ({error})", "mpi") from None
 
 _WORKING, _LEAVING = 0, 1  # tags of empty messages
 _LIMIT = "STAGELINE_TIMEOUT"

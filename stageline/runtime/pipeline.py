@@ -15,7 +15,7 @@ from stageline.compiler.plan import Instruction, Plan
 from stageline.compiler.targets import TYPICAL_CPU, core_shares
 from stageline.ir.errors import Error
 from stageline.ir.graph import Shape
-from stageline.ir.limits import check_memory
+from stageline.ir.limits import MOST_WORKERS, check_memory
 from stageline.ir.printing import format_bytes
 from stageline.runtime.interrupts import interrupts_deferred
 from stageline.runtime.transport import Address, Ranks, Routes, Stopped, Transport, Wire, addresses
@@ -44,6 +44,8 @@ class Pipeline:
         world, opset = self.ranks.world, plan.graph.opset
         if first := not self._lasting:
             self.ranks = Ranks(world, plan.replicas, tuple(map(math.prod, plan.meshes[: plan.host])))
+        if self.ranks.workers > MOST_WORKERS * world.size:
+            raise Error(f"One process runs {MOST_WORKERS:,} devices at most, and the plan has {self.ranks.workers:,}.")
         self._routes[plan] = Routes.of(plan, self.ranks)
         self._check_room(plan)
         here = self._addresses(plan)

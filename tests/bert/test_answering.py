@@ -34,6 +34,7 @@ def test_what_cannot_work_is_refused(tmp_path):
         bert.squad(write_squad(tmp_path / "train.json"), output=tmp_path / "b", no_training=True)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_fine_tuning_a_real_bert_on_part_of_xquad_raises_f1_on_the_rest(shared, hub, tmp_path):
     options = {"sequence_length": 192, "held_out": 0.2, "epochs": 2, "accumulation": 2, "no_model_save": True}

@@ -197,6 +197,7 @@ def test_tensorflows_outputs_are_reproduced(shared, tmp_path, case):
         np.testing.assert_allclose(values, expected[name], atol=1e-4, rtol=0, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("name", "architecture"),

@@ -162,6 +162,7 @@ def pack(rows, packs):
     return packed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("mlm_loss", ["token", "sequence"])
 def test_a_packed_batch_gives_the_loss_and_gradients_of_its_sequences(mlm_loss, backend):
@@ -223,6 +224,7 @@ def trained_with_dropout(accumulation, layout=1, **options):
         return session.weights()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accumulation", [1, 2, 6])
 def test_every_layout_gives_the_same_weights_with_dropout_on(accumulation):
     expected = trained_with_dropout(accumulation)
@@ -272,6 +274,7 @@ class Loss(torch.nn.Module):
         return self.model(input_ids, attention_mask, token_type_ids, **options).loss
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 @pytest.mark.parametrize("dynamo", [True, False])
@@ -292,6 +295,7 @@ def test_a_bert_exported_from_pytorch_gets_pytorchs_gradients(tmp_path, dynamo, 
         assert_all_close(found, {name: expected[name] for name in found})
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("options", [{"dynamo": True}, {"dynamo": False, "opset_version": 14}])
 def test_a_default_export_trains_as_pytorch_does_with_its_embedding_tied_again(tmp_path, options):

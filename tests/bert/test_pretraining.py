@@ -34,6 +34,7 @@ def losses(result):
     return [numbers["loss"] for numbers in result.validations.values()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"devices": 2}, {"packed": False, "optimizer": "lamb"}, {"mlm_loss": "sequence"}])
 def test_held_out_loss_falls_and_the_model_runs_in_onnx_runtime(corpus, tmp_path, options):
     result = bert.pretrain(corpus, output=tmp_path / "run", steps=60, lr=0.01, **SMALL, **options)
@@ -57,6 +58,7 @@ def test_the_demo(tmp_path, capsys):
     assert len(bert.fill_mask("A [MASK] of [MASK].", tmp_path / "model.onnx", top=3)[1]) == 3
 
 
+@pytest.mark.slow
 def test_wikitext(shared, tmp_path):
     before, after = losses(
         bert.pretrain(shared("text/wikitext-2-valid.txt"), output=tmp_path, steps=30, lr=0.01, **SMALL)
@@ -87,6 +89,7 @@ class StopAt(bert.Listener):
             os.kill(os.getpid(), self.number)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "layout", "tolerance"),
     [(signal.SIGINT, {}, 0), (signal.SIGTERM, {"devices": 3, "schedule": "gpipe"}, 1e-4)],
@@ -105,6 +108,7 @@ def test_a_signal_saves_and_resuming_needs_only_the_folder(corpus, tmp_path, num
     assert_all_close(found, expected, tolerance)
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_random_moments_ends_where_an_undisturbed_one_does(corpus, tmp_path):
     options = SMALL | {"steps": 150, "devices": 2, "steps_per_save": 1, "keep": 2, "accumulation": 2, "lr": 0.003}
     bert.pretrain(corpus, output=tmp_path / "whole", **options)
@@ -163,6 +167,7 @@ def test_a_folder_with_someone_elses_model_is_left_alone(corpus, tmp_path):
     assert (tmp_path / "model.onnx").read_text() == "theirs"
 
 
+@pytest.mark.slow
 def test_resuming_keeps_the_settings_the_split_and_the_epochs(tmp_path, monkeypatch):
     (tmp_path / "text [1]").mkdir()
     monkeypatch.chdir(tmp_path / "text [1]")

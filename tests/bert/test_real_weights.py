@@ -90,6 +90,7 @@ def test_export_of_a_question_answering_model_and_back(tmp_path):
             session.run(dict.fromkeys(INPUTS, np.ones((1, 513), np.int64)))
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_bert_base_matches_transformers_and_knows_the_capital_of_france(hub, capsys):
     folder = hub("google-bert/bert-base-uncased")
@@ -158,6 +159,7 @@ def assert_follows(result, model, batches):
     np.testing.assert_allclose([numbers["loss"] for numbers in result.updates.values()], expected, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_continued_pretraining_follows_transformers(start, tmp_path):
     (model, vocabulary), corpus = start(transformers.BertForPreTraining), write_corpus(tmp_path / "corpus.txt")
     result = bert.pretrain(corpus, weights=tmp_path / "start", output=tmp_path / "run", packed=False, **RECIPE)
@@ -172,6 +174,7 @@ def test_continued_pretraining_follows_transformers(start, tmp_path):
     assert_follows(result, model, map(batch, range(20)))
 
 
+@pytest.mark.slow
 def test_squad_fine_tuning_follows_transformers(start, tmp_path):
     (model, vocabulary), file = start(transformers.BertForQuestionAnswering), write_squad(tmp_path / "squad.json")
     result = bert.squad(file, weights=tmp_path / "start", output=tmp_path / "run", **RECIPE)

@@ -135,6 +135,7 @@ def test_scores_follow_the_official_definition(prediction, truths, exact, f1):
     assert scores == pytest.approx({"exact_match": exact, "f1": f1})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [128, 384])
 def test_xquad_with_oracle_logits(shared, length):
     examples = squad.read_examples(shared("squad/xquad.en.json"))

@@ -66,6 +66,7 @@ def step(model, optimizer, *args, clip=None):
     return result
 
 
+@pytest.mark.slow
 def test_the_example_runs_unchanged():
     example = Path(__file__).parents[2] / "examples" / "poptorch_blocks.py"
     run = subprocess.run([sys.executable, "-m", "stageline.compat", example], capture_output=True, text=True)
@@ -107,6 +108,7 @@ def test_weights_are_copied_implicitly_in_both_directions():
     assert_same(model.state_dict(), plain.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "common", "own"),
     [
@@ -155,6 +157,7 @@ def test_rmsprop_as_in_tensorflow():
     assert_same(model.state_dict(), plain.state_dict())
 
 
+@pytest.mark.slow
 def test_training_resumes_after_destroy_and_with_other_weights():
     (model, plain), (x, y) = twins(), batch()
     optimizer, reference = (torch.optim.Adam(each.first.parameters(), 0.05) for each in (model, plain))
@@ -236,6 +239,7 @@ def test_narrow_labels_and_inputs_that_change_in_place():
     assert_same((inference(ours, labels.int()), ours), (model(x, labels), x))
 
 
+@pytest.mark.slow
 def test_blocks_become_stages_that_may_return_to_an_ipu():
     def formula(m, x, y):
         poptorch.Block.useAutoId()
@@ -258,6 +262,7 @@ def test_blocks_become_stages_that_may_return_to_an_ipu():
     assert [stage.device for stage in training.session.report().stages] == [0, 1, 0]
 
 
+@pytest.mark.slow
 def test_begin_block_keeps_names_and_can_be_removed():
     model = Net()
     names = list(model.state_dict())
@@ -272,6 +277,7 @@ def test_begin_block_keeps_names_and_can_be_removed():
         assert len(inference.session.report().devices) == devices
 
 
+@pytest.mark.slow
 def test_buffers_follow():
     def formula(m, x, y):
         m.seen += x.mean()
@@ -293,6 +299,7 @@ def test_buffers_follow():
     assert_same(model.state_dict(), plain.state_dict())
 
 
+@pytest.mark.slow
 def test_a_transformers_model_keeps_its_output_class():
     import transformers as tf
 

@@ -50,6 +50,7 @@ class Awkward(nn.Module):
         return {"loss": (self.head(x * x.detach()) / self.temperature - size).pow(power).mean(), "x": x}
 
 
+@pytest.mark.slow
 def test_names_ties_frozen_weights_buffers_statistics_and_stages():
     torch.manual_seed(0)
     module = Awkward()
@@ -64,6 +65,7 @@ def test_names_ties_frozen_weights_buffers_statistics_and_stages():
     assert [stage.weights for stage in session.report().stages][1] == ("blocks.1.weight", "blocks.1.bias")
 
 
+@pytest.mark.slow
 def test_dropout_follows_the_modules_mode_and_the_file_runs_anywhere(tmp_path):
     module, x = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True), torch.randn(3, 5, 4)
     module.self_attn.dropout = 0.5
@@ -75,6 +77,7 @@ def test_dropout_follows_the_modules_mode_and_the_file_runs_anywhere(tmp_path):
     assert_close(stock_onnxruntime(tmp_path / "layer.onnx", {"src": x.numpy()})["output"], module(x))
 
 
+@pytest.mark.slow
 def test_a_random_mt5_matches_transformers_on_two_devices():
     torch.manual_seed(0)
     config = tf.MT5Config(vocab_size=50, d_model=16, d_kv=8, d_ff=24, num_layers=2, num_heads=2, dropout_rate=0.0)
@@ -115,6 +118,7 @@ class StochasticDepth(nn.Module):
         return x * x.new_empty(x.shape[0], 1, 1, 1).bernoulli_(0.5) / 0.5 if self.training else x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [nn.Dropout2d(inplace=True), nn.AlphaDropout(), StochasticDepth()], ids=str)
 def test_every_kind_of_dropout_is_off_outside_training(noise, tmp_path):
     module, x = nn.Sequential(nn.Conv2d(2, 4, 1), noise), torch.randn(16, 2, 2, 2)
@@ -135,6 +139,7 @@ def test_noise_that_cannot_be_switched_off_is_warned_of():
         from_module(Noisy(nn.Linear(2, 2)), torch.ones(2, 2))
 
 
+@pytest.mark.slow
 def test_layer_drop_is_exported_if_its_chance_is_zero():
     def make(chance):
         sizes = {"hidden_size": 8, "ffn_dim": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 20}
@@ -154,6 +159,7 @@ class Translator(nn.Transformer):
         return {"loss": super().forward(x, y, tgt_mask=mask, src_key_padding_mask=x[..., 0] > 1).sin().mean()}
 
 
+@pytest.mark.slow
 def test_pytorchs_own_transformer_with_a_causal_mask():
     torch.manual_seed(0)
     module = Translator(4, 2, 1, 1, 8, dropout=0.0, batch_first=True)
@@ -173,6 +179,7 @@ class Bags(nn.Module):
         return {"loss": torch.cat(parts).exp().mean()}
 
 
+@pytest.mark.slow
 def test_embedding_bags_take_other_offsets_at_each_step_and_export(tmp_path):
     torch.manual_seed(0)
     module, ids = Bags(), torch.tensor([[1, 0, 2], [0, 0, 0], [3, 3, 8]])

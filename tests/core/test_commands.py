@@ -186,7 +186,7 @@ def test_bad_data_is_named(message, refusal):
 
 
 def test_an_archive_beyond_memory_is_refused_unread(refusal, monkeypatch):
-    monkeypatch.setattr(os, "sysconf", lambda name: 10)
+    monkeypatch.setattr("stageline.ir.limits.machine_memory", lambda: 1000)
     monkeypatch.setattr(np.lib.format, "read_array", None)
     assert "1.2 KB, beyond this machine's memory" in refusal("run model.onnx data.npz")
 

@@ -28,6 +28,7 @@ def torch_convolutional(x, shared, gain, shift):
     return F.conv_transpose2d(large + first, shared).square().mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("layout", [{}, {"devices": 3}, {"devices": 2, "recompute": True}], ids=str)
 def test_a_convolutional_network_trains_as_in_pytorch(layout, backend):

@@ -4,6 +4,8 @@ import functools
 import os
 import resource
 import signal
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -103,6 +105,7 @@ def test_a_failing_worker_stops_the_others(monkeypatch, device, phase):
         assert_as_new(session)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("ctrl_c")
 @pytest.mark.parametrize("delay", [0.05, 0.083, 0.121])
 def test_ctrl_c_stops_at_a_whole_update(delay):
@@ -205,6 +208,8 @@ def test_two_threads_take_turns():
         assert_all_close(shared.weights(), alone.weights(), 0)
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_a_thousand_sessions_leave_no_thread_or_file_open():
     def held():
         return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
@@ -271,3 +276,30 @@ def test_arrays_are_taken_as_people_have_them(given):
 def test_a_masked_element_is_no_number():
     with pytest.raises(sl.Error, match="'x' cannot be read .* masked"):
         training().run({**GOOD, "x": np.ma.masked_less(GOOD["x"], 0)})
+
+
+def test_records_are_no_numbers():
+    with pytest.raises(sl.Error, match="'x' must be float32"):
+        training().run({**GOOD, "x": np.zeros((6, 4, 8), "f4,f4")})
+
+
+def test_an_export_replaces_neither_a_pipe_nor_a_strangers_data(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "m.onnx.data").write_text("mine")
+    with sl.Session(chain([64, 64])) as session:
+        with pytest.raises(sl.Error, match="not the name of an ordinary file"):
+            session.export(tmp_path / "pipe")
+        session.export(tmp_path / "m.onnx", external_data=True)
+        assert_all_close(sl.Session(tmp_path / "m.onnx").weights(), session.weights(), 0)
+    assert (tmp_path / "pipe").is_fifo() and (tmp_path / "m.onnx.data").read_text() == "mine"
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no device that is always full")
+def test_a_command_whose_output_cannot_be_written_says_so_once(tmp_path):
+    onnx.save(mlp(), tmp_path / "é.onnx")
+    command = [sys.executable, "-m", "stageline", "inspect", tmp_path / "é.onnx"]
+    with open("/dev/full", "w") as full:
+        environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, env=environment)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1 and line.startswith("error:") and "No space left" in line

@@ -88,6 +88,7 @@ class Scored(nn.Module):
         return (self.model(**dict(zip(self.names, inputs, strict=True)))[0] + 1).sin().mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_three_steps_follow_pytorch(tmp_path, family, dynamo):

@@ -146,6 +146,7 @@ def test_a_feed_that_decides_a_shape_is_specialised_by_value():
         assert (first.shape, second.shape) == ((2, 3), (3, 2))
 
 
+@pytest.mark.slow
 def test_onnxs_node_tests_for_some_operators_pass_through_the_adapter():
     chosen = ("test_reshape", "test_slice", "test_scan9", "test_loop11", "test_if", "test_nonzero", "test_reduce_mean")
     cases = [

@@ -163,6 +163,7 @@ def started(cache):
     return subprocess.Popen([sys.executable, "-c", code], env=environment, stdout=subprocess.PIPE, text=True)
 
 
+@pytest.mark.slow
 def test_processes_may_fill_one_cache_together(tmp_path):
     processes = [started(tmp_path) for _ in range(3)]
     assert {process.communicate()[0] for process in processes} == {"native [2. 4. 6.]\n"}

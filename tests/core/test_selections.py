@@ -57,6 +57,7 @@ class Selecting(nn.Module):
 CANNOT_BE_EXPORTED = [("labelled", True), ("assigned", False)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dynamo"), [case for case in itertools.product(LOSSES, [True, False]) if case not in CANNOT_BE_EXPORTED]
 )

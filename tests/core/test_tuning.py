@@ -182,6 +182,7 @@ def test_mistakes_are_named(attach, message):
         attach(exported_mlp(11))
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_the_example_tunes_minilm(hub, tmp_path):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "finetune_onnx.py"))

@@ -268,3 +268,14 @@ def test_nothing_is_ever_unpickled():
     sources = {path: path.read_text() for path in Path(sl.__file__).parent.rglob("*.py")}
     calls = ("import pickle", "allow_pickle=True", "torch.load(", "import marshal")
     assert len(sources) > 100 and not [path for path, text in sources.items() if any(x in text for x in calls)]
+
+
+def test_one_process_cannot_run_any_number_of_devices():
+    with pytest.raises(sl.Error, match="1,024 devices at most, and the plan has 2,000"):
+        training(mlp(), replicas=2000)
+
+
+@pytest.mark.parametrize("opset", [13, 23])
+def test_an_operator_that_does_not_exist_is_named(opset):
+    with pytest.raises(sl.Error, match="opset does not have: 'Negate'"):
+        sl.Session(parsed(opset, "g (float[1] x) => (float[1] y) { y = Negate(x) }"))

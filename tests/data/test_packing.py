@@ -83,6 +83,7 @@ def lengths_of(path):
     return np.repeat(np.arange(1, len(counts) + 1, dtype=np.uint16), counts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "depth", "published"),
     [("spfhp", 3, 9_094_695), ("lpfhp", 8, 8_207_569), ("auto", None, 8_138_483), ("nnlshp", 3, 8_154_754)],

@@ -53,12 +53,13 @@ def test_cuda_without_a_gpu_is_a_clear_error(tmp_path, capsys):
 def test_cuda_takes_no_other_backend_and_names_a_missing_pytorch(monkeypatch):
     with pytest.raises(sl.Error, match="native backend cannot run on the target 'cuda'"):
         sl.Session(mlp(), target="cuda", backend="native")
-    monkeypatch.setattr("stageline.backends.find_spec", lambda name: None)
+    monkeypatch.setattr("stageline.ir.errors.find_spec", lambda name: None)
     for options in ({"target": "cuda"}, {"backend": "torch"}):
         with pytest.raises(sl.Error, match=r"pip install 'stageline\[torch\]'"):
             sl.Session(mlp(), **options)
 
 
+@pytest.mark.slow
 def test_graphs_hold_only_aten_calls_and_equal_layers_share_them(monkeypatch):
     def modules(layers):
         monkeypatch.setattr(torch_backend, "_modules", {})
@@ -85,6 +86,7 @@ def on_the_cpu():
     return pretrained()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [
@@ -132,6 +134,7 @@ def test_devices_that_share_a_gpu_share_its_memory(monkeypatch):
     assert [x.budget_bytes for x in sl.plan(mlp(), target="cuda", devices=2).devices] == [3.6e9] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_kernels_go_through_torch_compile(monkeypatch):
     def trained(**options):
@@ -187,6 +190,7 @@ def test_a_mask_that_is_needed_again_is_not_left_to_a_kernel(monkeypatch, option
     assert not attention_kernels(monkeypatch, 64, 0.1, **{"precision": "bfloat16"} | options)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_the_gpu_check_runs_in_small_on_the_cpu():
     script = Path(__file__).parents[2] / "tools" / "gpu_check.py"

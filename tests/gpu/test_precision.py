@@ -87,6 +87,7 @@ def in_float32():
     return pretrain(60)
 
 
+@pytest.mark.slow
 @each_half
 @pytest.mark.parametrize("options", [{}, {"backend": "torch", "devices": 2}, {"shards": 2, "recompute": True}])
 def test_pretraining_follows_float32(precision, options, in_float32):

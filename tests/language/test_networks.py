@@ -59,6 +59,7 @@ def test_logits_in_stock_onnx_runtime_and_back_in_transformers(form, tmp_path):
     assert family.load(tmp_path / "in").config.tied != FORMS[form][3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "devices", "backend"),
     [

@@ -40,6 +40,7 @@ def rows_of(family, tokenizer, folder):
     return sl.data.TokenRows([sl.data.TokenFile(folder / "tokens")], 20)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(

@@ -46,6 +46,7 @@ class StopAtSeven(gpt.Listener):
             os.kill(os.getpid(), signal.SIGINT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_learns_resumes_exactly_and_goes_to_transformers(name, tmp_path):
     family, run, data = RUNS[name]

@@ -38,6 +38,7 @@ def command(capsys):
     return run
 
 
+@pytest.mark.slow
 def test_the_plan_is_the_sessions(saved, command):
     path = saved(chain([64] * 9, batch=256))
     shown = json.loads(
@@ -68,6 +69,7 @@ def test_a_built_in_model_is_planned_without_its_weights(command):
     assert json.loads(text)["devices"][0]["memory"]["weights"] == 4 * parameters > 50 * held
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bert-tiny", "t5-tiny"])
 def test_figures_for_other_hardware_are_marked_as_estimates(name, command, tmp_path):
     page, trace = tmp_path / "plan.html", tmp_path / "trace.json"
@@ -112,6 +114,7 @@ def test_a_profiled_run_writes_a_page_and_a_trace_in_which_names_stay_text(saved
         assert around[-1]["name"].startswith("run ")
 
 
+@pytest.mark.slow
 @pytest.mark.calibrates
 def test_the_cpu_is_measured_once_and_a_damaged_file_is_replaced(monkeypatch, tmp_path):
     monkeypatch.setattr(calibration, "_file", lambda: tmp_path / "cpu.json")

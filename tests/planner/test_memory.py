@@ -11,7 +11,7 @@ from oracles import assert_all_close, chain, normal
 import stageline as sl
 from stageline.builder.builder import Hollow
 from stageline.compiler.planning.shortfall import _rounded_up
-from stageline.ir.printing import read_bytes
+from stageline.ir.printing import parse_bytes
 from stageline.models import gpt
 from stageline.runtime.transport import Address, Link, Routes, Transport
 
@@ -29,6 +29,7 @@ def language_model(hollow=True, tied=True):
     return gpt.training_model(config, Hollow() if hollow else None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -73,6 +74,7 @@ def test_a_full_mailbox_holds_the_sender_back():
     sender.join()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 2, 3])
 def test_each_budget_is_kept_down_to_the_smallest_that_the_refusal_names(devices):
     model = chain(DEEP, batch=512)
@@ -80,7 +82,7 @@ def test_each_budget_is_kept_down_to_the_smallest_that_the_refusal_names(devices
     free = sl.plan(model, **options)
     with pytest.raises(sl.Error, match=r"(?s)it is short by \d.*largest tensors.*f32\[512,64\]") as refusal:
         sl.plan(model, memory="10KB", **options)
-    smallest = read_bytes("", re.search(r"smallest budget that would fit is ([\d.]+\w+)", str(refusal.value))[1])
+    smallest = parse_bytes("", re.search(r"smallest budget that would fit is ([\d.]+\w+)", str(refusal.value))[1])
     assert smallest < 0.7 * peak(free)
     for budget in np.linspace(smallest, peak(free), 4):
         assert peak(report := sl.plan(model, memory=budget, **options)) <= budget
@@ -91,7 +93,7 @@ def test_each_budget_is_kept_down_to_the_smallest_that_the_refusal_names(devices
 
 def test_the_smallest_budget_is_rounded_up_by_little():
     for size in (1, 999, 1001, 1_010_001, 9_999_999, 10_000_001, 123_456_789_012_345_678):
-        assert size <= read_bytes("", _rounded_up(size)) <= 1.01 * size
+        assert size <= parse_bytes("", _rounded_up(size)) <= 1.01 * size
 
 
 def test_the_refusal_names_a_number_of_devices_that_is_enough():
@@ -174,8 +176,8 @@ def test_a_later_shape_recomputes_or_is_refused_and_the_session_goes_on():
 
 @pytest.mark.parametrize("size", ["900MB", "900 mb", "0.9G", "9e8", " 900000KB ", 9e8, np.int64(900_000_000)])
 def test_spellings_of_a_size(size):
-    assert read_bytes("memory", size) == 900_000_000
-    assert read_bytes("memory", "1.5GiB") == 3 * 2**29
+    assert parse_bytes("memory", size) == 900_000_000
+    assert parse_bytes("memory", "1.5GiB") == 3 * 2**29
 
 
 @pytest.mark.parametrize("size", ["", "lots", "-1MB", "0", "9 MBs", True, float("nan"), float("inf"), 10**400, [], {}])
@@ -190,7 +192,7 @@ def test_with_any_number_of_devices_the_smallest_budget_is_that_of_the_best_numb
     def smallest(devices):
         with pytest.raises(sl.Error) as refusal:
             sl.plan(model, loss="loss", devices=devices, accumulation=16, memory="1KB", target="h100")
-        return read_bytes("", re.search(r"would fit is ([\d.]+\w+)", str(refusal.value))[1])
+        return parse_bytes("", re.search(r"would fit is ([\d.]+\w+)", str(refusal.value))[1])
 
     model = chain([16] * 13, batch=4096)
     assert smallest("auto") <= smallest(1) < smallest(16)

@@ -77,6 +77,7 @@ def token_feeds(model, count, vocabulary):
     return {x.name: feeds[x.name] for x in model.graph.input}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options"),
     [

@@ -58,6 +58,7 @@ def every_plan(request, schedules, recomputing):
             yield passes.build(start, request, Layout(stages, tuple(range(count)), schedule, recomputed))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_on_small_graphs_the_planner_equals_exhaustive_search(seed, tmp_path):
     random, limited = np.random.default_rng(seed), seed % 2
@@ -77,6 +78,7 @@ def test_on_small_graphs_the_planner_equals_exhaustive_search(seed, tmp_path):
     assert simulate(compile_plan(request)).seconds == pytest.approx(min(seconds for _, seconds in found), rel=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "ipu-mk2"])
 @pytest.mark.parametrize(("family", "devices"), [(bert, 2), (bert, 4), (gpt, 2), (gpt, 4)])
 def test_it_is_never_worse_than_equal_layers_on_each_device(family, devices, target):

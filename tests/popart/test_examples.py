@@ -16,6 +16,7 @@ def output_of(name, *arguments):
     return result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "lines"),
     [

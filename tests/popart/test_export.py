@@ -58,6 +58,7 @@ def tokens(shapes):
     return feeds
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_training_graphs_keep_their_results_and_their_dropout(family, tmp_path):
     (model, shapes), path = small(family), tmp_path / "out.onnx"

@@ -132,6 +132,7 @@ def stock(version, name):
 EVERY = {version: every_call(version) for version in range(6, 12)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", EVERY)
 def test_standard_operators(version):
     b, feeds, outputs = EVERY[version]

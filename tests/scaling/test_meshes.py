@@ -112,6 +112,7 @@ OPERATIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_operators_and_their_gradients_on_uneven_splits_of_each_dimension(name):
     b = sl.Builder()
@@ -140,6 +141,7 @@ def trained(model=None, optimizer=None, **options):
 SPLIT = {"sharding": {"tied": {"m": 1}, "second": {"m": 1}}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [

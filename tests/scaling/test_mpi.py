@@ -76,6 +76,7 @@ def one_process(tmp_path_factory):
     return dict(np.load(folder / "rank0.npz"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "backend"), [(2, "native"), (4, "native"), (2, "torch")])
 def test_every_rank_gets_the_one_device_results_on_every_layout(ranks, backend, one_process, tmp_path):
     result = script(tmp_path, ranks, LAYOUTS, BACKEND=backend)
@@ -87,6 +88,7 @@ def test_every_rank_gets_the_one_device_results_on_every_layout(ranks, backend, 
         assert_all_close(other, first, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 8])
 def test_stages_replicas_and_shards_give_the_one_device_weights(ranks, tmp_path):
     text = f"""
@@ -105,6 +107,7 @@ def test_stages_replicas_and_shards_give_the_one_device_weights(ranks, tmp_path)
         assert_all_close(dict(np.load(path)), expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_gloo_carries_the_torch_backends_tensors(tmp_path):
     text = """
         from stageline.runtime import nccl, transport
@@ -155,6 +158,7 @@ def test_a_rank_holds_only_its_own_devices_weights(tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -222,6 +226,7 @@ def corpus(tmp_path):
     return weights
 
 
+@pytest.mark.slow
 def test_packed_pretraining_moves_between_layouts_and_ranks(corpus, tmp_path):
     for ranks, words in [
         (2, pretraining("moved", 3, "--devices", 2)),
@@ -255,6 +260,7 @@ def namespaces():
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
 
+@pytest.mark.slow
 def test_pretraining_across_a_network_survives_a_killed_rank(namespaces, corpus, tmp_path):
     first, second = (["ip", "netns", "exec", name] for name in namespaces)
 

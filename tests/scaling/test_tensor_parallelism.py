@@ -15,11 +15,13 @@ pytestmark = pytest.mark.timeout(200)
 on_one_device = functools.cache(trained)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("devices", "replicas", "shards"), list(itertools.product([1, 2], repeat=3))[1:])
 def test_stages_replicas_and_shards_give_the_one_device_weights(devices, replicas, shards):
     assert_all_close(trained("bert", devices=devices, replicas=replicas, shards=shards), on_one_device("bert"), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
     "layout",
@@ -57,6 +59,7 @@ def shape_of(report):
     return report.replicas, report.devices[0].mesh.get("model", 1), len(report.devices)
 
 
+@pytest.mark.slow
 def test_the_planner_takes_replicas_where_they_fit_and_else_shards_or_stages():
     model, shapes = built_in("gpt-small", {"layers": "4"}, 8, 1024, hollow=True)
     roomy = sl.plan(model, shapes=shapes, accumulation=8, **AUTO)
@@ -66,6 +69,7 @@ def test_the_planner_takes_replicas_where_they_fit_and_else_shards_or_stages():
     assert tight.replicas < 8 and max(device.peak_bytes for device in tight.devices) <= 1e9
 
 
+@pytest.mark.slow
 def test_no_fixed_arrangement_is_clearly_faster_than_the_chosen_one():
     model, options = chain([2048] * 9, batch=512), {"target": "h100", "loss": "loss", "schedule": "auto"}
     chosen = sl.plan(model, accumulation=4, **AUTO)

@@ -71,10 +71,10 @@ class Stored:
         return self._found(place) != Path(place).resolve()
 
     def _found(self, place: str) -> Path:
-        """A file's weights must be in or below its own folder or the present one, unless this process wrote them."""
+        """Weights must be in or below the model's folder or the present one, unless this process wrote them."""
         folders = [folder.resolve() for folder in (self.folder, Path.cwd()) if folder]
         for path in filter(Path.is_file, ((folder / place).resolve() for folder in folders)):
-            if self.folder is None or path in _written or any(map(path.is_relative_to, folders)):
+            if path in _written or any(map(path.is_relative_to, folders)):
                 return path
             raise Error(f"The model's external data, {place}, lies outside its folder and the present one.")
         raise Error(

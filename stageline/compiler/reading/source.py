@@ -172,6 +172,9 @@ class Source:
             if versions[0] < OLDEST_WORKING_OPSET:
                 model = _converted(model, versions[0], typed=not self.from_popart)
         except _CONVERSION_ERRORS as error:
+            standard = dict.fromkeys(op for op in map(protos.full_name, protos.all_nodes(nodes)) if "." not in op)
+            if lacking := [op for op in standard if not onnx.defs.has(op, versions[0])]:
+                raise Error(f"The model uses operators that its ONNX opset does not have: {listed(lacking)}.") from None
             raise Error(f"Cannot bring the model from opset {versions[0]} to {OLDEST_WORKING_OPSET}: {error}") from None
         if versions[0] < 12:  # before Dropout had a mode, it followed the runtime's
             self.constants[_TRAINING] = np.array(True)

@@ -69,7 +69,7 @@ class Architecture:
 
     def describe(self) -> str:
         sizes = f"width {self.hidden_size}, {self.heads} heads and {self.vocab_size:,} tokens"
-        return f"{self.family} with {self.depth} layers, {sizes}"
+        return f"{self.family} with {self.depth} layer{'s' * (self.depth > 1)}, {sizes}"
 
     def without_dropout(self) -> Self:
         none: dict[str, Any] = {name: 0 for name in vars(self) if name.endswith("dropout")}

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from stageline.ir.errors import Error
-from stageline.ir.printing import read_bytes
+from stageline.ir.printing import parse_bytes
 
 Reader = Callable[[Any], Any]
 
@@ -42,7 +42,7 @@ def truth(name: str, value: Any) -> bool:
 
 def size(value: Any) -> int:
     try:
-        return read_bytes("size", value)
+        return parse_bytes("size", value)
     except Error:
         raise ValueError("a size such as 900MB") from None
 
