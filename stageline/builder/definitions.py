@@ -12,6 +12,7 @@ import numpy as np
 
 from stageline.builder.tensor import Tensor
 from stageline.ir.dtypes import INT32, INT64, UINT32
+from stageline.ir.limits import check_steps
 from stageline.ir.operators import (
     ATTENTION,
     ATTENTION_GRAD,
@@ -135,6 +136,15 @@ def log1p(x: Tensor) -> Tensor:
 def expm1(x: Tensor) -> Tensor:
     u = x.op.Exp(x)
     return x.op.Where(u == 1, x, x.op.Where(abs(x) < 1, (u - 1) * (x / x.op.Log(u)), u - 1))
+
+
+def response_norm(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
+    """ONNX's LRN. Beyond the channels, a wider window would only add zeros."""
+    before, after = (min(reach, x.shape[1]) for reach in ((size - 1) // 2, size // 2))
+    check_steps(before + after, "channels")
+    squares = x.op.Pad(x * x, [before, after], None, [1])
+    total = x.op.Sum(*(squares[:, first : first + x.shape[1]] for first in range(before + after + 1)))
+    return x * (bias + alpha / size * total) ** -beta
 
 
 @definition(CROSS_ENTROPY)

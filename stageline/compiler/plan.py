@@ -108,6 +108,7 @@ class Request:
     checkpoints: Collection[str] = ()  # tensors that a recomputing stage keeps
     offload: frozenset[str] | None = None
     target: Target = TYPICAL_CPU
+    held_here: bool = False  # whether the plan is to run in this machine's memory
     wishes: Wishes = Wishes()
     choices: frozenset[str] = frozenset()  # of REPLICAS and SHARDS, those that are left to the planner
     totals: bool = False  # whether to give only the scalar outputs, in a form that adds up over batches

@@ -43,7 +43,7 @@ class Rewriter(Emitter):
                 value.opaque = protos.type_proto(value).SerializeToString()
                 value.dtype, value.shape = OBJECT, ()
         for value in node.outputs:
-            check_shape(node, value.shape)
+            check_shape(node, value.shape, self.graph.held_here)
         rules = [table[node.op] for table in self._tables if node.op in table and not node.is_dynamic]
         for rule in rules:
             arguments = [value and self.tensor(value) for value in (*(node.outputs[:1] or [None]), *node.inputs)]

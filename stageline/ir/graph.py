@@ -147,6 +147,7 @@ class Graph:
     devices: list[int] = field(default_factory=list)  # of each stage, once placed
     names: dict[str, int] = field(default_factory=dict)  # every name in use, and how often it was asked for
     domains: Domains = ()
+    held_here: bool = False  # whether its tensors are to be in this machine's memory
     folded: int = 0  # bytes of the constants that were computed while compiling
 
     def fresh_name(self, wish: str) -> str:

@@ -17,6 +17,7 @@ MOST_AXES = 32
 MOST_ELEMENTS = 2**48  # of one tensor, so that no count of bytes or product of strides overflows
 MOST_TRIPS = 4096  # that are unrolled, in all the loops of a model
 MOST_UNROLLED = 250_000  # nodes
+MOST_STEPS = 16_384  # of one recurrent operator, whose gradient is unrolled
 MOST_FOLDED = 2**30  # bytes
 MOST_MICRO_BATCHES = 1_000_000  # in one run
 MOST_DEVICES = 16_384  # that are planned for; likewise replicas
@@ -27,9 +28,19 @@ def too_many_nodes() -> Error:
     return Error(f"With its functions and calls inlined, the model has more than {MOST_NODES:,} nodes.")
 
 
-def check_shape(owner: object, shape: Shape) -> None:
-    if len(shape) > MOST_AXES or math.prod(filter(None, shape)) > MOST_ELEMENTS:
-        raise Error(f"{owner} has the shape {list(shape)}. A tensor may have {MOST_AXES} axes and 2^48 elements.")
+def check_shape(owner: object, shape: Shape, held_here: bool) -> None:
+    """A broadcast takes no memory, but one with more elements than memory has bytes would take for ever to walk."""
+    elements = math.prod(filter(None, shape))
+    if len(shape) > MOST_AXES or elements > MOST_ELEMENTS:
+        raise Error(f"A tensor may have {MOST_AXES} axes and 2^48 elements, and {owner} has the shape {list(shape)}.")
+    if held_here and elements > machine_memory():
+        check_memory(f"At a byte for each element, {owner}, of shape {list(shape)},", elements)
+
+
+def check_steps(count: int, what: str) -> None:
+    """For a rule that makes nodes for each of so many steps."""
+    if count > MOST_STEPS:
+        raise ValueError(f"it would be unrolled over {count:,} {what}, and {MOST_STEPS:,} is the most.")
 
 
 @functools.cache

@@ -101,9 +101,6 @@ class Pipeline:
         on_host = [x for x in self._addresses(plan) if self._backend.shares_host_memory or x.device == plan.host]
         held = sum(sum(lasting[x.device][0].values()) + lasting[x.device][1] for x in on_host)
         check_memory("The plan", held, "Try a smaller micro-batch, or recompute=True.")
-        if on_host:  # a broadcast takes no memory, but to walk it would take for ever
-            largest = max((x for node in plan.graph.nodes for x in node.outputs), key=lambda x: x.size, default=None)
-            check_memory(f"The tensor {largest}", largest.size if largest else 0)
         self._lasting = lasting
 
     def run_prelude(self, plan: Plan, streams: Streams) -> None:

@@ -20,7 +20,7 @@ from stageline.compiler.reading.importer import NeedsValues
 from stageline.compiler.reading.source import Source
 from stageline.compiler.targets import Cpu
 from stageline.ir.dtypes import OBJECT
-from stageline.ir.errors import Error, whole_number
+from stageline.ir.errors import Error, printable, whole_number
 from stageline.ir.files import PathLike
 from stageline.ir.graph import Shape
 from stageline.ir.limits import MOST_MICRO_BATCHES
@@ -96,12 +96,13 @@ class Session:
             **wishes(source, where["target"], devices, schedule, recompute, offload),
             **where,
             shard_optimizer=bool(shard_optimizer),
+            held_here=kind.shares_host_memory,
         )
         counts = {"accumulation": accumulation, "batches_per_step": batches_per_step, "seed": seed}
         how = {"backend": self._backend, "outputs": self._modes, "optimizer": type(optimizer).__name__}
         self._world.agree("the start of a session", lambda: {**fingerprints(request), **counts, **how})
         for warning in source.warnings if request.loss else ():
-            warnings.warn(warning, stacklevel=2)
+            warnings.warn(printable(str(warning)), stacklevel=2)
 
         self._variables = Variables()
         self._parameters = Parameters(source, self._variables)

@@ -12,6 +12,7 @@ def scores(result):
     return [numbers["f1"] for numbers in result.validations.values()]
 
 
+@pytest.mark.slow
 def test_fine_tuning_then_predicting(tmp_path, capsys):
     data = write_squad(tmp_path / "train.json")
     result = bert.squad(data, output=tmp_path / "run", steps=40, lr=0.01, held_out=0.2, devices=2, **SMALL)

@@ -47,6 +47,7 @@ def test_held_out_loss_falls_and_the_model_runs_in_onnx_runtime(corpus, tmp_path
     assert_all_close(stock_onnxruntime(result.model, feeds), expected)
 
 
+@pytest.mark.slow
 def test_the_demo(tmp_path, capsys):
     assert main(["demo", "--seconds", "2", "-o", str(tmp_path)]) == 0
     out = capsys.readouterr().out
@@ -66,6 +67,7 @@ def test_wikitext(shared, tmp_path):
     assert after < before - 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sample_text.tfrecord", "sample_text_packed.tfrecord"])
 def test_real_records(shared, tmp_path, name):
     options = SMALL | {"sequence_length": None, "accumulation": 1, "held_out": 0.2}
@@ -194,6 +196,7 @@ def test_stored_examples_resume_too(shared, tmp_path):
     assert list(bert.pretrain(resume=True, steps=2, output=tmp_path).updates) == [2]
 
 
+@pytest.mark.slow
 def test_a_vocabulary_that_does_not_fit_the_weights(corpus, tmp_path):
     for name, size in (("small", 60), ("large", 90)):
         bert.pretrain(corpus, output=tmp_path / name, steps=1, vocab_size=size, **SMALL)
@@ -225,6 +228,7 @@ def test_a_run_that_has_diverged_stops_and_says_so(tmp_path):
         bert.pretrain(generated_data=True, output=tmp_path / "short", vocab_size=50, steps=5, lr=1e30, **SMALL)
 
 
+@pytest.mark.slow
 def test_tensorboard_and_offline_weights_and_biases(corpus, tmp_path):
     from tensorboardX.proto.event_pb2 import Event
 

@@ -42,6 +42,7 @@ def test_every_real_config_loads(shared, capsys):
     assert found["squad_base_384"]["validation_files"] == ["data/squad/dev-v1.1.json"]
 
 
+@pytest.mark.slow
 def test_a_real_config_trains(shared, tmp_path, capsys):
     words = ["--config", shared("configs/packed_pretrain_tiny_128.json"), "--generated-data", "--steps", 2]
     assert main(["bert", "pretrain", *map(str, words), "--global-batch-size", "12", "-o", str(tmp_path)]) == 0

@@ -73,6 +73,7 @@ def test_the_example_runs_unchanged():
     assert "The weights are PyTorch's" in run.stdout, run.stderr
 
 
+@pytest.mark.slow
 def test_weights_are_copied_implicitly_in_both_directions():
     (model, plain), (x, y) = twins(), batch()
     start, held = copy.deepcopy(model.state_dict()), model.first.weight
@@ -144,6 +145,7 @@ def test_optimizers_with_groups_schedules_and_saved_state(name, common, own):
     assert_same(model.state_dict(), plain.state_dict())
 
 
+@pytest.mark.slow
 def test_rmsprop_as_in_tensorflow():
     (model, plain), (x, y) = twins(), batch()
     optimizer = poptorch.optim.RMSprop(model.parameters(), 0.1, 0.9, 0.01, momentum=0.5, use_tf_variant=True)
@@ -232,6 +234,7 @@ def test_a_model_without_inputs_knows_where_it_runs():
     assert_same(poptorch.inferenceModel(model)(), model() + 1)
 
 
+@pytest.mark.slow
 def test_narrow_labels_and_inputs_that_change_in_place():
     model, (x, _) = Formula(lambda m, x, labels: functional.cross_entropy(x.mul_(2), labels, reduction="none")), batch()
     ours, labels = x.clone(), torch.tensor([0, 2, 1, 1])
@@ -317,6 +320,7 @@ def test_a_transformers_model_keeps_its_output_class():
     assert_same(model.state_dict(), plain.state_dict())
 
 
+@pytest.mark.slow
 def test_an_exported_model_goes_on_training(tmp_path):
     (model, plain), (x, y) = twins(), batch()
     training = poptorch.trainingModel(model, optimizer=poptorch.optim.AdamW(model.parameters(), 0.1, loss_scaling=8))

@@ -102,6 +102,7 @@ class Nested(nn.Module):
         return {"loss": (self.cell(batch["x"], state)[0] * batch["scale"]).sum()}
 
 
+@pytest.mark.slow
 def test_tensors_inside_tuples_and_dicts_are_inputs():
     def arguments(x, hidden, cell):
         return {"x": x, "scale": 2}, (hidden, cell)

@@ -117,6 +117,7 @@ def test_names_never_reach_the_generated_code(monkeypatch, tmp_path):
     assert "KERNEL(loop)" in log.read_text() and "secret" not in log.read_text()
 
 
+@pytest.mark.slow
 def test_kernels_are_cached_shared_between_sizes_and_rebuilt_if_damaged(tmp_path):
     def run(size):
         code = (

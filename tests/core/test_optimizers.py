@@ -69,6 +69,7 @@ def test_matches_pytorch_with_clipping_and_groups_over_three_devices(name, argum
         assert_all_close(session.weights(), weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [

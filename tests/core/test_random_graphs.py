@@ -70,6 +70,7 @@ def test_native_inference_matches_onnx_runtime(seed):
         assert_all_close(session.run(feeds), {name: expected[name] for name in "yz"}, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(25))
 def test_any_cut_on_native_or_torch_trains_as_no_cut_on_onnx_runtime(seed):
     model, shape = random_model(seed)

@@ -39,6 +39,7 @@ def exported(module, x, path, dynamo, **options):
     return path
 
 
+@pytest.mark.slow
 @exporters
 def test_a_fresh_model_at_fixed_sizes_trains_as_in_pytorch_and_exports(dynamo, tmp_path):
     torch.manual_seed(0)

@@ -12,7 +12,7 @@ import pytest
 from gradient_cases import CASES
 from mutations import from_gradient_case, mutated, outcome, pick
 from onnx import TensorProto, helper, numpy_helper
-from oracles import BACKENDS, mlp, normal, parsed, training
+from oracles import BACKENDS, assert_close, mlp, normal, parsed, training
 
 import stageline as sl
 from stageline.compiler import rewriting
@@ -279,3 +279,15 @@ def test_one_process_cannot_run_any_number_of_devices():
 def test_an_operator_that_does_not_exist_is_named(opset):
     with pytest.raises(sl.Error, match="opset does not have: 'Negate'"):
         sl.Session(parsed(opset, "g (float[1] x) => (float[1] y) { y = Negate(x) }"))
+
+
+def test_an_attribute_cannot_make_the_compiler_loop_without_end():
+    x = normal(1, 3, 2)
+    with sl.Session(
+        parsed(23, f"g (float[1,3,2] x) => (float[1,3,2] y) {{ y = LRN<size={2**40}, alpha=1e12>(x) }}")
+    ) as session:
+        assert_close(session.run({"x": x})["y"], x / (1 + 1e12 / 2**40 * (x**2).sum(1, keepdims=True)) ** 0.75)
+    b = sl.Builder()
+    y = b.op.RNN(b.input("x", "float32", [10**6, 1, 1]), *(b.weight(x, normal(1, 1, 1)) for x in "wr"), hidden_size=1)
+    with pytest.raises(sl.Error, match="unrolled over 1,000,000 steps"):
+        training(b.model({"loss": y.sum()}))

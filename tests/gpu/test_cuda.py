@@ -185,6 +185,7 @@ def test_a_gpus_attention_kernels_accept_our_arguments(monkeypatch, packed, prec
         module(*(torch.empty_strided(x.shape, x.strides, dtype=torch_type(x.base.dtype), device="meta") for x in views))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"recompute": True}, {"shards": 2}, {"precision": "float32"}])
 def test_a_mask_that_is_needed_again_is_not_left_to_a_kernel(monkeypatch, options):
     assert not attention_kernels(monkeypatch, 64, 0.1, **{"precision": "bfloat16"} | options)

@@ -174,6 +174,7 @@ def test_only_float16_scales_by_default():
     assert [training(mlp(), precision=x).loss_scale for x in ("float32", *HALVES)] == [1, 1, 2**16]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_the_planner_counts_narrow_stashes_and_rates(backend):
     def report(precision):

@@ -60,6 +60,7 @@ def test_a_file_with_no_loss_is_planned_for_inference_or_given_one(saved, comman
     assert (inferring["weights"], inferring["gradients"], training["optimizer"]) == (38 * 4, 0, 2 * 38 * 4)
 
 
+@pytest.mark.slow
 def test_a_built_in_model_is_planned_without_its_weights(command):
     tracemalloc.start()
     text = command("plan", "gpt-small", "--set", "layers=2", "--set", "hidden_size=6144", "--target", "h100", "--json")
@@ -200,6 +201,7 @@ def test_one_shape_of_a_built_in_model_settles_the_others(command):
     assert command("plan", "bert-tiny", "--shape", "input_ids=4,32", "--json") == expected
 
 
+@pytest.mark.slow
 def test_a_sound_layout_is_verified(saved, command, tmp_path):
     path, layout = saved(mlp(batch="n", dropout=0.3)), ["--devices", 3, "--accumulation", 4, "--recompute"]
     np.savez(tmp_path / "data.npz", x=normal(50, 8), y=np.arange(50) % 8)

@@ -96,6 +96,7 @@ def test_the_smallest_budget_is_rounded_up_by_little():
         assert size <= parse_bytes("", _rounded_up(size)) <= 1.01 * size
 
 
+@pytest.mark.slow
 def test_the_refusal_names_a_number_of_devices_that_is_enough():
     model, options = chain([512] * 9), {"loss": "loss", "memory": "11MB", "offload": ()}
     with pytest.raises(sl.Error, match=r"(?s)1\.0 MB  the gradient of w0.*or by estimate 4 devices"):
@@ -105,6 +106,7 @@ def test_the_refusal_names_a_number_of_devices_that_is_enough():
         sl.plan(model, devices=3, **options)
 
 
+@pytest.mark.slow
 def test_only_the_stages_that_must_recompute_do():
     model = chain(DEEP, batch=512, stages=[layer // 6 for layer in range(24)])
     options = {"loss": "loss", "accumulation": 8, "schedule": "1f1b", "offload": ()}
@@ -138,6 +140,7 @@ def test_marked_checkpoints_are_all_that_is_stashed():
     assert_all_close(weights[1], weights[2])
 
 
+@pytest.mark.slow
 def test_a_wide_head_is_cut_into_pieces_before_anything_else_is_tried():
     options = {"loss": "loss", "shapes": {"input_ids": [4, 256]}}
     free = sl.plan(language_model(), **options)
@@ -186,6 +189,7 @@ def test_a_bad_size_is_refused(size):
         sl.Session(chain([8, 8]), memory=size)
 
 
+@pytest.mark.slow
 def test_with_any_number_of_devices_the_smallest_budget_is_that_of_the_best_number():
     """More devices hold more micro-batches in flight, so the most are not the leanest."""
 

@@ -138,6 +138,7 @@ def test_the_number_of_devices_is_chosen(tmp_path):
     assert count(memory="10MB") == 2
 
 
+@pytest.mark.slow
 def test_with_a_choice_the_schedule_that_idles_least_is_taken():
     options = {"loss": "loss", "devices": 4, "accumulation": 8, "target": "ipu-mk2"}
     model = chain([512] * 9, batch=2048)

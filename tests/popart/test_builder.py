@@ -176,6 +176,7 @@ def test_a_custom_operator_runs_once_it_is_registered():
     assert_close(run(opened(b, [y]), feeds)[y], normal(3) + 2)
 
 
+@pytest.mark.slow
 def test_a_program_runs_untouched_as_a_script_or_a_module(tmp_path):
     (tmp_path / "theirs.py").write_text(
         "import sys, popart\nprint(__name__, sys.argv[1:], popart.reservedAccl1Prefix(), 'torch' in sys.modules)"

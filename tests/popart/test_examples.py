@@ -31,5 +31,6 @@ def test_example(name, lines):
     assert [line for line in lines if line not in output] == []
 
 
+@pytest.mark.slow
 def test_a_file_that_tensorflow_wrote(shared):
     assert "the logits agree" in output_of("load_tensorflow", shared("tf_bert/frozen/frozen_model.pb"))

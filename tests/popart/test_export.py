@@ -192,6 +192,7 @@ def test_all_that_cannot_be_expressed_is_named_and_nothing_is_written(tmp_path, 
     assert path.read_text() == "before"
 
 
+@pytest.mark.slow
 def test_a_built_in_model_is_fitted_to_memory(tmp_path):
     sizes = ["--set", "vocab_size=50", "--length", "8", "--batch-size", "2", "--devices", "2", "--target", "ipu-mk2"]
     assert main(["export", "--popart", "bert-tiny", "-o", str(tmp_path / "out.onnx"), *sizes]) == 0

@@ -187,6 +187,7 @@ def test_a_failing_rank_ends_the_job_and_leaves_the_checkpoint_whole(fault, mess
     assert sl.runtime.checkpoint.read_checkpoint(tmp_path / "saved")[1].step == 1
 
 
+@pytest.mark.slow
 def test_ranks_that_differ_are_refused(tmp_path):
     text = """
         def refusal(action):

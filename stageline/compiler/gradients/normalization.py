@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.definitions import inverse_rms, mean_from
+from stageline.builder.definitions import inverse_rms, mean_from, response_norm
 from stageline.builder.tensor import Tensor
 from stageline.compiler.gradients.reductions import nonzero, p_norm
 from stageline.compiler.gradients.tables import decomposition, gradient
@@ -90,9 +90,5 @@ def mean_variance_norm(y: Tensor, x: Tensor, *, axes: Sequence[int] = (0, 2, 3),
 
 
 @decomposition("LRN")
-def local_response_norm(
-    y: Tensor, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
-) -> Tensor:
-    squares = x.op.Pad(x * x, [(size - 1) // 2, size // 2], None, [1])
-    total = x.op.Sum(*(squares[:, first : first + x.shape[1]] for first in range(size)))
-    return x * (bias + alpha / size * total) ** -beta
+def local_response_norm(y: Tensor, x: Tensor, **attrs: Any) -> Tensor:
+    return response_norm(x, **attrs)

@@ -8,6 +8,7 @@ from typing import Any
 from stageline.builder.tensor import Tensor
 from stageline.compiler.gradients.tables import Unsupported, decomposition
 from stageline.compiler.simplify import expand
+from stageline.ir.limits import check_steps
 
 State = Sequence[Tensor]  # the hidden state, and for an LSTM the cell's
 
@@ -80,6 +81,7 @@ def _unroll(
 ) -> State:
     """Every hidden state, and then the last of each state."""
     op, (steps, batch, _), (directions, _, hidden) = x.op, x.shape, r.shape
+    check_steps(steps * directions, "steps")
     names = [name.decode() if isinstance(name, bytes) else name for name in activations] or [*usual] * directions
     if unusual := [name for name, value in others.items() if value] + sorted({*names} - {"Sigmoid", "Tanh", "Relu"}):
         raise Unsupported(f"it uses {unusual[0]}")

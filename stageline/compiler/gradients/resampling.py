@@ -65,6 +65,8 @@ def grid_sample(
     y: Tensor, x: Tensor, grid: Tensor, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
 ) -> Tensor:
     sizes, op = x.shape[2:], x.op
+    if len(sizes) > 3:
+        raise Unsupported("its image has more than three axes")
     pixels = x.reshape(*x.shape[:2], -1).swapaxes(1, 2)
     points = grid.astype(x.dtype).reshape(x.shape[0], -1, len(sizes))
     along = [

@@ -33,7 +33,9 @@ def slice_(dy: Tensor, y: Tensor, x: Tensor, *bounds: Tensor | None) -> Tensor:
     for axis, taken in slice_ranges(x.shape, *(None if bound is None else numbers(bound) for bound in bounds)).items():
         before, after = dy.shape[:axis], dy.shape[axis + 1 :]
         rows = dy.reshape(math.prod(before), len(taken), math.prod(after))
-        indices = expand(y.builder.constant(np.array(taken, INT64)), rows.shape[:2])
+        indices = expand(
+            y.builder.constant(taken.start + taken.step * np.arange(len(taken), dtype=INT64)), rows.shape[:2]
+        )
         dy = y.builder.call(PUT, rows, indices, size=x.shape[axis]).reshape(*before, x.shape[axis], *after)
     return dy
 

@@ -12,6 +12,7 @@ from stageline.compiler.gradients.indexing import add_at
 from stageline.compiler.gradients.reductions import p_norm
 from stageline.compiler.gradients.tables import Unsupported, decomposition, gradient, known
 from stageline.compiler.simplify import expand, per_channel
+from stageline.ir.limits import check_memory
 from stageline.ir.operators import PUT
 
 
@@ -32,6 +33,7 @@ class Windows:
         ceil_mode: int = 0,  # shows in the size of the grid
     ) -> None:
         rank = len(image)
+        check_memory("The table of a kernel's windows", 8 * (rank + 2) * math.prod(map(int, (*grid, *kernel_shape))))
         self.image, self.pixels = np.array(image), math.prod(image)
         starts = np.indices(grid).reshape(rank, -1).T * strides
         offsets = np.indices(kernel_shape).reshape(rank, -1).T * dilations

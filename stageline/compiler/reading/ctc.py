@@ -4,6 +4,7 @@ import numpy as np
 
 from stageline.builder.tensor import Tensor
 from stageline.compiler.simplify import expand
+from stageline.ir.limits import check_steps
 from stageline.ir.operators import DETACH
 
 _NEVER = -1e30  # a logarithm of 0 that keeps gradients finite
@@ -14,6 +15,7 @@ def ctc_losses(
 ) -> Tensor:
     """For [frames, batch, classes] and [batch, labels]: each row's loss, or `impossible` if no alignment exists."""
     op, (count, batch, _), places = log_chances.op, log_chances.shape, np.arange(2 * targets.shape[1] + 1)
+    check_steps(count, "frames")
     spread = targets[:, np.maximum(places - 1, 0) // 2]
     labels = op.Where((places % 2 == 1) & (places < 2 * lengths[:, None]), spread, blank)  # with blanks in between
     may_skip = (places >= 2) & (labels != labels[:, np.maximum(places - 2, 0)])

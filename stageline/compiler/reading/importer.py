@@ -64,7 +64,7 @@ def import_model(plan: Plan, request: Request) -> None:
     if not request.optimizer:
         modes.use_running_statistics(nodes, source.statistics, wanted.values())
 
-    plan.graph = Graph(source.opset, domains=source.domains)
+    plan.graph = Graph(source.opset, domains=source.domains, held_here=request.held_here)
     importer, names = _Importer(plan, request), Counter(node.name for node in source.nodes)
     for node, (number, _) in zip(nodes, needed, strict=True):
         first = next(name for name in node.output if name)
@@ -94,7 +94,7 @@ class _Importer:
         self.outer: dict[str, Any] = {}  # a tensor, or for a sequence of known length a list of them
         self.tensors = ChainMap(self.outer)
         for name, shape in request.shapes.items():
-            limits.check_shape(f"The input {name!r}", shape)
+            limits.check_shape(f"the input {name!r}", shape, request.held_here)
             feed = self.source.feeds[name]
             self.outer[name] = self.b.declare(name, widened(feed.dtype), shape, Role.FEED)
             self.outer[name].value.opaque = feed.opaque if feed.dtype == OBJECT else None

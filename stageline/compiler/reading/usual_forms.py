@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.definitions import Rules
+from stageline.builder.definitions import Rules, response_norm
 from stageline.builder.tensor import Tensor
 from stageline.ir import protos
 from stageline.ir.dtypes import FLOAT32, INT64, OBJECT
@@ -75,13 +75,10 @@ def no_rows(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor | None:
 
 
 @rule("LRN")
-def any_response_norm(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Any:
+def any_response_norm(x: Tensor, *, size: int, **attrs: Any) -> Tensor | None:
     """ONNX Runtime takes only images and odd sizes."""
-    if x.value.opaque or (x.ndim == 4 and size % 2):
-        return None
-    squares = x.op.Pad(x * x, [(size - 1) // 2, size // 2], None, [1])
-    total = x.op.Sum(*(squares[:, start : start + x.shape[1]] for start in range(size)))
-    return x / (bias + alpha / size * total) ** beta
+    usual = x.value.opaque or (x.ndim == 4 and size % 2 and size <= 2 * x.shape[1] + 1)
+    return None if usual else response_norm(x, size=size, **attrs)
 
 
 def _padded(x: Tensor, pads: Sequence[int], value: float = 0) -> Tensor:
