@@ -103,8 +103,8 @@ def mutated(model, random):
     if random.random() < 0.1:
         return _with_a_wrong_byte(model, random)
     result, left = onnx.ModelProto.FromString(model.SerializeToString()), 1 + (random.random() < 0.3)
-    while left:
-        with suppress(ValueError, TypeError, OverflowError), np.errstate(all="ignore"):  # there was nothing to pick
+    while left:  # a fault may find nothing to pick, or make what ONNX cannot store
+        with suppress(ValueError, TypeError, OverflowError, NotImplementedError), np.errstate(all="ignore"):
             pick(random, FAULTS)(random, result.graph)
             left -= 1
     return result

@@ -1,7 +1,6 @@
 """The manual's examples run as they are printed, and its links and commands exist."""
 
 import argparse
-import functools
 import re
 import shlex
 from pathlib import Path
@@ -53,15 +52,11 @@ def test_commands_have_the_flags_that_are_shown(name, monkeypatch):
     class Parsed(Exception):
         pass
 
-    def parse_only(parser, *arguments, parse):
-        parsed = parse(parser, *arguments)
-        if parser.prog != "stageline":
-            raise Parsed
-        return parsed
+    def parse_only(parser, words, parse=argparse.ArgumentParser.parse_known_intermixed_args):
+        assert parse(parser, words)[1] == []
+        raise Parsed
 
-    for method in ("parse_args", "parse_intermixed_args"):
-        parse = getattr(argparse.ArgumentParser, method)
-        monkeypatch.setattr(argparse.ArgumentParser, method, functools.partialmethod(parse_only, parse=parse))
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_known_intermixed_args", parse_only)
     for arguments in commands(name):
         with pytest.raises(Parsed):
             main(arguments)
