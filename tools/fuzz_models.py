@@ -10,6 +10,7 @@ import argparse
 import collections
 import faulthandler
 import multiprocessing
+import signal
 import sys
 import time
 import traceback
@@ -47,13 +48,18 @@ def trial(models, number):
     return name, mutated(model, random), random
 
 
-def work(models, numbers, backend, pipe):
+def work(models, numbers, backend, patience, pipe):
     limits.machine_memory = lambda: MEMORY
     faulthandler.enable()
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
     for number in numbers:
         _, model, random = trial(models, number)
+        loops = any(node.op_type == "Loop" for node in model.graph.node)  # it may run for ever, if Ctrl-C stops it
+        signal.setitimer(signal.ITIMER_REAL, patience / 2 * loops)
         try:
             pipe.send("ran" if outcome(model, random, number % 2, backend) else "refused")
+        except KeyboardInterrupt:
+            pipe.send("ran")
         except Exception as error:
             last = [frame for frame in traceback.extract_tb(error.__traceback__) if "stageline" in frame.filename][-2:]
             pipe.send(f"{error!r:.150} in {', '.join(f'{Path(x.filename).name}:{x.lineno}' for x in last)}")
@@ -64,7 +70,7 @@ def outcomes(models, numbers, backend, patience):
     context, left = multiprocessing.get_context("fork"), numbers
     while left:
         ours, theirs = context.Pipe(duplex=False)
-        process = context.Process(target=work, args=(models, left, backend, theirs))
+        process = context.Process(target=work, args=(models, left, backend, patience, theirs))
         process.start()
         theirs.close()
         try:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.definitions import Rules
+from stageline.builder.rules import Rules
 from stageline.builder.tensor import Tensor
 from stageline.compiler.fusion import REDUCTIONS, reduction_form
 from stageline.compiler.simplify import full, made_by, numbers

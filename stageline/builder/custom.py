@@ -6,8 +6,9 @@ from typing import Any
 
 import onnx
 
-from stageline.builder.definitions import DEFINITIONS, Rules
+from stageline.builder.definitions import DEFINITIONS
 from stageline.builder.emitter import Emitter
+from stageline.builder.rules import Rules
 from stageline.builder.tensor import Tensor
 from stageline.ir.errors import Error
 from stageline.ir.graph import Graph, Role, Value

@@ -5,11 +5,11 @@ as functions, so attention's holds for symbolic shapes too.
 """
 
 import math
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
+from stageline.builder.rules import Rules
 from stageline.builder.tensor import Tensor
 from stageline.ir.dtypes import INT32, INT64, UINT32
 from stageline.ir.limits import check_steps
@@ -26,20 +26,6 @@ from stageline.ir.operators import (
     TAP,
     WITH_GRADIENT,
 )
-
-Rule = TypeVar("Rule", bound=Callable[..., Any])
-
-
-class Rules(dict[str, Callable[..., Any]]):
-    """A table from operator to rule. Calling it gives a decorator that adds a row."""
-
-    def __call__(self, *ops: str) -> Callable[[Rule], Rule]:
-        def register(rule: Rule) -> Rule:
-            self.update(dict.fromkeys(ops, rule))
-            return rule
-
-        return register
-
 
 definition = DEFINITIONS = Rules()
 

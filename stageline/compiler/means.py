@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 from stageline.compiler.plan import KEY, Count
 from stageline.compiler.rewriting import is_pure
-from stageline.ir.graph import Graph, Node, Role, Value, ancestors, descendants
+from stageline.ir.graph import Graph, Node, Role, Value, ancestors, descendants, viewed_through
 from stageline.ir.operators import TAP
+from stageline.ir.protos import all_nodes
 
 TRANSPARENT = ("Reshape", "Cast", TAP)
 
@@ -23,9 +24,13 @@ class Mean:
 
 
 def beyond_feeds(graph: Graph) -> set[Value]:
-    """The values that cannot be known from the caller's feeds alone."""
-    drawn = [value for node in graph.nodes if not is_pure(node) for value in node.outputs]
+    """The values that cannot be known from the caller's feeds alone, or only by a loop that might not end."""
+    drawn = [value for node in graph.nodes if not is_pure(node) or _loops(node) for value in node.outputs]
     return descendants(graph.nodes, [*graph.inputs_with(Role.WEIGHT), graph.inputs[KEY], *drawn])
+
+
+def _loops(node: Node) -> bool:
+    return "Loop" in (node.op, *(inner.op_type for body in node.bodies for inner in all_nodes(body.node)))
 
 
 def find_means(graph: Graph, loss: Value) -> list[Mean] | None:
@@ -69,7 +74,7 @@ class Terms:
 
     def summed(self, value: Value) -> Value | None:
         """What `value` is the sum of, if each sample's part of that is its own."""
-        node = _source(value).producer
+        node = viewed_through(value, TRANSPARENT).producer
         if not node or node.op != "ReduceSum" or value not in self.fed:
             return None
         for inner in ancestors(node.operands[:1]) & self.fed - self.unknown:
@@ -89,12 +94,18 @@ class Terms:
 
     def adds_up(self, value: Value) -> bool:
         """Whether the value for a big batch is a fixed multiple of the sum of its values for the micro-batches."""
-        node = _source(value).producer
-        if node and node.op in ("Add", "Sub", "Neg"):
-            return all(map(self.adds_up, node.operands))
-        if node and (scaled := self.scaled(node)):
-            return self.adds_up(scaled[0])
-        return self.summed(value) is not None
+        seen, pending = {value}, [value]
+        while pending:
+            node, parts = viewed_through(term := pending.pop(), TRANSPARENT).producer, []
+            if node and node.op in ("Add", "Sub", "Neg"):
+                parts = node.operands
+            elif node and (scaled := self.scaled(node)):
+                parts = [scaled[0]]
+            elif self.summed(term) is None:
+                return False
+            pending += set(parts) - seen
+            seen.update(parts)
+        return True
 
     def counted_mean(self, division: Node, name: str) -> Mean | None:
         """Looks through the guards that keep a divisor from being zero, to the count itself."""
@@ -113,9 +124,3 @@ class Terms:
                 break
             value = varying[0]
         return Mean(division, value, count) if self.adds_up(value) else None
-
-
-def _source(value: Value) -> Value:
-    while value.producer and value.producer.op in TRANSPARENT:
-        value = value.producer.operands[0]
-    return value

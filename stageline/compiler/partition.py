@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from stageline.builder.emitter import Emitter
 from stageline.compiler.plan import Plan, Program, Request
 from stageline.compiler.rewriting import clone, drop_dead_nodes, rewrite
-from stageline.ir.graph import Graph, Node, Place, Value
+from stageline.ir.graph import Graph, Node, Place, Value, viewed_through
 from stageline.ir.operators import MOVE, VIEWS
 
 
@@ -80,6 +80,4 @@ def repeat_views(graph: Graph) -> None:
 
 def _at_hand(value: Value, place: Place) -> bool:
     same_stage = value.producer is not None and value.producer.stage == place.stage
-    while value.producer and value.producer.op in VIEWS:
-        value = value.producer.operands[0]
-    return same_stage or value.producer is None
+    return same_stage or viewed_through(value, VIEWS).producer is None

@@ -72,7 +72,7 @@ def cut_into_pieces(plan: Plan, request: Request) -> None:
         graph.nodes = []
         replaced = _in_pieces(plan, head)
         for node in before:
-            node.inputs = tuple(value and replaced.get(value, value) for value in node.inputs)
+            node.redirect(replaced)
         graph.outputs = {name: replaced.get(value, value) for name, value in graph.outputs.items()}
         graph.nodes = _in_running_order([node for node in before if node not in own], graph.nodes)
         drop_dead_nodes(graph)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stageline.builder.definitions import Rules
+from stageline.builder.rules import Rules
 from stageline.builder.tensor import Tensor
 from stageline.compiler.targets import TYPICAL_CPU, Chip, Target
 from stageline.compiler.views import View
@@ -35,7 +35,8 @@ def coordinate_name(axis: int) -> str:
     return f"{COORDINATE}{axis}"
 
 
-Formula = tuple[Any, ...]  # an operator and its operands
+Step = tuple[Any, ...]  # an operator and the numbers of earlier steps, or else a leaf
+Formula = tuple[Step, ...]  # the last gives the result
 
 
 def grad(tensor: str | Tensor) -> str:

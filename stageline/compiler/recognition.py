@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import Polynomial
 
-from stageline.builder.definitions import GELU_CUBIC, GELU_SLOPE, Rules
+from stageline.builder.definitions import GELU_CUBIC, GELU_SLOPE
+from stageline.builder.rules import Rules
 from stageline.builder.tensor import Tensor
 from stageline.compiler.plan import Plan, Request
 from stageline.compiler.rewriting import rewrite
@@ -17,6 +18,7 @@ from stageline.ir.operators import ATTENTION, DROP
 
 rule = _PATTERNS = Rules()
 
+_DEEPEST = 6  # nodes of one kind in a row that a pattern looks through
 _ABSORBING = -1e30  # adding this to a score gives what putting it in the score's place does
 _GELUS = {"Erf": ("none", [0, math.sqrt(0.5)]), "Tanh": ("tanh", [0, GELU_SLOPE, 0, GELU_SLOPE * GELU_CUBIC])}
 
@@ -41,15 +43,15 @@ class _Behind:
         node = self.maker(value, op)
         return [node.operands, node.operands[::-1]] if node else []
 
-    def unscaled(self, value: Value) -> tuple[Value, float]:
+    def unscaled(self, value: Value, depth: int = _DEEPEST) -> tuple[Value, float]:
         node = self.maker(value, "Div")
         for x, by in [node.operands] if node else self.pairs(value, "Mul"):
-            if by.number and x.shape == value.shape:
-                inner, scale = self.unscaled(x)
+            if depth and by.number and x.shape == value.shape:
+                inner, scale = self.unscaled(x, depth - 1)
                 return inner, scale / by.number if node else scale * by.number
         return value, 1.0
 
-    def polynomial(self, value: Value, x: Value, depth: int = 6) -> Any:
+    def polynomial(self, value: Value, x: Value, depth: int = _DEEPEST) -> Any:
         """`value` as a polynomial in x, or None."""
         inner, scale = (value, 1.0) if value is x else self.unscaled(value)
         if inner is x or inner.number is not None:
@@ -131,19 +133,25 @@ def attention(y: Tensor, weights: Tensor, v: Tensor) -> Tensor | None:
     b, behind = y.builder, _Behind(y)
     maker, unscaled = behind.maker, behind.unscaled
 
-    def product_under(value: Value) -> tuple[Node, float, list[Tensor]] | None:
+    def product_under(value: Value, depth: int = _DEEPEST) -> tuple[Node, float, list[Tensor]] | None:
         """The product of queries and keys, what it is scaled by, and what is then added to it."""
         inner, scale = unscaled(value)
         if product := maker(inner, "MatMul"):
             return product, scale, []
+        if not depth:
+            return None
         if node := maker(value, "Add"):
             for x, added in (node.operands, node.operands[::-1]):
-                if x.shape == value.shape and (found := product_under(x)):
+                if x.shape == value.shape and (found := product_under(x, depth - 1)):
                     return *found[:2], [*found[2], b.tensor(added)]
         if node := maker(value, "Where"):
             mask, *choices = node.operands
             for x, low in (choices, choices[::-1]):
-                if (low.number or 0) <= _ABSORBING and x.shape == value.shape and (found := product_under(x)):
+                if (
+                    (low.number or 0) <= _ABSORBING
+                    and x.shape == value.shape
+                    and (found := product_under(x, depth - 1))
+                ):
                     bias = b.op.Where(b.tensor(mask), *(0.0 if choice is x else low.number for choice in choices))
                     return *found[:2], [*found[2], bias]
         return None

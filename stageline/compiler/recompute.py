@@ -10,7 +10,7 @@ from stageline.compiler.plan import Plan, Request
 from stageline.compiler.reading.importer import KEPT
 from stageline.compiler.rewriting import clone, drop_dead_nodes, is_pure
 from stageline.compiler.schedules import in_flight, lanes_of
-from stageline.ir.graph import Node, Phase, Place, Value
+from stageline.ir.graph import Node, Phase, Place, Value, viewed_through
 from stageline.ir.operators import TAP, VIEWS
 
 
@@ -27,7 +27,7 @@ def recompute(plan: Plan, request: Request) -> None:
         if node.place.phase is Phase.FORWARD and node.stage in plan.recomputed:
             forward[node.stage].append(node)
     backward = [node for node in graph.nodes if node.place.phase is Phase.BACKWARD]
-    saved = {_base(value) for node in backward for value in node.operands}
+    saved = {viewed_through(value, VIEWS) for node in backward for value in node.operands}
     slots = in_flight(lanes_of(plan.layout.schedule, plan.passing, request.micro_batches, training=True))
     for stage, nodes in forward.items():
         kept = {node.output for node in nodes if node.op == TAP and node.attrs["of"] == KEPT}
@@ -41,7 +41,7 @@ def recompute(plan: Plan, request: Request) -> None:
         made, place = clones[node.stage], Place(node.stage, phase=Phase.BACKWARD)
         for missing in sorted(_missing(node, again, made), key=order.__getitem__):
             graph.nodes.append(clone(graph, missing, made, place=place))
-        node.inputs = tuple(value and made.get(value, value) for value in node.inputs)
+        node.redirect(made)
         graph.nodes.append(node)
     drop_dead_nodes(graph)
 
@@ -58,15 +58,9 @@ def _missing(reader: Node, again: Collection[Node], made: Collection[Value]) -> 
     return found
 
 
-def _base(value: Value) -> Value:
-    while value.producer and value.producer.op in VIEWS:
-        value = value.producer.operands[0]
-    return value
-
-
 def _checkpoints(nodes: list[Node], saved: Collection[Value], slots: int) -> set[Value]:
     """What crosses the borders of the runs of nodes for which checkpoints and the longest run together take least."""
-    last_read = {_base(value): step for step, node in enumerate(nodes) for value in node.operands}
+    last_read = {viewed_through(value, VIEWS): step for step, node in enumerate(nodes) for value in node.operands}
     lives = [(x, step, last_read.get(x, step)) for step, node in enumerate(nodes) for x in node.outputs]
     change, held = np.zeros(len(nodes) + 2), np.zeros(len(nodes) + 1)
     for value, born, dies in lives:

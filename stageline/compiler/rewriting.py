@@ -8,9 +8,10 @@ import numpy as np
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
-from stageline.builder.definitions import DEFINITIONS, Rules
+from stageline.builder.definitions import DEFINITIONS
 from stageline.builder.emitter import Emitter
 from stageline.builder.inference import frozen
+from stageline.builder.rules import Rules
 from stageline.builder.tensor import Tensor
 from stageline.ir import protos
 from stageline.ir.dtypes import OBJECT
@@ -20,6 +21,7 @@ from stageline.ir.limits import MOST_FOLDED, check_shape
 from stageline.ir.operators import EFFECTS, RANDOM
 
 _SMALL = 4096  # a fold may make this many elements out of fewer
+_BOUNDLESS = ("Einsum", "StringConcat")  # as with a loop, the numbers of elements do not bound what they take
 
 
 class Rewriter(Emitter):
@@ -78,7 +80,7 @@ def rewrite(graph: Graph, *tables: Rules) -> None:
     rewriter, replaced = Rewriter(graph, *tables), dict[Value, Value]()
     nodes, graph.nodes = graph.nodes, []
     for node in nodes:
-        _redirect(node, replaced)
+        node.redirect(replaced)
         replaced.update(zip(node.outputs, rewriter._append(node), strict=True))
     graph.outputs = {name: replaced.get(value, value) for name, value in graph.outputs.items()}
     merge_equal_nodes(graph)
@@ -91,7 +93,7 @@ def merge_equal_nodes(graph: Graph) -> None:
     replaced: dict[Value, Value] = {}
     nodes, graph.nodes = graph.nodes, []
     for node in nodes:
-        _redirect(node, replaced)
+        node.redirect(replaced)
         inputs = tuple(frozen(x.const) if x and x.const is not None and x.size <= 16 else x for x in node.inputs)
         key = (node.op, node.place, inputs, len(node.outputs), frozen(sorted(node.attrs.items())))
         twin = seen.setdefault(key, node) if is_pure(node) else node
@@ -132,7 +134,7 @@ def _may_draw(op: str, inputs: Sequence[Any]) -> bool:
 def clone(graph: Graph, node: Node, clones: dict[Value, Value], **changes: Any) -> Node:
     """A copy of `node` that reads the clones made so far. Its outputs join them."""
     copy = replace(node, **changes)
-    _redirect(copy, clones)
+    copy.redirect(clones)
     copy.outputs = tuple(replace(value, name=graph.fresh_name(value.name), producer=copy) for value in node.outputs)
     clones.update(zip(node.outputs, copy.outputs, strict=True))
     return copy
@@ -144,15 +146,11 @@ def copied(graph: Graph) -> Graph:
     nodes = []
     for node in graph.nodes:
         nodes.append(twin := replace(node, attrs=dict(node.attrs)))
-        _redirect(twin, twins)
+        twin.redirect(twins)
         twin.outputs = tuple(replace(value, producer=twin) for value in node.outputs)
         twins.update(zip(node.outputs, twin.outputs, strict=True))
     outputs = {name: twins.get(value, value) for name, value in graph.outputs.items()}
     return replace(graph, nodes=nodes, inputs=dict(graph.inputs), outputs=outputs, names=dict(graph.names))
-
-
-def _redirect(node: Node, replaced: dict[Value, Value]) -> None:
-    node.inputs = tuple(value and replaced.get(value, value) for value in node.inputs)
 
 
 def _fold(node: Node, graph: Graph) -> list[np.ndarray] | None:
@@ -168,7 +166,7 @@ def _fold(node: Node, graph: Graph) -> list[np.ndarray] | None:
         return [np.array(operands[0].size, np.int64)]
     if node.op == "Constant" and "value" in node.attrs:
         return [node.attrs["value"]]
-    if node.bodies or "." in node.op or not is_pure(node):  # a loop might never end
+    if node.bodies or node.op in _BOUNDLESS or "." in node.op or not is_pure(node):
         return None
     static = [x for x in node.outputs if not x.opaque and all(isinstance(size, int) for size in x.shape)]
     most = max(_SMALL, sum(value.size for value in operands))

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.definitions import Rules, heeded
+from stageline.builder.definitions import heeded
+from stageline.builder.rules import Rules
 from stageline.builder.tensor import Tensor
 from stageline.compiler.plan import Plan, Request
 from stageline.compiler.rewriting import rewrite

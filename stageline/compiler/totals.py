@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from stageline.compiler.means import TRANSPARENT, Terms
-from stageline.compiler.plan import Formula, Plan, Request
+from stageline.compiler.plan import Formula, Plan, Request, Step
 from stageline.compiler.rewriting import drop_dead_nodes
 from stageline.ir.graph import Value
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "Identity": float,
     "Add": np.add,
     "Sub": np.subtract,
     "Mul": np.multiply,
@@ -37,13 +38,14 @@ def split_totals(plan: Plan, request: Request) -> None:
         return
     graph, terms = plan.graph, Terms(plan.graph)
 
-    def leaf(kind: str, term: Value | float) -> Formula:
+    def leaf(kind: str, term: Value | float) -> Step:
         if isinstance(term, Value):
             graph.outputs[name := f"stageline/term{len(plan.terms)}"] = term
         plan.terms.append(name if isinstance(term, Value) else term)
         return kind, len(plan.terms) - 1
 
-    def formula(value: Value) -> Formula:
+    def step(value: Value) -> Step:
+        """Its operands are values, or leaves."""
         node = value.producer
         if value.number is not None:
             return FIXED, float(value.number)
@@ -54,11 +56,23 @@ def split_totals(plan: Plan, request: Request) -> None:
             if any(math.isclose(count, n, rel_tol=1e-6) for n in itertools.accumulate(summand.shape, operator.mul)):
                 return "Div", leaf(SUM, scaled[0]), leaf(SUM, count)
         if node.op in TRANSPARENT:
-            return formula(node.operands[0])
+            return "Identity", node.operands[0]
         if node.op in _ARITHMETIC and value.dtype.kind == "f" and None not in node.inputs:
-            return node.op, *map(formula, node.operands)
+            return node.op, *node.operands
         return leaf(MEAN if terms.summed(value) is None else SUM, value)
 
+    def formula(result: Value) -> Formula:
+        steps, pending = dict[Value | Step, Step](), list[Value | Step]([result])
+        while pending:
+            if (item := pending.pop()) not in steps:
+                kind, *parts = steps[item] = step(item) if isinstance(item, Value) else item
+                pending += parts if kind in _ARITHMETIC else []
+        ordered = sorted(steps, key=lambda item: position.get(item, -1))
+        numbers = {item: number for number, item in enumerate(ordered)}
+        rows = (steps[item] for item in ordered)
+        return tuple((row[0], *map(numbers.__getitem__, row[1:])) if row[0] in _ARITHMETIC else row for row in rows)
+
+    position: dict[Value | Step, int] = {x: number for number, node in enumerate(graph.nodes) for x in node.outputs}
     for name in request.outputs:
         value = graph.outputs.pop(name)
         if value.dtype.kind in "biuf" and (not value.shape or (name == request.loss and value.size == 1)):
@@ -67,8 +81,11 @@ def split_totals(plan: Plan, request: Request) -> None:
 
 
 def worked_out(formula: Formula, sums: Sequence[float], means: Sequence[float]) -> float:
-    kind, *parts = formula
-    if kind in (SUM, MEAN, FIXED):
-        return parts[0] if kind == FIXED else float((sums if kind == SUM else means)[parts[0]])
+    results: list[float] = []
     with np.errstate(all="ignore"):
-        return float(_ARITHMETIC[kind](*(worked_out(part, sums, means) for part in parts)))
+        for kind, *parts in formula:
+            if kind in _ARITHMETIC:
+                results.append(_ARITHMETIC[kind](*(results[part] for part in parts)))
+            else:
+                results.append(parts[0] if kind == FIXED else float((sums if kind == SUM else means)[parts[0]]))
+    return float(results[-1])

@@ -43,9 +43,8 @@ class View:
                 return self.broadcast(node.output.shape)
             case "Transpose":
                 return self.transposed(node.attrs["perm"])
-        bounds = [None if bound is None or bound.const is None else bound.const.tolist() for bound in node.inputs[1:]]
         shape, strides, offset = list(self.shape), list(self.strides), self.offset
-        for axis, taken in slice_ranges(self.shape, *bounds).items():
+        for axis, taken in slice_ranges(self.shape, node.inputs[1:]).items():
             offset += taken.start * strides[axis] if taken else 0
             shape[axis], strides[axis] = len(taken), strides[axis] * taken.step if len(taken) > 1 else 0
         assert tuple(shape) == node.output.shape, f"{node} gives {node.output}, and its view {shape}"
@@ -98,14 +97,10 @@ def coalesce(shape: Shape, operands: Sequence[Sequence[int]]) -> tuple[list[int]
     return sizes, merged
 
 
-def slice_ranges(
-    shape: Shape,
-    starts: Sequence[int] | None = None,
-    ends: Sequence[int] | None = None,
-    axes: Sequence[int] | None = None,
-    steps: Sequence[int] | None = None,
-) -> dict[int, range]:
-    """The positions that ONNX's Slice takes along each axis that it names."""
+def slice_ranges(shape: Shape, bounds: Sequence[Value | None]) -> dict[int, range]:
+    """The positions that ONNX's Slice takes along each axis that it names, given its other inputs as constants."""
+    numbers = [None if bound is None or bound.const is None else bound.const.tolist() for bound in bounds]
+    starts, ends, axes, steps = [*numbers, None, None][:4]
     assert starts is not None and ends is not None
     ranges = {}
     for axis, start, end, step in zip(

@@ -16,21 +16,33 @@ class Error(Exception):
 class MissingExtra(Error, ImportError):
     """Also an ImportError, for programs that can do without a module."""
 
-    def __init__(self, purpose: str, needs: str, extra: str) -> None:
-        super().__init__(f"{purpose} needs {needs}: pip install 'stageline[{extra}]'.")
+
+def missing_extra(purpose: str, needs: str, extra: str) -> Error:
+    return MissingExtra(f"{purpose} needs {needs}: pip install 'stageline[{extra}]'.")
 
 
 def require(purpose: str, extra: str, *modules: str) -> None:
     """Checks for modules that one of the extras installs, without waiting for them to load."""
     if missing := [name for name in modules if not find_spec(name)]:
-        raise MissingExtra(purpose, " and ".join(missing), extra)
+        raise missing_extra(purpose, " and ".join(missing), extra)
 
 
 # What a rule raises when it meets a node that makes no sense. Its caller says which node that was.
-MISFITS = (ArithmeticError, AssertionError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
+MISFITS = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    MemoryError,
+    RecursionError,
+    TypeError,
+    ValueError,
+)
 
 
 def misfit(node: object, error: Exception) -> Error:
+    if isinstance(error, MemoryError):
+        return Error(f"There is not enough free memory to compile {node}.")
     return Error(f"{node} has inputs or attributes that do not fit it: {str(error) or type(error).__name__}")
 
 

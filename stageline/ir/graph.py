@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -116,6 +116,10 @@ class Node:
     def bodies(self) -> list[onnx.GraphProto]:
         return [body for body in self.attrs.values() if isinstance(body, onnx.GraphProto)]
 
+    def redirect(self, replaced: Mapping[Value, Value]) -> None:
+        """Makes it read the replacements of its inputs."""
+        self.inputs = tuple(value and replaced.get(value, value) for value in self.inputs)
+
     @property
     def operands(self) -> list[Value]:
         return [value for value in self.inputs if value is not None]
@@ -181,6 +185,13 @@ def ancestors(values: Iterable[Value], stop: Callable[[Value], bool] = lambda _:
             if value.producer and not stop(value):
                 pending += value.producer.operands
     return found
+
+
+def viewed_through(value: Value, ops: Collection[str]) -> Value:
+    """What `value` is made from by these operators alone, through their first inputs."""
+    while value.producer and value.producer.op in ops:
+        value = value.producer.operands[0]
+    return value
 
 
 def descendants(nodes: Iterable[Node], values: Iterable[Value]) -> set[Value]:

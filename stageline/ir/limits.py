@@ -6,6 +6,9 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+import onnx
+
+from stageline.ir.dtypes import as_dtype
 from stageline.ir.errors import Error
 from stageline.ir.graph import Shape
 from stageline.ir.printing import format_bytes
@@ -45,11 +48,15 @@ def check_steps(count: int, what: str) -> None:
 
 @functools.cache
 def machine_memory() -> int:
-    """In bytes. In a container, it is the container's."""
+    """In bytes. In a container or a scheduler's job, it is what that is allowed."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    groups = ["/"]
+    with suppress(OSError):
+        groups += [line.split(":", 2)[-1] for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    for group in {each for name in groups for each in (Path(name), *Path(name).parents)}:
+        for file in (f"/sys/fs/cgroup{group}/memory.max", f"/sys/fs/cgroup/memory{group}/memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                limits.append(int(Path(file).read_text()))
     return min(limits)
 
 
@@ -58,3 +65,12 @@ def check_memory(what: str, size: int, advice: str = "") -> None:
     if size > machine_memory():
         needed, present = format_bytes(min(size, 10**30)), format_bytes(machine_memory())
         raise Error(f"{what} would take {needed}, beyond this machine's memory of {present}. {advice}".strip())
+
+
+def declared_bytes(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> int:
+    values, dims = tensor if isinstance(tensor, onnx.TensorProto) else tensor.values, list(tensor.dims)
+    if len(dims) > MOST_AXES or min(dims, default=0) < 0:
+        raise Error(f"The tensor {values.name!r} claims the impossible shape {dims}.")
+    size = math.prod(dims) * (as_dtype(values.data_type).itemsize if values.data_type else 0)
+    check_memory(f"The tensor {values.name!r}, of shape {dims},", size)
+    return size

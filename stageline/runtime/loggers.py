@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from stageline.ir.errors import Error, MissingExtra
+from stageline.ir.errors import Error, missing_extra
 
 Log = Callable[[int, Mapping[str, float]], None]
 
@@ -15,7 +15,7 @@ def _extra(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise MissingExtra("This logger", module, "logging") from None
+        raise missing_extra("This logger", module, "logging") from None
 
 
 @contextmanager

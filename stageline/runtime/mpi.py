@@ -20,13 +20,13 @@ from typing import Any
 
 import numpy as np
 
-from stageline.ir.errors import Error, MissingExtra
+from stageline.ir.errors import Error, missing_extra
 from stageline.runtime.world import World
 
 try:
     from mpi4py import MPI
 except (ImportError, RuntimeError) as error:
-    raise MissingExtra("Running under mpiexec", f"mpi4py and an MPI ({error})", "mpi") from None
+    raise missing_extra("Running under mpiexec", f"mpi4py and an MPI ({error})", "mpi") from None
 
 _WORKING, _LEAVING = 0, 1  # tags of empty messages
 _LIMIT = "STAGELINE_TIMEOUT"

@@ -83,11 +83,15 @@ def test_external_data_comes_only_from_the_models_folder(where, tmp_path, monkey
         return sl.Session(folder / "m.onnx").run({})["y"]
 
     assert run("inside").tolist() == numbers.tolist()
-    for location in ("outside", "../outside", tmp_path / "outside", "link"):
-        with pytest.raises(sl.Error, match="outside|link"):
+    with pytest.raises(sl.Error, match="no such file"):
+        run("outside")
+    for location in ("../outside", tmp_path / "outside", "link"):
+        with pytest.raises(sl.Error, match="outside the model's folder"):
             run(location)
     with pytest.raises(sl.Error, match="length"):
         run("inside", length=2**50)
+    np.arange(99, dtype=np.float32).tofile(folder / "longer")
+    assert run("longer", offset=8).tolist() == [2, 3, 4, 5]
     with pytest.raises(sl.Error, match="pointer is a Git LFS pointer"):
         run("pointer", length=16)
     with pytest.raises(sl.Error, match="Pass the model's path"):
@@ -291,3 +295,74 @@ def test_an_attribute_cannot_make_the_compiler_loop_without_end():
     y = b.op.RNN(b.input("x", "float32", [10**6, 1, 1]), *(b.weight(x, normal(1, 1, 1)) for x in "wr"), hidden_size=1)
     with pytest.raises(sl.Error, match="unrolled over 1,000,000 steps"):
         training(b.model({"loss": y.sum()}))
+
+
+def test_a_model_and_its_data_may_both_be_links_into_one_folder(tmp_path):
+    for name in ("blobs", "snapshot"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "blobs/1").write_bytes(holding(external("data"), "initializer").SerializeToString())
+    np.ones(4, np.float32).tofile(tmp_path / "blobs/2")
+    (tmp_path / "snapshot/m.onnx").symlink_to("../blobs/1")
+    (tmp_path / "snapshot/data").symlink_to("../blobs/2")
+    assert sl.Session(tmp_path / "snapshot/m.onnx").run({})["y"].tolist() == [1] * 4
+
+
+def test_functions_cannot_multiply_their_attributes_without_end():
+    constants = calling(17, 2)
+    constants.functions[-1].node.append(helper.make_node("Constant", [], ["c"], value_floats=[1.0] * 2**16))
+    with pytest.raises(sl.Error, match="more than 2 GB"):
+        sl.Session(constants)
+
+    graphs = calling(9, 1)
+    for function in graphs.functions:
+        uses = helper.make_node("If", ["v0"], ["z"])
+        uses.attribute.extend(onnx.AttributeProto(name=f"b{n}", ref_attr_name="g", type=5) for n in range(10))
+        function.node[0].attribute.append(helper.make_attribute("g", helper.make_graph([uses], "b", [], [])))
+    with pytest.raises(sl.Error, match="more than 1,000,000 nodes"):
+        sl.Session(graphs)
+
+
+@pytest.mark.parametrize(
+    ("call", "slope"), [("own.Inner", 0.5), ("own.Inner<a=2.0>", 2), ("own.Outer", 0.5), ("own.Outer<b=3.0>", 3)]
+)
+def test_a_functions_defaults_hold(call, slope):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 21, "own": 1]> g (float[1] x) => (float[1] y) {{ y = {call}(x) }}
+        <domain: "own", opset_import: ["": 21]> Inner <a: float = 0.5> (x) => (y)
+        {{ y = LeakyRelu<alpha: float = @a>(x) }}
+        <domain: "own", opset_import: ["own": 1]> Outer <b> (x) => (y) {{ y = own.Inner<a: float = @b>(x) }}
+    """)
+    assert sl.Session(model).run({"x": [-1]})["y"] == -slope
+
+
+def test_a_loop_that_might_not_end_is_not_left_to_the_callers_thread():
+    b = sl.Builder()
+    body = b.subgraph(lambda _, go, ids: (go, ids), [("int64", []), ("bool", []), ("int64", [2])])
+    ids = b.op.Loop(b.input("n", "int64", []), True, b.input("ids", "int64", [2]), body=body)
+    with sl.Session(b.model({"y": b.weight("w", normal(4, 3))[ids]})) as session:
+        assert "prelude:" not in session.passes()["add_prelude"].splitlines()
+        assert_close(session.run({"n": 3, "ids": [1, 2]})["y"], normal(4, 3)[1:3])
+
+
+@pytest.mark.parametrize(("times", "doubles", "factor"), [(600, False, 601), (30, True, 2**30)])
+def test_a_loss_may_be_a_long_sum(times, doubles, factor):
+    b, x = sl.Builder(), np.float32([[1, 2], [3, 4], [5, 6], [7, 8]])
+    fed = b.input("x", "float32", ["batch", 2])
+    total = first = (fed * b.weight("w", np.float32([1, 2]))).sum()
+    for _ in range(times):
+        total = total + (total if doubles else first)
+    with training(b.model({"loss": total / fed.sum()}), backend="onnxruntime") as session:
+        assert session.evaluate(x, batch_size=3)["loss"] == pytest.approx(factor * 56 / 36, 1e-5)
+        session.compile({"x": [4, 2]})
+        assert session.report().reduction == "weighted"
+
+
+def test_patterns_look_only_so_far_back():
+    b = sl.Builder()
+    x = y = b.input("x", "float32", [1, 1, 2, 2])
+    for _ in range(30):
+        y = y + y
+    for _ in range(1100):
+        y = y / 1.001
+    with sl.Session(b.model({"y": b.op.Softmax(y + y) @ (y * x)}), backend="onnxruntime") as session:
+        assert_close(session.run({"x": np.ones((1, 1, 2, 2))})["y"], np.full((1, 1, 2, 2), 2**30 / 1.001**1100), 1e-3)

@@ -19,7 +19,7 @@ from stageline.ir.dtypes import BOOL
 from stageline.ir.graph import Node, Value, readers
 from stageline.ir.operators import ASSIGN, EFFECTS, RANDOM_BITS
 
-_RUN, _RUN_ROWS = 4096, 256  # a float sum is carried over to a double after this many columns, or rows
+_RUN, _RUN_ROWS = 1024, 256  # a float sum is carried over to a double after this many columns, or rows
 _COMBINE = {"ReduceSum": "Add", "ReduceMax": "Max", "ReduceMin": "Min"}
 _CLAUSES = {"ReduceSum": "+", "ReduceMax": "max", "ReduceMin": "min"}
 

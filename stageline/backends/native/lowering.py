@@ -8,7 +8,8 @@ from stageline.backends.looping import LOOP_RULES, is_settled, reduces_in_a_loop
 from stageline.backends.native.calls import C_TYPES
 from stageline.backends.native.expressions import has_expression
 from stageline.backends.native.templates import TEMPLATES
-from stageline.builder.definitions import DEFINITIONS, Rules
+from stageline.builder.definitions import DEFINITIONS
+from stageline.builder.rules import Rules
 from stageline.builder.tensor import Tensor
 from stageline.compiler.fusion import REDUCTIONS, Form, domain, form
 from stageline.compiler.plan import Kernel, Kind, Lowering

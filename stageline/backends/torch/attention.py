@@ -78,7 +78,7 @@ def use_fused_kernels(graph: Graph, takes: Callable[[Node], bool]) -> None:
     replaced: dict[Value, Value] = {}
     names = {node: _name(node) for node in chosen}
     for node in nodes:
-        node.inputs = tuple(x and replaced.get(x, x) for x in node.inputs)
+        node.redirect(replaced)
         if node not in names:
             graph.nodes.append(node)
             continue

@@ -8,7 +8,8 @@ from stageline.backends.looping import LOOP_RULES, is_settled, reduces_in_a_loop
 from stageline.backends.torch import attention
 from stageline.backends.torch.loops import can_compute, has_formula
 from stageline.backends.torch.templates import TEMPLATES, absorbs, backward_ranges, takes_conv
-from stageline.builder.definitions import DEFINITIONS, Rules
+from stageline.builder.definitions import DEFINITIONS
+from stageline.builder.rules import Rules
 from stageline.builder.tensor import Tensor
 from stageline.compiler.autodiff import call_rule
 from stageline.compiler.fusion import REDUCTIONS

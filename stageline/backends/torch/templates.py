@@ -100,8 +100,7 @@ def _has_rows(node: Node) -> bool:
 
 def backward_ranges(node: Node) -> dict[int, range] | None:
     """Of a Slice that runs backwards along some axis, which no strides of PyTorch's can say."""
-    bounds = (None if x is None or x.const is None else x.const.tolist() for x in node.inputs[1:])
-    ranges = slice_ranges(node.operands[0].shape, *bounds)
+    ranges = slice_ranges(node.operands[0].shape, node.inputs[1:])
     return ranges if any(taken.step < 0 for taken in ranges.values()) else None
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.definitions import Rules, attention_scale
+from stageline.builder.definitions import attention_scale
+from stageline.builder.rules import Rules
 from stageline.builder.tensor import Tensor
 from stageline.compiler.gradients import DECOMPOSITIONS, Unsupported
 from stageline.compiler.rewriting import defined, rewrite

@@ -9,7 +9,7 @@ import onnx
 from onnx.defs import OpSchema
 
 from stageline.builder import schemas
-from stageline.builder.definitions import Rules
+from stageline.builder.rules import Rules
 from stageline.compat.popart.builder import Builder
 from stageline.compat.popart.enums import ReductionType
 from stageline.compat.popart.placing import Scope

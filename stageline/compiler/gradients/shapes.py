@@ -8,7 +8,7 @@ import numpy as np
 
 from stageline.builder.tensor import Tensor
 from stageline.compiler.gradients.tables import GRADIENTS, decomposition, gradient, known
-from stageline.compiler.simplify import expand, full, numbers
+from stageline.compiler.simplify import expand, full
 from stageline.compiler.views import slice_ranges
 from stageline.ir.dtypes import INT64
 from stageline.ir.operators import PUT, TAP
@@ -30,7 +30,7 @@ def passed_on(dy: Tensor, *_: Any, **__: Any) -> Tensor:
 
 @gradient("Slice")
 def slice_(dy: Tensor, y: Tensor, x: Tensor, *bounds: Tensor | None) -> Tensor:
-    for axis, taken in slice_ranges(x.shape, *(None if bound is None else numbers(bound) for bound in bounds)).items():
+    for axis, taken in slice_ranges(x.shape, [None if each is None else each.value for each in bounds]).items():
         before, after = dy.shape[:axis], dy.shape[axis + 1 :]
         rows = dy.reshape(math.prod(before), len(taken), math.prod(after))
         indices = expand(

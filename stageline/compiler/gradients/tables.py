@@ -10,7 +10,7 @@ only the type of `y`. It serves the backward pass alone: the forward pass runs t
 
 from typing import Any
 
-from stageline.builder.definitions import Rules
+from stageline.builder.rules import Rules
 from stageline.builder.tensor import Tensor
 
 gradient = GRADIENTS = Rules()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stageline.builder import definitions, schemas
-from stageline.builder.definitions import Rules
+from stageline.builder.rules import Rules
 from stageline.builder.tensor import Tensor
 from stageline.compiler.reading.ctc import ctc_losses
 from stageline.compiler.simplify import expand
@@ -162,6 +162,8 @@ def _starts(x: Tensor, offset: Tensor, axes: Sequence[int], sizes: Sequence[int]
 def dynamic_slice(x: Tensor, offset: Tensor, like: Any = None, *, axes: Any, sizes: Any, **_: Any) -> Tensor:
     """A window that reaches past the end goes on at the start."""
     for axis, size, start in _starts(x, offset, axes, sizes):
+        if size > x.shape[axis]:
+            raise Error(f"A window of {size} is larger than axis {axis} of {x.value}.")
         x = x.op.Gather(x, (start + np.arange(size)) % x.shape[axis], axis=axis)
     return x if like is None else x.reshape(like.shape)
 

@@ -202,7 +202,7 @@ class _Importer:
         def read(b: BodyWriter, body: onnx.GraphProto, arguments: Sequence[Tensor], seen: Mapping[str, Any]) -> Any:
             inner = copy.copy(self)
             inner.plan, inner.b, inner.key, inner.tensors = Plan(b.graph), b, seen[KEY], ChainMap()
-            inner.unroller, inner.selections, inner.postponed = Unroller(b), Selections(), {}
+            inner.unroller, inner.selections, inner.postponed = Unroller(b, self.unroller.spent), Selections(), {}
             return inner.inline(stream, body, arguments, 0, seen)
 
         return with_standard_bodies(self.b, read, op, inputs, attrs, captured | {KEY: self.key})

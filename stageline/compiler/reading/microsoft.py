@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.definitions import Rules
+from stageline.builder.rules import Rules
 from stageline.builder.tensor import Tensor
 from stageline.ir.operators import ATTENTION, MICROSOFT
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from stageline.builder.definitions import Rules
+from stageline.builder.rules import Rules
 from stageline.builder.tensor import Tensor
 from stageline.compiler.reading.microsoft import FUSED
 from stageline.compiler.reading.usual_forms import with_hidden_size

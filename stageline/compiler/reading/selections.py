@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.definitions import Rules
+from stageline.builder.rules import Rules
 from stageline.builder.tensor import Tensor
 from stageline.ir.dtypes import BOOL, INT64, is_float
 from stageline.ir.errors import Error

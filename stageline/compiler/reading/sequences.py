@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.definitions import Rules
 from stageline.builder.emitter import Emitter
+from stageline.builder.rules import Rules
 from stageline.builder.tensor import Tensor
 from stageline.ir.errors import Error
 from stageline.ir.limits import MOST_TRIPS

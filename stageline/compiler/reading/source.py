@@ -3,22 +3,25 @@
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, inliner, numpy_helper, version_converter
+from onnx import helper, numpy_helper, version_converter
 
 from stageline.builder.custom import CUSTOM_OPERATORS
+from stageline.compiler.reading.inlining import inlined
 from stageline.compiler.reading.naming import aliases
 from stageline.compiler.reading.old_forms import hide_old_forms, restore_outputs, set_aside_outputs
-from stageline.compiler.reading.opening import is_marked_weight, load_external_data, open_model, stored_array
+from stageline.compiler.reading.opening import is_marked_weight, open_model
 from stageline.compiler.reading.parameters import parameter_names
 from stageline.compiler.reading.provenance import Provenance
 from stageline.compiler.reading.repairs import Repairs
 from stageline.ir import annotations, attachments, modes, popart_files, protos
 from stageline.ir.dtypes import as_dtype, is_float, onnx_type
 from stageline.ir.errors import MISFITS, Error, as_names, listed
+from stageline.ir.external import load_external_data, stored_array
 from stageline.ir.files import PathLike
 from stageline.ir.graph import Place, Value
 from stageline.ir.meshes import read_sharding
@@ -35,10 +38,12 @@ class Source:
     def __init__(self, model: onnx.ModelProto | PathLike, hollow: bool = False) -> None:
         try:
             self._read(*open_model(model, hollow), hollow)
+        except MemoryError as error:
+            raise Error("There is not enough free memory to read the model.") from error
         except MISFITS as error:
             raise Error(f"The model is malformed: {str(error) or type(error).__name__}") from error
 
-    def _read(self, model: onnx.ModelProto, folder: str | None, hollow: bool) -> None:
+    def _read(self, model: onnx.ModelProto, file: Path | None, hollow: bool) -> None:
         # The user's own graph, less the initializers, which export writes back.
         self.skeleton = _without(model, "graph")
         self.skeleton.graph.CopyFrom(_without(model.graph, "initializer", "sparse_initializer"))
@@ -48,9 +53,9 @@ class Source:
             popart_files.unpack(self.skeleton.graph, marked)
             popart_files.inline_calls(self.skeleton.graph)
             for tensor in protos.dense_tensors(self.skeleton):
-                load_external_data(tensor, folder)
-            arrays = {tensor.name: _content(tensor, folder, hollow, marked) for tensor in model.graph.initializer}
-            arrays |= {tensor.values.name: _dense(tensor, folder) for tensor in model.graph.sparse_initializer}
+                load_external_data(tensor, file)
+            arrays = {tensor.name: _content(tensor, file, hollow, marked) for tensor in model.graph.initializer}
+            arrays |= {tensor.values.name: _dense(tensor, file) for tensor in model.graph.sparse_initializer}
         except (OSError, ValueError, TypeError, IndexError, onnx.checker.ValidationError) as error:
             raise Error(f"Cannot read the model's initializers: {error}") from None
         nodes = self._sort_out(model, arrays)
@@ -168,7 +173,7 @@ class Source:
         model.ir_version = max(model.ir_version, 4)
         try:
             if foreign:
-                model = inliner.inline_selected_functions(model, foreign)
+                model = inlined(model, foreign)
             if versions[0] < OLDEST_WORKING_OPSET:
                 model = _converted(model, versions[0], typed=not self.from_popart)
         except _CONVERSION_ERRORS as error:
@@ -202,15 +207,15 @@ def _converted(model: onnx.ModelProto, opset: int, typed: bool) -> onnx.ModelPro
     return converted
 
 
-def _content(tensor: onnx.TensorProto, folder: str | None, hollow: bool, marked: bool) -> np.ndarray:
+def _content(tensor: onnx.TensorProto, file: Path | None, hollow: bool, marked: bool) -> np.ndarray:
     if hollow and is_marked_weight(tensor):
         return np.broadcast_to(np.zeros((), as_dtype(tensor.data_type)), tuple(tensor.dims))
     packed = popart_files.unpacked(tensor, marked)
-    return stored_array(tensor, folder) if packed is None else packed
+    return stored_array(tensor, file) if packed is None else packed
 
 
-def _dense(tensor: onnx.SparseTensorProto, folder: str | None) -> np.ndarray:
-    values, indices = (stored_array(part, folder) for part in (tensor.values, tensor.indices))
+def _dense(tensor: onnx.SparseTensorProto, file: Path | None) -> np.ndarray:
+    values, indices = (stored_array(part, file) for part in (tensor.values, tensor.indices))
     dense = np.zeros(tensor.dims, values.dtype)
     dense[np.unravel_index(indices, dense.shape) if indices.ndim == 1 else tuple(indices.T)] = values
     return dense

@@ -1,5 +1,6 @@
 """Loops and scans whose trips are known, as copies of their bodies. Those have gradients, and can be cut."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,15 +16,15 @@ Inline = Callable[[onnx.GraphProto, Sequence[Tensor], int], list[Tensor]]
 
 
 class Unroller:
-    def __init__(self, b: Emitter) -> None:
-        self.b, self.trips, self.nodes = b, 0, 0
+    def __init__(self, b: Emitter, spent: Counter[str] | None = None) -> None:
+        self.b, self.spent = b, Counter[str]() if spent is None else spent  # by all of a model's unrollers
 
     def affords(self, trips: int, body: onnx.GraphProto) -> bool:
         """Whether so many more trips are within the limits. If they are, they count against them."""
         nodes = trips * len(body.node)
-        if self.trips + trips > MOST_TRIPS or self.nodes + nodes > MOST_UNROLLED:
+        if self.spent["trips"] + trips > MOST_TRIPS or self.spent["nodes"] + nodes > MOST_UNROLLED:
             return False
-        self.trips, self.nodes = self.trips + trips, self.nodes + nodes
+        self.spent.update(trips=trips, nodes=nodes)
         return True
 
     def loop(self, inline: Inline, body: onnx.GraphProto, limit: Any, going: Any, *carried: Any) -> list[Tensor] | None:
@@ -79,7 +80,8 @@ class Unroller:
         """SequenceMap over lists."""
         if len({len(x) for x in inputs if isinstance(x, list)}) > 1:
             raise Error("SequenceMap needs sequences of one length.")
-        trips = range(len(inputs[0]))
+        if not self.affords(len(trips := range(len(inputs[0]))), body):
+            return None
         made = [inline(body, [x[trip] if isinstance(x, list) else x for x in inputs], trip) for trip in trips]
         return [list(column) for column in zip(*made, strict=True)] or None
 

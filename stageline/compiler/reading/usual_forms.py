@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.definitions import Rules, response_norm
+from stageline.builder.definitions import response_norm
+from stageline.builder.rules import Rules
 from stageline.builder.tensor import Tensor
 from stageline.ir import protos
 from stageline.ir.dtypes import FLOAT32, INT64, OBJECT

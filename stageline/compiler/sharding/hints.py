@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from stageline.compiler.plan import KEY
 from stageline.compiler.sharding.ways import ELEMENTWISE
-from stageline.ir.graph import Graph, Node, Phase, Role, Value, readers
+from stageline.ir.graph import Graph, Node, Phase, Role, Value, readers, viewed_through
 from stageline.ir.meshes import BATCH, FEATURES, HEADS, VOCABULARY, Wishes
 from stageline.ir.operators import ATTENTION, DROP, TAKE, TAP
 from stageline.ir.parts import Wish
@@ -51,9 +51,7 @@ def _roles(graph: Graph) -> Iterator[tuple[Node, str, Value, Wish]]:
 
 
 def _is_weight(x: Value) -> bool:
-    while x.producer and x.producer.op in ("Reshape", "Transpose"):
-        x = x.producer.operands[0]
-    return x.role is Role.WEIGHT
+    return viewed_through(x, ("Reshape", "Transpose")).role is Role.WEIGHT
 
 
 def _is_dense(node: Node) -> bool:

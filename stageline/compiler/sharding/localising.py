@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.definitions import Rules
 from stageline.builder.emitter import Emitter
+from stageline.builder.rules import Rules
 from stageline.builder.tensor import Tensor
 from stageline.compiler.plan import coordinate_name
 from stageline.compiler.sharding.propagation import Propagation
 from stageline.compiler.sharding.ways import Signature
 from stageline.ir.dtypes import INT64, UINT32
-from stageline.ir.graph import Node, Phase, Place, Role, Value
+from stageline.ir.graph import Node, Phase, Place, Role, Value, viewed_through
 from stageline.ir.operators import (
     ASSIGN,
     ATTENTION,
@@ -100,10 +100,7 @@ class Shard:
         """x with `filler` in its padding."""
         if x is None or not isinstance(sharing, Split) or sharing.chunk * self.shards == sharing.size:
             return x
-        base = x.value
-        while base.producer and base.producer.op in ("Reshape", "Transpose"):
-            base = base.producer.operands[0]
-        if base.role is Role.WEIGHT and filler == 0:
+        if viewed_through(x.value, ("Reshape", "Transpose")).role is Role.WEIGHT and filler == 0:
             return x
         positions = np.arange(sharing.chunk, dtype=np.int32).reshape(-1, *[1] * (x.ndim - 1 - sharing.dim))
         real = (sharing.size - self.coordinate() * sharing.chunk).astype(np.int32)

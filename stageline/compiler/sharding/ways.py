@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from stageline.builder.definitions import Rules
+from stageline.builder.rules import Rules
 from stageline.compiler.views import slice_ranges
 from stageline.ir.dtypes import FLOAT64, is_addressable, is_float
 from stageline.ir.graph import Node, Value
@@ -159,9 +159,7 @@ def normalization(node: Node, x: Value, *_: Any, axis: int = -1, **__: Any) -> I
 def part(node: Node, x: Value, *bounds: Value | None) -> Iterable[Way]:
     if any(bound and bound.const is None for bound in bounds):
         return ()
-    taken = slice_ranges(
-        x.shape, *(None if bound is None or bound.const is None else bound.const.tolist() for bound in bounds)
-    )
+    taken = slice_ranges(x.shape, bounds)
     return _along(node, _others(x, *(dim for dim in taken if taken[dim] != range(x.shape[dim]))), inputs=1)
 
 
