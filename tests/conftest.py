@@ -13,6 +13,11 @@ def pytest_addoption(parser):
     parser.addoption("--backend", help="for every session that names none. Tests of the native one's own traits fail")
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Bytes may hold the time at which they were compressed, and all processes must give a test the same name."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(autouse=True, scope="session")
 def default_backend(request):
     if name := request.config.getoption("--backend"):
