@@ -101,7 +101,8 @@ def test_any_number_of_threads_gives_the_same_result(monkeypatch, cores):
 def test_a_run_leaves_the_process_as_it_was():
     before = threadpoolctl.threadpool_info()
     sl.Session(mlp()).run(mlp_feeds(1))
-    assert [library for library in threadpoolctl.threadpool_info() if library in before] == before
+    after = threadpoolctl.threadpool_info()  # in no fixed order, and with any library that the run has loaded
+    assert before and [library for library in before if library not in after] == []
     assert np.float32(1e-38) / np.float32(4) > 0  # denormals are not flushed here
 
 
