@@ -40,8 +40,8 @@ def read(model: onnx.ModelProto) -> Attachments | None:
         return None
     try:
         record = json.loads(text)
-        if record["version"] != VERSION:
-            raise Error(f"The model's {KEY} is in format {record['version']}, and this release reads {VERSION}.")
+        if (version := record.get("version", 1)) != VERSION:
+            raise Error(f"The model's {KEY} is in format {version}, and this release reads {VERSION}. Upgrade.")
         original = onnx.ModelProto.FromString(base64.b64decode(record["original"]))
         copies = {name: Copy(**each) for name, each in record["copies"].items()}
         adapters = [Adapter(**each) for each in record["adapters"]]

@@ -166,8 +166,8 @@ def _record(model: onnx.ModelProto) -> Sharding:
         return Sharding()
     try:
         record = json.loads(text)
-        if record["version"] != _VERSION:
-            raise Error(f"The model's {_KEY} is in format {record['version']}, and this release reads {_VERSION}.")
+        if (version := record.get("version", 1)) != _VERSION:
+            raise Error(f"The model's {_KEY} is in format {version}, and this release reads {_VERSION}. Upgrade.")
         tensors: Tensors = defaultdict(dict)
         for name, axis, wish in ((name, *pair) for name, each in record["unsplit"].items() for pair in each.items()):
             tensors[name][axis] = checked_wish(name, wish)

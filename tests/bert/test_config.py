@@ -76,7 +76,7 @@ def test_our_json_round_trips(tmp_path):
     ("text", "message"),
     [
         ("{", "not JSON"),
-        ("[]", "no format_version"),
+        ("[]", "not a JSON object"),
         ('{"format_version": 2}', "format version 2"),
         ('{"format_version": 1, "layer": 2}', "Did you mean 'layers'"),
     ],

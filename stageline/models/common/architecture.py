@@ -85,9 +85,9 @@ class Architecture:
             settings = json.loads(text)
         except (TypeError, ValueError, RecursionError) as error:
             raise Error(f"The {cls.family} config is not JSON: {error}.") from None
-        if not isinstance(settings, dict) or "format_version" not in settings:
-            raise Error(f"The {cls.family} config has no format_version, so Stageline did not write it.")
-        if (version := settings.pop("format_version")) != _FORMAT_VERSION:
+        if not isinstance(settings, dict):
+            raise Error(f"The {cls.family} config is not a JSON object.")
+        if (version := settings.pop("format_version", 1)) != _FORMAT_VERSION:
             raise Error(
                 f"The {cls.family} config has format version {version!r}, and this Stageline reads version "
                 f"{_FORMAT_VERSION}. Upgrade Stageline."

@@ -68,10 +68,10 @@ def changed(settings: Settings, task: str, folder: Path) -> list[str]:
 def stored(kind: type[Settings], folder: Path, task: str) -> dict[str, Any]:
     path = folder / FILE
     content = read_json_object(path)
-    if content.get("format") != _FORMAT or not isinstance(content.get("settings"), dict):
-        raise Error(
-            f"{path} is in format {content.get('format')}, and this release reads a run's settings in {_FORMAT}."
-        )
+    if (version := content.get("format", 1)) != _FORMAT:
+        raise Error(f"{path} is in format {version}, and this release reads a run's settings in {_FORMAT}. Upgrade.")
+    if not isinstance(content.get("settings"), dict):
+        raise Error(f"{path} does not hold the settings of a run.")
     if content.get("task") != task:
         raise Error(
             f"{folder} holds a run of `stageline {command(str(content.get('task')))}`, which this cannot resume."
@@ -82,7 +82,7 @@ def stored(kind: type[Settings], folder: Path, task: str) -> dict[str, Any]:
 def has_settings(folder: Path) -> bool:
     """Whether a run has stored its settings there. A file of that name may also be someone else's."""
     with suppress(Error):
-        return {"format", "task", "settings"} <= read_json_object(folder / FILE).keys()
+        return {"task", "settings"} <= read_json_object(folder / FILE).keys()
     return False
 
 

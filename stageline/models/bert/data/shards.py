@@ -60,9 +60,9 @@ class Shards:
         self.folder = folder.absolute()
         manifest = read_json(folder / MANIFEST)
         try:
-            if manifest["version"] != VERSION:
+            if (version := manifest.get("version", 1)) != VERSION:
                 raise Error(
-                    f"{folder} is in format version {manifest['version']!r}, and this Stageline reads version "
+                    f"{folder} is in format version {version!r}, and this Stageline reads version "
                     f"{VERSION}. Upgrade Stageline, or prepare the text again."
                 )
             if manifest["kind"] != kind:
