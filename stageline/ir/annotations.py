@@ -31,8 +31,20 @@ def write_place(node: onnx.NodeProto, place: Place) -> None:
         configuration.sharding_spec.add(tensor_name=node.output[0], device=[place.device])
 
 
-def _placing(node: onnx.NodeProto) -> list[onnx.NodeDeviceConfigurationProto]:
-    return [each for each in node.device_configurations if each.configuration_id != MESH_CONFIGURATION]
+def configurations(model: onnx.ModelProto) -> list[str]:
+    """The configurations that place nodes. They are alternatives, and only the first is followed.
+
+    That is ours if there is one, and otherwise the first that the model declares.
+    """
+    used = [each.configuration_id for node in model.graph.node for each in node.device_configurations]
+    ordered = dict.fromkeys([CONFIGURATION, *(each.name for each in model.configuration), *used])
+    placing = set(used) - {MESH_CONFIGURATION}
+    return [name for name in ordered if name in placing]
+
+
+def entries(node: onnx.NodeProto, configuration: str) -> list[onnx.NodeDeviceConfigurationProto]:
+    """What the node says for one configuration."""
+    return [each for each in node.device_configurations if each.configuration_id == configuration]
 
 
 def erase_place(node: onnx.NodeProto) -> None:
@@ -48,15 +60,15 @@ def parts_of(spec: onnx.ShardingSpecProto) -> list[list[int]]:
     return [groups.get(device, [device]) for device in spec.device]
 
 
-def read_place(node: onnx.NodeProto) -> Place:
+def read_place(node: onnx.NodeProto, configuration: str = CONFIGURATION) -> Place:
     """The node's stage and device, from ONNX's fields or else from PopART's attributes."""
     hints = {attribute.name: attribute.i for attribute in node.attribute}
     stage, device = hints.get(POPART_STAGE), hints.get(POPART_DEVICE)
     name = node.name or node.op_type
-    for configuration in _placing(node)[:1]:
-        if configuration.HasField("pipeline_stage"):
-            stage = configuration.pipeline_stage
-        devices = [number for spec in configuration.sharding_spec for part in parts_of(spec) for number in part]
+    for entry in entries(node, configuration):
+        if entry.HasField("pipeline_stage"):
+            stage = entry.pipeline_stage
+        devices = [number for spec in entry.sharding_spec for part in parts_of(spec) for number in part]
         device = min(devices, default=device)  # a group goes by its first device
     if min(stage or 0, device or 0) < 0:
         raise Error(f"{name} is annotated with stage {stage} and device {device}. Neither may be negative.")
@@ -69,7 +81,7 @@ def declare_devices(model: onnx.ModelProto) -> None:
     for configuration in [each for each in model.configuration if each.name not in used - {CONFIGURATION}]:
         model.configuration.remove(configuration)
     if CONFIGURATION in used:
-        places = [read_place(node) for node in model.graph.node if _placing(node)]
+        places = [read_place(node) for node in model.graph.node if entries(node, CONFIGURATION)]
         last = max((place.stage or 0) if place.device is None else place.device for place in places)
         model.configuration.add(name=CONFIGURATION, num_devices=last + 1)
         model.ir_version = max(model.ir_version, FIRST_IR_VERSION)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from stageline.ir.annotations import FIRST_IR_VERSION, MESH_CONFIGURATION, parts_of
+from stageline.ir.annotations import FIRST_IR_VERSION, MESH_CONFIGURATION, configurations, entries, parts_of
 from stageline.ir.errors import Error, whole_number
 from stageline.ir.parts import BROADCAST, PARTIAL, Wish
 
@@ -109,9 +109,9 @@ def read_sharding(model: onnx.ModelProto) -> Sharding:
     said = _record(model)
     found: dict[str, tuple[int, list[_Split]]] = {}
     groups: dict[int, int] = {}  # the size of each, by its first device
+    configuration = MESH_CONFIGURATION if said.mesh else next(iter(configurations(model)), MESH_CONFIGURATION)
     for node in model.graph.node:
-        own = [x for x in node.device_configurations if x.configuration_id == MESH_CONFIGURATION]
-        specs = [spec for x in (own if said.mesh else node.device_configurations[:1]) for spec in x.sharding_spec]
+        specs = [spec for entry in entries(node, configuration) for spec in entry.sharding_spec]
         if devices := {device for spec in specs for part in parts_of(spec) for device in part}:
             groups[min(devices)] = max(groups.get(min(devices), 0), len(devices))
         for spec in (spec for spec in specs if spec.tensor_name in node.output or spec.tensor_name not in found):

@@ -2,6 +2,7 @@
 
 import functools
 import heapq
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -16,6 +17,8 @@ from stageline.ir.graph import Domains, Node, Value
 from stageline.ir.operators import MICROSOFT
 
 _UNTYPED = onnx.TypeProto(denotation="unknown").SerializeToString()
+# What converters write for a size that has no name. Shape inference numbers its own afresh in each call.
+_NAMELESS = re.compile(r"|none|null|unk|unknown|unset|undefined|dyn|dynamic|any|[?*_-]|-1|unk__.*", re.IGNORECASE)
 
 
 def full_name(node: onnx.NodeProto) -> str:
@@ -49,8 +52,7 @@ def typed_value(name: str, proto: onnx.TypeProto) -> Value:
 def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
     if dim.HasField("dim_value"):
         return dim.dim_value if dim.dim_value >= 0 else None
-    # Shape inference numbers unknown sizes afresh in each call, so equal names there would not mean equal sizes.
-    return dim.dim_param if dim.dim_param and not dim.dim_param.startswith("unk__") else None
+    return dim.dim_param if isinstance(dim.dim_param, str) and not _NAMELESS.fullmatch(dim.dim_param) else None
 
 
 @functools.cache

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from stageline.compiler.plan import Bounds
+from stageline.compiler.reading.inputs import LooseName
 from stageline.ir.dtypes import OBJECT, as_numpy, convert, is_float
 from stageline.ir.errors import Error, listed, unknown
 from stageline.ir.graph import Shape, Value
@@ -84,15 +85,16 @@ def _boxes(name: str, contents: Any, count: int) -> np.ndarray:
     return np.fromiter(contents, object, count)
 
 
-def check_shapes(shapes: Mapping[str, Shape], declared: Mapping[str, Value]) -> None:
-    """Each shape fits its input, and a named size is the same wherever it stands."""
+def check_shapes(shapes: Mapping[str, Shape], declared: Mapping[str, Value], strict: bool = False) -> None:
+    """Each shape fits its input, and a named size is the same wherever it stands. A loose name counts if `strict`."""
     named: dict[str, tuple[str, int]] = {}
     for name, shape in shapes.items():
         wanted = declared[name].shape
         if not declared[name].opaque and not agree(shape, wanted):
             raise Error(f"The input {name!r} cannot have shape {list(shape)}. It is declared as {list(wanted)}.")
         for label, size in zip(wanted, shape, strict=False):
-            if isinstance(label, str) and label != "?" and named.setdefault(label, (name, size))[1] != size:
+            binding = isinstance(label, str) and (strict or not isinstance(label, LooseName))
+            if binding and named.setdefault(label, (name, size))[1] != size:
                 raise Error(f"The size {label!r} is {named[label][1]} in {named[label][0]!r} but {size} in {name!r}.")
 
 

@@ -12,6 +12,7 @@ from stageline.backends.base import Backend
 from stageline.compiler import updates
 from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.plan import KEY, NORM, Layout, Plan, Request
+from stageline.compiler.reading.importer import NeedsValues
 from stageline.compiler.sparse import rows_name
 from stageline.ir.errors import Error
 from stageline.ir.graph import Shape
@@ -65,7 +66,13 @@ class Runner:
     ) -> Plan:
         optimizer = self.shared.optimizer if self.request.loss else None
         key = tuple(shapes.values()), micro_batches, optimizer and optimizer.structure
-        plan = self.plans.again(key) or self.plans.find(self.ask(shapes, micro_batches), arrays, key)
+        try:
+            plan = self.plans.again(key) or self.plans.find(self.ask(shapes, micro_batches), arrays, key)
+        except NeedsValues:
+            raise
+        except Error:  # sizes of one name that differ are the likeliest cause, and the plainest
+            checks.check_shapes(shapes, self.feeds, strict=True)
+            raise
         if self.request.loss or not self.shared.optimizer:
             self.shared.latest = plan
         return plan

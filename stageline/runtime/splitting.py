@@ -23,7 +23,7 @@ from stageline.ir import attachments, protos
 from stageline.ir.errors import Error, whole_number
 from stageline.ir.files import PathLike, as_path, atomic
 from stageline.ir.graph import Graph
-from stageline.ir.shapes import inferred_types
+from stageline.ir.shapes import derived_types, inferred_types
 from stageline.runtime.export import all_arrays, save_model
 from stageline.runtime.feeds import check_shapes
 
@@ -121,10 +121,15 @@ def _stage_graphs(source: Source, placed: Layout, arrays: Collection[str]) -> li
 
 
 def _declare_edges(graphs: Sequence[onnx.GraphProto], request: Request, arrays: Mapping[str, np.ndarray]) -> None:
-    """Types the stages' inputs and outputs. Where ONNX cannot tell a rank, the compiler does."""
+    """Types the stages' inputs and outputs. Where ONNX cannot tell a rank, the compiler does.
+
+    A runtime enforces an input's shape, so what crosses a cut has only the sizes that follow from the model's inputs.
+    """
     whole = request.source.skeleton
-    declared = {value.name: value.type for value in (*whole.graph.input, *whole.graph.output)}
-    types = inferred_types(whole, arrays) | declared
+    crossing = {value.name for graph in graphs for value in graph.input}
+    ends = {*request.source.feeds, *(name for name in request.source.outputs if name not in crossing)}
+    declared = {name: proto for name, proto in inferred_types(whole, arrays).items() if name in ends}
+    types = derived_types(whole, arrays) | declared
     edges = [value for graph in graphs for value in (*graph.input, *graph.output)]
     vague = [x.name for x in edges if x.name not in declared and not _is_complete(types.get(x.name))]
     if vague:

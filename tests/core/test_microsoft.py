@@ -25,6 +25,10 @@ CASES = [
     ("EmbedLayerNormalization", [IDS, IDS % 2, normal(7, 8), normal(6, 8), normal(2, 8), GAIN, SHIFT, MASK], {}, 3),
     ("Attention", [*PROJECTION, MASK], {"num_heads": 2}, 1),
     ("Attention", [*PROJECTION, MASK.sum(1, np.int32), None, normal(1, 2, 5, 5)], {"num_heads": 2, "scale": 0.3}, 1),
+    ("Attention", [*PROJECTION, np.int32([[1], [0]])], {"num_heads": 2}, 1),
+    ("Attention", [*PROJECTION, np.int32([[0]])], {"num_heads": 2}, 1),
+    ("Attention", [*PROJECTION, np.int32([4, 5, 1, 2])], {"num_heads": 2}, 1),
+    ("Attention", [*PROJECTION, np.int32([[1, -1, 2, 0, 1], [0, 1, -5, 1, 0]])], {"num_heads": 2}, 1),
     ("Attention", PROJECTION, {"num_heads": 4, "unidirectional": 1}, 1),
     ("MultiHeadAttention", [normal(2, 3, 8), X, X[::-1], normal(24), MASK], {"num_heads": 2}, 1),
 ]

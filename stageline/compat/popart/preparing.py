@@ -93,7 +93,8 @@ def place(model: onnx.ModelProto, options: SessionOptions, ipus: int, exempt: Co
         node
         for _, node in protos.nodes_needed(protos.in_running_order(graph.node, given), (x.name for x in graph.output))
     ]
-    places = list(map(annotations.read_place, nodes))
+    configuration = next(iter(annotations.configurations(model)), annotations.CONFIGURATION)
+    places = [annotations.read_place(node, configuration) for node in nodes]
     for node in graph.node:
         annotations.erase_place(node)
     if options.enablePipelining and ipus < 2:

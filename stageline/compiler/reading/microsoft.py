@@ -80,6 +80,8 @@ def embed(ids: Tensor, *inputs: Any, epsilon: float = 1e-12, **_: Any) -> tuple[
 @rule("Attention")
 def attention(x: Tensor, kernel: Tensor, *inputs: Any, qkv_hidden_sizes: Any = None, **attrs: Any) -> Tensor | None:
     bias, mask, past, extra, *rest = _padded(inputs, 4)
+    if mask is not None and mask.shape in ((1, 1), (x.shape[0], 1)):  # ONNX Runtime takes these for no mask
+        mask = None
     parts = x.op.Split(_plus(x @ kernel, bias), qkv_hidden_sizes or [kernel.shape[1] // 3] * 3, axis=2)
     return multi_head_attention(*parts, None, mask, extra, past, *rest, **attrs)
 
@@ -93,11 +95,9 @@ def multi_head_attention(*inputs: Any, **attrs: Any) -> Tensor | None:
         biases = q.op.Split(bias, [x.shape[2] for x in (q, k, v)])
         q, k, v = (x + own for x, own in zip((q, k, v), biases, strict=True))
     if mask is not None:
-        if mask.shape == q.shape[:1]:  # each row's length
-            mask = mask[:, None] > np.arange(k.shape[1])
-        if mask.ndim not in (2, 3):
+        if (seen := _keys_seen(mask, *q.shape[:2], k.shape[1])) is None:
             return None
-        hidden = q.op.Where(mask.astype("bool"), 0, q.builder.constant(attrs.get("mask_filter_value", -1e4), q.dtype))
+        hidden = q.op.Where(seen, 0, q.builder.constant(attrs.get("mask_filter_value", -1e4), q.dtype))
         extra = _plus(hidden.reshape(q.shape[0], 1, -1, k.shape[1]), extra)
     causal = attrs.get("unidirectional", 0)
     if causal and q.shape[1] != k.shape[1]:
@@ -105,6 +105,16 @@ def multi_head_attention(*inputs: Any, **attrs: Any) -> Tensor | None:
     return q.builder.call(
         ATTENTION, q, k, v, extra, heads=attrs["num_heads"], causal=causal, scale=attrs.get("scale") or None
     )
+
+
+def _keys_seen(mask: Tensor, batch: int, queries: int, keys: int) -> Tensor | None:
+    """The mask's shape says what it holds."""
+    places = np.arange(keys)
+    if mask.shape == (batch,):  # where each row ends
+        return mask[:, None] > places
+    if mask.shape == (2 * batch,):  # the same, and then where each starts
+        return (mask[:batch, None] > places) & (mask[batch:, None] <= places)
+    return mask > 0 if mask.shape in ((batch, keys), (batch, 1, keys), (batch, queries, keys)) else None
 
 
 FUSED = Rules({f"{MICROSOFT}.{name}": each for name, each in _FUSED.items()})

@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper, version_converter
 
 from stageline.builder.custom import CUSTOM_OPERATORS
 from stageline.compiler.reading.inlining import inlined
+from stageline.compiler.reading.inputs import read_feeds
 from stageline.compiler.reading.naming import aliases
 from stageline.compiler.reading.old_forms import hide_old_forms, restore_outputs, set_aside_outputs
 from stageline.compiler.reading.opening import is_marked_weight, open_model
@@ -61,7 +62,7 @@ class Source:
         nodes = self._sort_out(model, arrays)
 
         graph = self.skeleton.graph
-        self.feeds = {x.name: protos.typed_value(x.name, x.type) for x in graph.input if x.name not in arrays}
+        self.feeds = read_feeds(self.skeleton, arrays)
         self.outputs = [output.name for output in graph.output]
         declared = (protos.typed_value(x.name, x.type) for x in graph.output)
         self.declared_shapes = {x.name: x.shape for x in declared if not x.opaque}  # of the outputs
@@ -74,11 +75,7 @@ class Source:
         }
 
         # Read first, and kept by output name, because the version converter drops annotations.
-        self.places = {name: annotations.read_place(node) for node in graph.node for name in node.output if name}
-        self.sharding = read_sharding(self.skeleton)
-        ours = any(each.name == annotations.CONFIGURATION for each in model.configuration)
-        if self.sharding.mesh and not ours and len(set(self.places.values()) - {Place()}) == 1:  # it is no pipeline
-            self.places = dict.fromkeys(self.places, Place())
+        self._read_annotations()
         self.opset, nodes = self._normalise(nodes, arrays)
         self.nodes = [node for name, copy in self.copies.items() for node in copy.nodes(name)] + nodes
         self.domains = tuple((x.domain, x.version) for x in model.opset_import if x.domain not in ("", "ai.onnx"))
@@ -88,6 +85,17 @@ class Source:
             *self.constants,
             *(x for node in self.nodes for x in node.output if x),
         }
+
+    def _read_annotations(self) -> None:
+        model = self.skeleton
+        followed, *others = annotations.configurations(model) or [annotations.CONFIGURATION]
+        if others:
+            self.notes.append(f"Of the model's device configurations, {followed!r} is used, and not {listed(others)}.")
+        self.places = {x: annotations.read_place(node, followed) for node in model.graph.node for x in node.output if x}
+        self.sharding = read_sharding(model)
+        ours = any(each.name == annotations.CONFIGURATION for each in model.configuration)
+        if self.sharding.mesh and not ours and len(set(self.places.values()) - {Place()}) == 1:  # it is no pipeline
+            self.places = dict.fromkeys(self.places, Place())
 
     def _sort_out(self, model: onnx.ModelProto, arrays: dict[str, np.ndarray]) -> list[onnx.NodeProto]:
         """Repairs the skeleton, and tells its weights from its constants. Returns its nodes in running order."""
