@@ -1,133 +1,237 @@
 """Taking PyTorch's tensors between ranks: by NCCL from GPU to GPU, or by gloo on the CPU.
 
-These know no tags, and pair sends with receives in the order of the calls. So each pair of workers has a group of its
-own, and the receiver chooses the order: over MPI, under the message's tag, it asks for the message as its n-th.
-A rank that fails is therefore noticed as it is without them.
+NCCL has no tags and no buffers: a send or a receive holds up its stream until the other end has come to it.
+It also wants all of a GPU's operations to come from one thread, in an order that all ranks agree on.
+So workers only hand their arrays over, and one thread makes the transfers in the order that `ordering` gives.
 """
 
 import contextlib
+import functools
 import itertools
+import queue
 import socket
-import threading
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import distributed
 
-from stageline.backends.base import Array
+from stageline.backends.base import Array, handed_over
+from stageline.backends.torch import arrays
 from stageline.backends.torch.backend import TorchBackend
-from stageline.runtime.transport import Address, Link, Ranks, Wire
+from stageline.compiler.plan import Plan
+from stageline.ir.errors import Error
+from stageline.runtime.ordering import Transfer, order_transfers
+from stageline.runtime.transport import Address, Link, Ranks, Routes, Wire
 
-_PATIENCE = timedelta(minutes=30)  # the job's own time limit comes first
-_SENDER, _RECEIVER = 0, 1
+_PATIENCE = timedelta(days=1)  # a rank may compile for long, and one that falls silent is noticed through MPI
+_thread = ThreadPoolExecutor(1, "stageline-nccl")  # for all sessions
+
+
+class _End(NamedTuple):
+    """A GPU of a rank. Each two that talk have a group."""
+
+    rank: int
+    gpu: int
+
+
+_Pair = tuple[_End, _End]  # the lower rank is first
 
 
 def open_wire(ranks: Ranks, carrier: str, backends: Mapping[Address, TorchBackend]) -> Wire:
     """NCCL cannot join two ranks that share a GPU. In such a job, tensors go through the host."""
-    world, devices = ranks.world, {address: backend.device for address, backend in backends.items()}
-    gpus = {str(torch.cuda.get_device_properties(x).uuid) for x in devices.values() if x.type == "cuda"}
+    world = ranks.world
+    devices = {ranks.number(x): backend.device for x, backend in backends.items() if _has_gpu(ranks, x)}
+    gpus = sorted({_identity(device) for device in devices.values() if device.type == "cuda"})
+    indices = [(number, device.index or 0) for number, device in devices.items()]
     with world.working():
-        machines, claimed = zip(*world.gather([socket.gethostname(), sorted(gpus)]), strict=True)
+        machines, claimed, placed = zip(*world.gather([socket.gethostname(), gpus, indices]), strict=True)
         if sum(map(len, claimed)) > len(set(itertools.chain(*claimed))):
             return Wire(ranks)
         host = machines[0] if len(set(machines)) > 1 else "127.0.0.1"
-        store = None if world.rank else distributed.TCPStore(host, 0, None, True, _PATIENCE, wait_for_workers=False)
+        store = None if world.rank else distributed.TCPStore(host, 0, None, True, wait_for_workers=False)
         port = world.gather(store and store.port)[0]
-    return _Groups(ranks, carrier, devices, store or distributed.TCPStore(host, port, timeout=_PATIENCE), host)
+        store = store or distributed.TCPStore(host, port)
+        store.set_timeout(_PATIENCE)
+    ends = {number: _End(rank, gpu) for rank, each in enumerate(placed) for number, gpu in each}
+    return _Groups(ranks, carrier, ends, {ends[number]: device for number, device in devices.items()}, store, host)
 
 
-class _Lane:
-    """One end of the way from one worker to another."""
+def _identity(gpu: torch.device) -> str:
+    return str(torch.cuda.get_device_properties(gpu).uuid)
 
-    def __init__(self, device: torch.device, end: int) -> None:
-        self.thread = ThreadPoolExecutor(1, "stageline-lane")
-        self.stream = torch.cuda.Stream(device) if device.type == "cuda" and end == _SENDER else None
-        self.group: Any = None
-        self.count = 0
-        self.asked: dict[int, tuple[Array, Future[None]]] = {}
+
+def _has_gpu(ranks: Ranks, worker: Address) -> bool:
+    """The host's worker has none, so MPI takes its messages."""
+    return worker.device < len(ranks.shards)
 
 
 class _Groups(Wire):
-    def __init__(self, ranks: Ranks, carrier: str, devices: Mapping[Address, Any], store: Any, host: str) -> None:
+    """`ends` says where each worker is, by its number. `devices` are this rank's."""
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        carrier: str,
+        ends: Mapping[int, _End],
+        devices: Mapping[_End, torch.device],
+        store: Any,
+        host: str,
+    ) -> None:
         super().__init__(ranks)
-        self._carrier, self._devices, self._store, self._host = carrier, devices, store, host
-        self._lanes: dict[tuple[Address, Address], _Lane] = {}
-        self._lock = threading.Lock()
+        self._carrier, self._ends, self._devices, self._store, self._host = carrier, ends, devices, store, host
+        self._streams = {end: torch.cuda.Stream(device) for end, device in devices.items() if carrier == "nccl"}
+        self._groups: dict[_Pair, Any] = {}
+        self._orders: weakref.WeakKeyDictionary[Plan, dict[int, list[list[Transfer]]]] = weakref.WeakKeyDictionary()
+        self._handed: dict[Transfer, queue.SimpleQueue[Callable[[], None] | None]] = {}
+        self._waiter = ThreadPoolExecutor(1, "stageline-sent")  # only waits for events
 
-    def _carries(self, link: Link) -> bool:
-        """The host's worker has no GPU."""
-        return max(link.source.device, link.target.device) < len(self.ranks.shards)
+    def prepare(self, plan: Plan, routes: Routes, batches: int) -> None:
+        """Works out the order, and opens the groups that it needs while nothing is under way."""
+        if batches in self._orders.setdefault(plan, {}):
+            return
+        halves = [device.passes for device in plan.devices], [device.update for device in plan.devices]
+        orders = [order_transfers(plan, routes, lists, batches) for lists in halves]
+        outline = [(x.link.source, x.link.target, x.tag) for order in orders for x in order]
+        self.ranks.world.agree("a run", lambda: {"order of transfers": outline})
+        own = [[x for x in order if any(map(self.ranks.is_here, (x.link.source, x.link.target)))] for order in orders]
+        needed = {self._pair(x.link) for order in own for x in order if self._carries(x.link)}
+        pairs = sorted(needed - self._groups.keys())
+        with self.ranks.world.together_with({end.rank for pair in pairs for end in pair}):
+            _thread.submit(self._open, pairs).result()
+        self._orders[plan][batches] = own
 
-    def _lane(self, link: Link, end: int) -> _Lane:
-        with self._lock:
-            if (key := (link.source, link.target)) not in self._lanes:
-                self._lanes[key] = _Lane(self._devices[key[end]], end)
-            return self._lanes[key]
-
-    def _group(self, lane: _Lane, link: Link, end: int) -> Any:
-        if lane.group is None:
-            store = distributed.PrefixStore(f"{tuple(link.source)}{tuple(link.target)}", self._store.clone())
-            if self._carrier == "nccl":
-                lane.group = distributed.ProcessGroupNCCL(store, end, 2, distributed.ProcessGroupNCCL.Options())
-            else:
-                gloo: Any = distributed.ProcessGroupGloo
-                options = gloo._Options()
-                local = self._host == "127.0.0.1"
-                options._devices = [gloo.create_device(self._host) if local else gloo.create_default_device()]
-                lane.group = gloo(store, end, 2, options)
-        return lane.group
+    @contextlib.contextmanager
+    def carrying(self, plan: Plan, batches: int, update: bool) -> Iterator[None]:
+        order = self._orders[plan][batches][update]
+        self._handed = {transfer: queue.SimpleQueue() for transfer in order}
+        peers = {self.ranks.of(worker) for x in self._handed for worker in (x.link.source, x.link.target)}
+        with self.ranks.world.together_with(peers):
+            carried = _thread.submit(self._carry, order)
+            yield
+            for handed in self._handed.values():
+                handed.put(None)
+            carried.result()
 
     def send(self, array: Array, link: Link, tag: int) -> Future[None]:
+        """Done when the tensor has left, and not when it is queued. Otherwise a mailbox would never be full."""
         if not self._carries(link):
-            return super().send(array, link, tag)
-        lane, number, done = self._lane(link, _SENDER), np.array(0), Future[None]()
+            done = super().send(array, link, tag)
+            self._handed[Transfer(link, tag)].put(done.result)
+            return done
+        done = Future[None]()
 
-        def answer() -> None:
-            lane.asked[int(number)] = array, done
-            try:
-                while lane.count in lane.asked:
-                    self._send(lane, link, *lane.asked.pop(lane.count))
-            except Exception as error:
-                self.ranks.world.fail(f"{self._carrier} could not send: {error}")
+        def wait(sent: Array) -> None:
+            sent.taken(None)
+            done.set_result(None)
 
-        request = self.ranks.world.receive(number, self.ranks.of(link.target), tag)
-        request.add_done_callback(lambda _: lane.thread.submit(answer))
+        self._hand(array, link, tag).add_done_callback(lambda queued: self._waiter.submit(wait, queued.result()))
         return done
 
-    def _send(self, lane: _Lane, link: Link, array: Array, done: Future[None]) -> None:
-        with torch.cuda.stream(lane.stream) if lane.stream else contextlib.nullcontext():
-            if array.size:
-                self._group(lane, link, _SENDER).send([_bytes(array.taken(lane.stream))], _RECEIVER, 0).wait()
-        if lane.stream:
-            lane.stream.synchronize()
-        lane.count += 1
-        done.set_result(None)
-
     def receive(self, into: Array, link: Link, tag: int) -> None:
-        """On a GPU it is the worker's stream that waits for the tensor, and not its thread."""
+        """On a GPU the worker's thread waits until the transfer is queued, and its stream for the tensor."""
         if not self._carries(link):
-            return super().receive(into, link, tag)
-        lane = self._lane(link, _RECEIVER)
-        self.ranks.world.send(np.array(lane.count), self.ranks.of(link.source), tag).result()
-        lane.count += 1
-        if into.size:
-            dense = into if into.tensor.is_contiguous() else np.empty_like(into)
-            self._group(lane, link, _RECEIVER).recv([_bytes(dense.tensor)], _SENDER, 0).wait()
-            if dense is not into:
-                into[...] = dense
+            super().receive(into, link, tag)
+            return self._handed[Transfer(link, tag)].put(lambda: None)
+        dense = into if into.tensor.is_contiguous() else np.empty_like(into)
+        arrived = self._hand(handed_over(dense), link, tag).result()
+        if dense is into:
+            arrived.taken(arrays.stream_of(into.tensor))
+        else:
+            into[...] = arrived
         return None
 
     def close(self) -> None:
-        for lane in self._lanes.values():
-            lane.thread.shutdown()
-            if lane.group is not None:
-                lane.group.shutdown()
-        self._lanes.clear()
+        """No transfer is under way. `shutdown` might wait for the other rank, which need not be closing too."""
+        self._waiter.shutdown()
+        for pair in sorted(self._groups):
+            self._groups.pop(pair).abort()
 
+    def _carries(self, link: Link) -> bool:
+        """What goes by MPI has its place in the order too, and later transfers wait for it.
 
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.contiguous().reshape(-1).view(torch.uint8)
+        A transfer that was queued before its turn could hold up the whole GPU, as when a new kernel is loaded.
+        """
+        return _has_gpu(self.ranks, link.source) and _has_gpu(self.ranks, link.target)
+
+    def _pair(self, link: Link) -> _Pair:
+        first, second = sorted(self._ends[self.ranks.number(worker)] for worker in (link.source, link.target))
+        return first, second
+
+    def _hand(self, array: Array, link: Link, tag: int) -> Future[Array]:
+        """Gives the array back once its transfer is queued, with the event that marks the end of that."""
+        queued = Future[Array]()
+        self._handed[Transfer(link, tag)].put(functools.partial(self._transfer, link, array, queued))
+        return queued
+
+    # The rest runs in the one thread.
+
+    def _open(self, pairs: list[_Pair]) -> None:
+        """NCCL joins two ranks at their first transfer, and blocks meanwhile. It does so again for the way back."""
+        with self._ending_the_job_on_error():
+            for pair in pairs:
+                with self._at_own_end(pair) as side:
+                    self._groups[pair] = self._group(pair, side)
+                    greeting = torch.zeros(1, dtype=torch.uint8, device=self._devices[pair[side]])
+                    for sender in (0, 1):
+                        self._move(greeting, pair, side, sends=side == sender)
+                self._wait_for_streams()
+
+    def _group(self, pair: _Pair, side: int) -> Any:
+        store = distributed.PrefixStore(f"{tuple(pair[0])}{tuple(pair[1])}", self._store.clone())
+        if self._carrier == "nccl":
+            kind: Any = distributed.ProcessGroupNCCL
+            options = kind.Options()
+        else:
+            kind = distributed.ProcessGroupGloo
+            options = kind._Options()
+            local = self._host == "127.0.0.1"
+            options._devices = [kind.create_device(self._host) if local else kind.create_default_device()]
+        options._timeout = _PATIENCE
+        return kind(store, side, 2, options)
+
+    def _carry(self, order: list[Transfer]) -> None:
+        with self._ending_the_job_on_error():
+            for transfer in order:
+                if (handed := self._handed[transfer].get()) is None:
+                    raise Error("the workers left out a transfer that the plan has.")
+                handed()
+                del handed  # or a message would outlast its place in the mailbox
+            self._wait_for_streams()
+
+    def _transfer(self, link: Link, array: Array, queued: Future[Array]) -> None:
+        pair = self._pair(link)
+        with self._at_own_end(pair) as side:
+            tensor = array.taken(self._streams.get(pair[side]))
+            if array.size:
+                flat = tensor.contiguous().reshape(-1).view(torch.uint8)
+                self._move(flat, pair, side, sends=self.ranks.is_here(link.source))
+            queued.set_result(handed_over(array))
+
+    def _move(self, tensor: torch.Tensor, pair: _Pair, side: int, sends: bool) -> None:
+        """Each group has a stream of its own. It waits for ours and ours for it, so groups never run side by side."""
+        group = self._groups[pair]
+        (group.send if sends else group.recv)([tensor], 1 - side, 0).wait()
+
+    @contextlib.contextmanager
+    def _at_own_end(self, pair: _Pair) -> Iterator[int]:
+        """Gives this rank's place in the pair, with that GPU and our stream on it made current."""
+        side = int(pair[1].rank == self.ranks.world.rank)
+        with torch.cuda.stream(self._streams[pair[side]]) if self._streams else contextlib.nullcontext():
+            yield side
+
+    def _wait_for_streams(self) -> None:
+        for stream in self._streams.values():
+            stream.synchronize()
+
+    @contextlib.contextmanager
+    def _ending_the_job_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.ranks.world.fail(f"In {self._carrier}: {error}")
+            raise

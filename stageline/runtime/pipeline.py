@@ -120,10 +120,13 @@ class Pipeline:
         here = {x: plan.devices[x.device] for x in self._addresses(plan)}
         for address in (address for address in here if streams.stopwatch and not (address.replica or address.shard)):
             self._workers[address][0].take_apart(here[address].instructions)
-        self._together(plan, {address: device.passes for address, device in here.items()}, streams, transport)
+        self._wire.prepare(plan, self._routes[plan], len(streams.batches))
+        with self._wire.carrying(plan, len(streams.batches), update=False):
+            self._together(plan, {address: device.passes for address, device in here.items()}, streams, transport)
         with interrupts_deferred():
             if any(device.update for device in plan.devices):
-                self._together(plan, {address: device.update for address, device in here.items()}, streams, transport)
+                with self._wire.carrying(plan, len(streams.batches), update=True):
+                    self._together(plan, {address: x.update for address, x in here.items()}, streams, transport)
             return updated()
 
     def _together(

@@ -8,6 +8,7 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -86,6 +87,13 @@ class Wire:
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
+
+    def prepare(self, plan: Plan, routes: "Routes", batches: int) -> None:
+        """All ranks call this before a replay of so many micro-batches."""
+
+    def carrying(self, plan: Plan, batches: int, update: bool) -> AbstractContextManager[None]:
+        """Surrounds the replay's passes, and then its update."""
+        return nullcontext()
 
     def send(self, array: Array, link: Link, tag: int) -> Future[None]:
         return self.ranks.world.send(np.require(array, requirements="C"), self.ranks.of(link.target), tag)

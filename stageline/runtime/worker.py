@@ -138,9 +138,9 @@ class Worker:
                 number = batches[micro] if program.phase.repeats else streams.batches[0]
                 deliver = functools.partial(streams.deliver, name, number, self.replica)
                 self.backend.fetch(self._array(program, micro, value), deliver)
-            case Share(_, _, values, root):
+            case Share(program, micro, values, root):
                 peers = [self.address._replace(replica=replica) for replica in range(self.replicas)]
-                arrays = [self.variables.on(self.address, x) for x in values]
+                arrays = [self._array(program, micro, x) for x in values]
                 share(Group(self._transport, peers, self.replica, lends=True), arrays, root)
         return None
 

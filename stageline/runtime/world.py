@@ -5,9 +5,9 @@ import hashlib
 import importlib
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from stageline.ir.errors import Error
 
 _SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")  # which launchers set
-_TEXT, _ARRAY, FIRST_TAG = 2, 3, 4  # tags; the first two are the watch's
+_TEXT, _ARRAY, _THROUGH, FIRST_TAG = 2, 3, 4, 5  # tags; the first two are the watch's
 
 
 class World:
@@ -37,6 +37,19 @@ class World:
     def working(self) -> AbstractContextManager[None]:
         """Inside, this rank tells the others that it is worth waiting for."""
         return nullcontext()
+
+    @contextmanager
+    def together_with(self, ranks: Collection[int]) -> Iterator[None]:
+        """Ends when those ranks are through too. One that falls silent is noticed, though MPI carries nothing else."""
+        others, nothing = [rank for rank in ranks if rank != self.rank], np.empty(0)
+        heard = [self.receive(nothing, rank, _THROUGH) for rank in others]
+        try:
+            yield
+            for each in [*(self.send(nothing, rank, _THROUGH) for rank in others), *heard]:
+                each.result()
+        except KeyboardInterrupt:
+            self.fail("It was interrupted in the middle of a step.")
+            raise
 
     def broadcast(self, array: np.ndarray, root: int) -> None:
         if self.rank != root:

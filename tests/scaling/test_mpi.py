@@ -1,5 +1,6 @@
 """Jobs under mpiexec, on this machine."""
 
+import json
 import os
 import shutil
 import signal
@@ -122,6 +123,90 @@ def test_gloo_carries_the_torch_backends_tensors(tmp_path):
     assert len(found) == 9
     for path in found:
         assert_all_close(dict(np.load(path)), expected, 1e-4)
+
+
+SPY = """
+    import json, random, threading
+    from torch import distributed
+    from stageline.runtime.worker import Worker
+
+    log, working, gloo, replay = [], [], distributed.ProcessGroupGloo, Worker.replay
+
+    class Spy:
+        _Options, create_device = gloo._Options, gloo.create_device
+
+        def __init__(self, store, *arguments):
+            assert not working, "a group was opened in the middle of a step"
+            self.group, self.side = gloo(store, *arguments), arguments[0]
+            store.set(f"rank of {self.side}", str(rank))
+            self.peer = int(store.get(f"rank of {1 - self.side}"))
+
+        def __getattr__(self, name):
+            def noted(tensors, *arguments):
+                log.append([threading.get_ident(), name, self.peer, tensors[0].numel()])
+                return getattr(self.group, name)(tensors, *arguments)
+
+            return noted if name in ("send", "recv") else getattr(self.group, name)
+
+    def jittery(*arguments):
+        working.append(None)
+        time.sleep(random.random() / 50)
+        replay(*arguments)
+        working.pop()
+
+    distributed.ProcessGroupGloo, Worker.replay = Spy, jittery
+"""
+
+
+@pytest.mark.slow
+def test_one_thread_makes_a_ranks_transfers_in_an_order_that_needs_no_buffers(tmp_path):
+    """The weight is tied, ranks have several workers, and the last update is short of micro-batches."""
+    text = """
+    layouts = [{"devices": 2, "replicas": 2, "shard_optimizer": True}, {"devices": 2, "shards": 2}]
+    layouts += [{"devices": 3, "schedule": "zero-bubble", "offload": "optimizer"}, {"replicas": 4}]
+    data, logs, results = {name: array[0] for name, array in mlp_feeds(1, batch=21).items()}, [], {}
+    for number, layout in enumerate([{}, *layouts, *layouts]):
+        with opened(backend="torch", **layout) as session:
+            session.fit(data, batch_size=16)
+            results |= {f"{number}/{name}": x for name, x in (session.evaluate(data) | session.weights()).items()}
+        logs.append(log[:])
+        log.clear()
+    np.savez(f"rank{rank}.npz", **results)
+    with open(f"rank{rank}.json", "w") as file:
+        json.dump(logs[1:], file)
+    """
+    result = script(tmp_path, 3, SPY + text)
+    assert result.returncode == 0, result.stderr
+    found = dict(np.load(tmp_path / "rank2.npz"))
+    assert_all_close(found, {name: found["0" + name[1:]] for name in found})
+    logs = [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in range(3)]
+    for own in logs:
+        assert len({thread for log in own for thread, *_ in log}) == 1
+        assert all(own) and own[:4] == own[4:]
+    for session in zip(*logs, strict=True):
+        lines = [[tuple(entry[1:]) for entry in log] for log in session]
+        while any(lines):  # a transfer happens only when it is the next thing that both ranks do
+            sends = [(rank, *line[0][1:]) for rank, line in enumerate(lines) if line and line[0][0] == "send"]
+            met = [(rank, peer) for rank, peer, size in sends if lines[peer][0] == ("recv", rank, size)]
+            assert met, "NCCL would deadlock"
+            for rank in met[0]:
+                del lines[rank][0]
+
+
+@pytest.mark.slow
+def test_a_rank_that_stops_while_gloo_waits_for_it_ends_the_job(tmp_path):
+    text = """
+        from stageline.runtime.worker import Worker
+        from stageline.runtime.world import world
+        with opened(devices=2, backend="torch") as session:
+            session.run(mlp_feeds(4))
+            world()._limit = 2
+            if rank == 1:
+                Worker._send = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
+            session.run(mlp_feeds(4))
+    """
+    result = script(tmp_path, 2, text)
+    assert result.returncode and "because rank 1 has not answered for 2 seconds" in result.stderr
 
 
 def test_a_rank_reads_only_its_replicas_micro_batches(tmp_path):
