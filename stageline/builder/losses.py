@@ -19,6 +19,14 @@ def cross_entropy(logits: Tensor, labels: Tensor, *, axis: int = -1, ignore_inde
     return logits.op.SoftmaxCrossEntropyLoss(rows, labels.astype("int64").reshape(-1), ignore_index=ignore_index)
 
 
+def negative_log_likelihood(logs: Tensor, labels: Tensor, *, axis: int = -1, ignore_index: int = IGNORED) -> Tensor:
+    """`cross_entropy` for scores that are the logarithms of probabilities already."""
+    if is_float(labels.dtype):
+        return -(_like(logs, labels) * logs).sum(axis).mean()
+    rows = _class_rows(logs, labels, axis)
+    return logs.op.NegativeLogLikelihoodLoss(rows, labels.astype("int64").reshape(-1), ignore_index=ignore_index)
+
+
 def binary_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return (logits.op.Softplus(logits) - logits * _like(logits, labels)).mean()
 

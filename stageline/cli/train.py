@@ -48,6 +48,9 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument(
         "--metric", action="append", default=[], metavar="NAME", help="accuracy, mse, rmse, mae, or a scalar tensor"
     )
+    parser.add_argument(
+        "--probabilities", action="store_true", help="the scores are probabilities, though the graph does not show it"
+    )
     for name, about in _GLOBS.items():
         parser.add_argument(f"--{name}", action="append", default=[], metavar="GLOB", help=about)
     for name, kind, metavar, about in _OPTIONS:

@@ -11,6 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
+from stageline.compiler.reading.classical import write_coefficients
 from stageline.compiler.reading.source import Source
 from stageline.ir import attachments, modes, protos
 from stageline.ir.attachments import Attachments
@@ -43,6 +44,7 @@ def export_model(
     else:
         model.CopyFrom(source.skeleton)
         attachments.forget(model)
+    write_coefficients(model.graph, arrays)
     arrays = {header.name: arrays[header.name] for header in headers}
     if names is not None:
         _choose_outputs(model, names, arrays)

@@ -3,7 +3,8 @@
 import functools
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,8 +14,10 @@ from stageline.compiler import updates
 from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.plan import KEY, NORM, Layout, Plan, Request
 from stageline.compiler.reading.importer import NeedsValues
+from stageline.compiler.reading.scores import Scores
 from stageline.compiler.sparse import rows_name
-from stageline.ir.errors import Error
+from stageline.ir import protos
+from stageline.ir.errors import Error, printable
 from stageline.ir.graph import Shape
 from stageline.runtime import feeds as checks
 from stageline.runtime import loss_scaling
@@ -34,6 +37,7 @@ class Shared:
     pipeline: Pipeline
     progress: Progress
     optimizer: Optimizer | None
+    doubtful: Sequence[Scores] = ()  # until data has shown whether they are probabilities
     gradient_norm: float = float("nan")
     compiles: int = 0
     layout: Layout | None = None  # of the first plan, so that weights stay where they are
@@ -45,7 +49,11 @@ class Runner:
 
     def __init__(self, shared: Shared, request: Request, modes: Mapping[str, Mode] | None = None) -> None:
         self.shared, self.request, self.modes, self.plans = shared, request, modes, Plans(self._load)
-        self.feeds = request.source.feeds_for([*request.outputs, *request.gradients, *filter(None, [request.loss])])
+        wanted = [*request.outputs, *request.gradients, *filter(None, [request.loss])]
+        self.feeds = request.source.feeds_for(wanted)
+        needed = protos.nodes_needed(request.source.nodes, wanted) if shared.doubtful else []
+        made = {node.output[0] for _, node in needed}
+        self._doubtful = [scores for scores in shared.doubtful if scores.reader in made]
 
     def _load(self, plan: Plan) -> None:
         boxed = [name for name, value in plan.graph.outputs.items() if value.dtype.hasobject]
@@ -88,6 +96,8 @@ class Runner:
             world.agree(
                 "a run", lambda: {"feeds' shapes": (shapes, count), "step": progress.step, **self._outline(plan)}
             )
+            if self._doubtful:
+                self._warn_of_probabilities(feeds)
             arrays = dict(feeds)
             if plan.draws:
                 arrays[KEY] = checks.random_keys(progress.seed, progress.step, steps, accumulation)
@@ -98,7 +108,22 @@ class Runner:
             if world.size > 1:
                 period = accumulation if self.request.loss else count
                 outputs.exchange(world, functools.partial(self._rank_of, plan), lambda n: n % period % plan.replicas)
+        if self._doubtful:  # only now, since feeds that were refused have shown nothing
+            self.shared.doubtful = [scores for scores in self.shared.doubtful if scores not in self._doubtful]
+            self._doubtful = []
         return plan, outputs.results()
+
+    def _warn_of_probabilities(self, feeds: Mapping[str, np.ndarray]) -> None:
+        """Runs the first micro-batch as far as the scores that a loss takes for logits, and looks at them."""
+        doubtful = [scores for scores in self._doubtful if scores in self.shared.doubtful]
+        names = list(dict.fromkeys(scores.name for scores in doubtful))
+        request = replace(self.request, outputs=names, gradients=[], loss=None, totals=False)
+        probe, found = Runner(replace(self.shared, doubtful=()), request), dict[str, np.ndarray]()
+        with suppress(Error):  # the run itself says what is wrong with the feeds, and need not leave room for this
+            found = probe.run({name: feeds[name][:1] for name in probe.feeds}, 1, 1)[1] if names else {}
+        messages = (scores.warning(np.asarray(found[scores.name][0])) for scores in doubtful if found)
+        for message in dict.fromkeys(filter(None, messages)):
+            warnings.warn(printable(message), stacklevel=5)
 
     def _outline(self, plan: Plan) -> dict[str, object]:
         optimizer = self.shared.optimizer if self.request.loss else None

@@ -17,6 +17,7 @@ from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.plan import Plan
 from stageline.compiler.planning.planner import compile_plan
 from stageline.compiler.reading.importer import NeedsValues
+from stageline.compiler.reading.scores import doubtful_scores
 from stageline.compiler.reading.source import Source
 from stageline.compiler.targets import Cpu
 from stageline.ir.dtypes import OBJECT
@@ -104,9 +105,10 @@ class Session:
         for warning in source.warnings if request.loss else ():
             warnings.warn(printable(str(warning)), stacklevel=2)
 
+        doubtful = doubtful_scores(source) if loss or source.attached else []  # before the weights are taken
         self._variables = Variables()
         self._parameters = Parameters(source, self._variables)
-        self._shared = Shared(kind, Pipeline(kind, self._variables, world=self._world), progress, optimizer)
+        self._shared = Shared(kind, Pipeline(kind, self._variables, world=self._world), progress, optimizer, doubtful)
         self._main, self._others = Runner(self._shared, request, self._modes), dict[Any, Runner]()
         self._reader = checks.Reader(source.feeds, self._main.feeds, self._count)
         self._lock, self._process, self._closed = threading.RLock(), os.getpid(), False

@@ -32,9 +32,9 @@ class Draft:
 
         self.model = onnx.ModelProto()
         self.model.CopyFrom(source.skeleton)
-        for entry in self.model.opset_import:
-            if entry.domain in ("", "ai.onnx"):
-                entry.version = source.opset
+        standard = [entry for entry in self.model.opset_import if entry.domain in ("", "ai.onnx")]
+        for entry in standard or [self.model.opset_import.add(domain="")]:
+            entry.version = source.opset
         oldest = helper.find_min_ir_version_for([helper.make_opsetid("", source.opset)])
         self.model.ir_version = max(self.model.ir_version, oldest)
         called = {node.domain for node in protos.all_nodes(source.nodes)}

@@ -15,14 +15,13 @@ from stageline.compiler.reading.importer import NeedsValues
 from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_feeds, sample_shapes
 from stageline.ir import protos
-from stageline.ir.dtypes import is_float
 from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike
 from stageline.ir.graph import Shape, Value
 from stageline.runtime.batches import fixed_size
 from stageline.runtime.feeds import check_shapes
 from stageline.runtime.session import Session
-from stageline.tuning.losses import LOSS, with_loss
+from stageline.tuning.losses import LOSS, float_outputs, with_loss
 from stageline.tuning.predicting import paired
 
 
@@ -70,7 +69,7 @@ def one_batch(source: Source, arrays: Mapping[str, np.ndarray]) -> dict[str, np.
 
 def with_some_loss(path: PathLike, source: Source) -> onnx.ModelProto | PathLike:
     """The model with its own loss, or else with one that reads every float output."""
-    floats = [name for name in source.outputs if is_float(source.declared_types[name])]
+    floats = float_outputs(source)
     if not floats and LOSS not in source.names:
         raise Error("No output is a float, so none has a gradient. Attach the loss to an earlier tensor.")
 

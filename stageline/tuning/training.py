@@ -39,6 +39,7 @@ class Recipe:
     scores: str | None = None
     labels: str = LABELS
     class_axis: int = -1
+    probabilities: bool = False
     trainable: Sequence[str] = ()
     freeze: Sequence[str] = ()
     lora: Sequence[str] = ()
@@ -150,11 +151,13 @@ def _prepared(path: PathLike, recipe: Recipe) -> tuple[onnx.ModelProto | PathLik
     if loss in KINDS:
         options: Any = {"output": recipe.scores, "labels": recipe.labels, "axis": recipe.class_axis}
         metrics = [name for name in recipe.metric if name not in names]
-        return with_loss(model, loss, metrics=metrics, **options), LOSS
+        return with_loss(model, loss, metrics=metrics, probabilities=recipe.probabilities, **options), LOSS
     if loss not in names:
         raise unknown("loss or tensor", loss, [*KINDS, *names])
     if (recipe.scores, recipe.labels, recipe.class_axis) != (Recipe.scores, Recipe.labels, Recipe.class_axis):
         raise Error(f"--scores, --labels and --class-axis are for built-in losses, and {loss!r} is the model's own.")
+    if recipe.probabilities:
+        raise Error(f"--probabilities is for built-in losses, and {loss!r} is the model's own.")
     return model, loss
 
 

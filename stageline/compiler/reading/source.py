@@ -11,6 +11,8 @@ import onnx
 from onnx import helper, numpy_helper, version_converter
 
 from stageline.builder.custom import CUSTOM_OPERATORS
+from stageline.compiler.reading import estimators
+from stageline.compiler.reading.classical import Definer
 from stageline.compiler.reading.inlining import inlined
 from stageline.compiler.reading.inputs import read_feeds
 from stageline.compiler.reading.naming import aliases
@@ -78,6 +80,7 @@ class Source:
         self._read_annotations()
         self.opset, nodes = self._normalise(nodes, arrays)
         self.nodes = [node for name, copy in self.copies.items() for node in copy.nodes(name)] + nodes
+        self._define_classical(model.producer_name == estimators.PRODUCER and not self.attached)
         self.domains = tuple((x.domain, x.version) for x in model.opset_import if x.domain not in ("", "ai.onnx"))
         self.names = {
             *self.feeds,
@@ -96,6 +99,23 @@ class Source:
         ours = any(each.name == annotations.CONFIGURATION for each in model.configuration)
         if self.sharding.mesh and not ours and len(set(self.places.values()) - {Place()}) == 1:  # it is no pipeline
             self.places = dict.fromkeys(self.places, Place())
+
+    def _define_classical(self, from_scikit_learn: bool) -> None:
+        """Writes the operators of ai.onnx.ml as standard ones, and freezes a pipeline's preprocessing."""
+        given = self.nodes
+        self.warnings += [] if self.attached else estimators.class_warnings(given, self.constants)
+        made = (name for node in protos.all_nodes(given) for name in (node.name, *node.output))
+        definer = Definer(self.opset, {*self.feeds, *self.weights, *self.constants, *made}, self.declared_types)
+        self.nodes = [each for node in given for each in definer.defined(node)]
+        if from_scikit_learn:
+            self.notes.append(estimators.UNRECORDED)
+            layers = estimators.layer_weights(given, self.weights)
+            if (layers or definer.weights) and (rest := [name for name in self.weights if name not in layers]):
+                self.frozen.update(rest)
+                self.notes.append(f"{listed(rest, 3)} are in no layer, so they train only if `trainable` names them.")
+        self.constants |= definer.constants
+        self.initial |= definer.weights
+        self.weights |= {name: Value(name, array.dtype, array.shape) for name, array in definer.weights.items()}
 
     def _sort_out(self, model: onnx.ModelProto, arrays: dict[str, np.ndarray]) -> list[onnx.NodeProto]:
         """Repairs the skeleton, and tells its weights from its constants. Returns its nodes in running order."""
