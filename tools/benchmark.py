@@ -9,7 +9,6 @@ of the rounds' own ratios. docs/performance.md describes each part. All of them 
 import argparse
 import functools
 import gc
-import os
 import statistics
 import tempfile
 import time
@@ -25,11 +24,12 @@ from peers import LENGTH, PREDICTIONS, VOCABULARY, TorchBert, batch
 
 import stageline as sl
 from stageline.compat.pytorch import from_module
+from stageline.ir.machine import cores
 from stageline.models import bert
 
 SEQUENCES = {"tiny": 64, "mini": 64, "base": 32}
 ENCODERS = {"BERT-base": {}, "MiniLM": {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}}
-CORES = len(os.sched_getaffinity(0))
+CORES = cores()
 OURS = "Stageline"
 PEERS = {
     "PyTorch eager": peers.torch_step,

@@ -13,6 +13,7 @@ from typing import Any
 
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.ir.files import PathLike, as_path, check_not_a_pointer
+from stageline.ir.machine import cores
 from stageline.ir.meshes import Mesh
 from stageline.ir.printing import parse_bytes
 
@@ -132,10 +133,6 @@ class Cpu(Target):
             for kind, price in one.prices.items()
         }
         return replace(one, threads=threads, measured=prices)
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def core_shares(count: int) -> list[int]:

@@ -4,13 +4,13 @@ import functools
 import math
 import os
 from contextlib import suppress
-from pathlib import Path
 
 import onnx
 
 from stageline.ir.dtypes import as_dtype
 from stageline.ir.errors import Error
 from stageline.ir.graph import Shape
+from stageline.ir.machine import control_groups
 from stageline.ir.printing import format_bytes
 
 MOST_NODES = 1_000_000  # with functions and calls inlined, and loops unrolled
@@ -50,13 +50,10 @@ def check_steps(count: int, what: str) -> None:
 def machine_memory() -> int:
     """In bytes. In a container or a scheduler's job, it is what that is allowed."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    groups = ["/"]
-    with suppress(OSError):
-        groups += [line.split(":", 2)[-1] for line in Path("/proc/self/cgroup").read_text().splitlines()]
-    for group in {each for name in groups for each in (Path(name), *Path(name).parents)}:
-        for file in (f"/sys/fs/cgroup{group}/memory.max", f"/sys/fs/cgroup/memory{group}/memory.limit_in_bytes"):
+    for folder in control_groups("memory"):
+        for file in ("memory.max", "memory.limit_in_bytes"):
             with suppress(OSError, ValueError):
-                limits.append(int(Path(file).read_text()))
+                limits.append(int((folder / file).read_text()))
     return min(limits)
 
 

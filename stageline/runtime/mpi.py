@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -21,6 +22,8 @@ from typing import Any
 import numpy as np
 
 from stageline.ir.errors import Error, missing_extra
+from stageline.ir.machine import allowances, cores
+from stageline.runtime.launcher import check_launch
 from stageline.runtime.world import World
 
 try:
@@ -49,6 +52,7 @@ class _Transfer:
 class MpiWorld(World):
     def __init__(self) -> None:
         self._limit = _time_limit()
+        check_launch(MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size(), MPI.get_vendor()[0])
         self._comm = MPI.COMM_WORLD.Dup()
         self.rank, self.size = self._comm.Get_rank(), self._comm.Get_size()
         self._last_tag: Any = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB)
@@ -62,8 +66,9 @@ class MpiWorld(World):
         self._thread.start()
         self._process, self._show_error, sys.excepthook = os.getpid(), sys.excepthook, self._uncaught
         atexit.register(self._leave)
-        cores = [socket.gethostname(), sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []]
-        self.sharing = self.gather(cores).count(cores)
+        own = {f"{socket.gethostname()} {name}": count for name, count in allowances().items()}
+        users = Counter(name for each in self.gather(own) for name in each)
+        self.sharing = max(math.ceil(cores() * users[name] / count) for name, count in own.items())
 
     def send(self, array: np.ndarray, rank: int, tag: int) -> Future[None]:
         return self._ask(self._comm.Issend, array, rank, tag)

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import importlib
 import json
-import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from stageline.ir.errors import Error
+from stageline.runtime.launcher import is_alone
 
-_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")  # which launchers set
 _TEXT, _ARRAY, _THROUGH, FIRST_TAG = 2, 3, 4, 5  # tags; the first two are the watch's
 
 
@@ -113,6 +112,6 @@ ALONE = World()
 
 @functools.cache
 def world() -> World:
-    if not any(os.environ.get(name, "1") not in ("", "0", "1") for name in _SIZES) and "PMIX_RANK" not in os.environ:
+    if is_alone():
         return ALONE
     return importlib.import_module("stageline.runtime.mpi").MpiWorld()

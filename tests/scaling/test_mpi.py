@@ -1,4 +1,4 @@
-"""Jobs under mpiexec, on this machine."""
+"""Jobs under mpiexec, on this machine. The MPI is the one in Python's own environment: MPICH, or Open MPI."""
 
 import json
 import os
@@ -19,14 +19,20 @@ from transformers_in_small import trained
 import stageline as sl
 
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
-pytestmark = [pytest.mark.timeout(200), pytest.mark.skipif(not MPIEXEC.exists(), reason="the mpich wheel is absent")]
+pytestmark = [pytest.mark.timeout(200), pytest.mark.skipif(not MPIEXEC.exists(), reason="no MPI is installed")]
+
+IS_OPEN_MPI = MPIEXEC.with_name("ompi_info").exists()
+# By default it refuses root, and more ranks than cores.
+OPEN_MPI = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+OPEN_MPI |= {"PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe", "OMPI_MCA_rmaps_base_oversubscribe": "1"}
 
 HEAD = """
 import os, signal, sys, time
 import numpy as np
 import stageline as sl
 from oracles import chain, mlp, mlp_feeds, normal
-rank = int(os.environ.get("PMI_RANK", 0))
+launched = os.getenv("PMI_RANK") or os.getenv("OMPI_COMM_WORLD_RANK")
+rank = int(launched or 0)
 
 def opened(replicas=1, model=None, **options):
     optimizer = sl.optim.Lamb(0.05, max_grad_norm=0.5)
@@ -37,7 +43,7 @@ def opened(replicas=1, model=None, **options):
 
 def environment(**more):
     paths = os.pathsep.join(str(path) for path in (Path(__file__).parents[1], Path(sl.__file__).parents[1]))
-    return os.environ | {"PYTHONPATH": paths, "STAGELINE_TIMEOUT": "100", **more}
+    return os.environ | OPEN_MPI | {"PYTHONPATH": paths, "STAGELINE_TIMEOUT": "100", **more}
 
 
 def launch(folder, ranks, *words, **settings):
@@ -60,12 +66,12 @@ LAYOUTS = """
             found = session.run(mlp_feeds(20)) | session.evaluate(data)
             session.save(f"saved{number}")
             session.restore(f"saved{number}")
-            session.fit(data, batch_size=16, checkpoints=f"run{number}-{sys.argv[0]}{os.getenv('PMI_SIZE')}")
+            session.fit(data, batch_size=16, checkpoints=f"run{number}")
             session.export("tuned.onnx")
             found |= session.weights() | {"norm": session.gradient_norm}
             results |= {f"{number}/{name}": array for name, array in found.items()}
     np.savez(f"rank{rank}.npz", **results)
-    assert ("mpi4py" in sys.modules) == ("PMI_RANK" in os.environ)
+    assert ("mpi4py" in sys.modules) == bool(launched)
 """
 
 
@@ -291,6 +297,40 @@ def test_ranks_that_differ_are_refused(tmp_path):
     assert "STAGELINE_TIMEOUT must be a number" in script(tmp_path, 2, "opened()", STAGELINE_TIMEOUT="soon").stderr
 
 
+def test_a_launcher_that_the_library_does_not_understand_is_refused(tmp_path):
+    """MPICH's mpiexec is such a one to Open MPI. Failing that, a lone process is given a launcher's variable."""
+    foreign = IS_OPEN_MPI and shutil.which("mpiexec.hydra")
+    command = [*([foreign, "-n", "2"] if foreign else []), sys.executable, "-c", HEAD + "opened().save('saved')"]
+    settings = environment() if foreign else environment(OMPI_COMM_WORLD_SIZE="2")
+    result = subprocess.run(command, cwd=tmp_path, env=settings, capture_output=True, text=True, timeout=150)
+    assert result.returncode and "The launcher started 2 processes" in result.stderr
+    assert not (tmp_path / "saved").exists()
+
+
+def test_ranks_divide_the_quota_of_the_container_that_they_share(tmp_path):
+    """Each is bound to 32 cores of its own, so their affinity says nothing of it."""
+    for group, quota in {"shared": 8, "own0": 2, "own1": 2}.items():
+        (tmp_path / group).mkdir()
+        (tmp_path / group / "cpu.max").write_text(f"{quota}00000 100000")
+    text = """
+        from pathlib import Path
+        from stageline.ir import machine
+        from stageline.runtime.mpi import MpiWorld
+
+        def threads(group, first):
+            os.sched_getaffinity = lambda _: set(range(first, first + 32))
+            machine.control_groups = lambda _: [Path(group)]
+            machine._quotas.cache_clear()
+            return machine.cores() / MpiWorld().sharing
+
+        assert threads("shared", 32 * rank) == threads("shared", 0) == 4
+        assert threads(f"own{rank}", 0) == 2
+        assert (threads("none", 0), threads("none", 32 * rank)) == (16, 32)
+    """
+    result = script(tmp_path, 2, text)
+    assert result.returncode == 0, result.stderr
+
+
 def pretraining(folder, steps, *layout):
     words = ["-m", "stageline", "bert", "pretrain", "corpus.txt", "-o", folder, "--resume", *layout]
     sizes = ["--hidden-size", 32, "--sequence-length", 32, "--micro-batch-size", 2, "--global-batch-size", 8]
@@ -353,8 +393,10 @@ def test_pretraining_across_a_network_survives_a_killed_rank(namespaces, corpus,
     def start(folder):
         rank = [sys.executable, *pretraining(folder, 60, "--devices", 2, "--steps-per-save", 5)]
         noted = ["sh", "-c", 'echo $$ > rank1.pid; exec "$@"', "-", *rank]
-        command = [*first, MPIEXEC, "-localhost", "127.0.0.1", "-n", "1", *rank, ":", "-n", "1", *second, *noted]
-        settings = environment(MPIR_CVAR_NOLOCAL="1", UCX_TLS="tcp,self")
+        local = [] if IS_OPEN_MPI else ["-localhost", "127.0.0.1"]
+        command = [*first, MPIEXEC, *local, "-n", "1", *rank, ":", "-n", "1", *second, *noted]
+        settings = environment(MPIR_CVAR_NOLOCAL="1", UCX_TLS="tcp,self", OMPI_MCA_pml="ob1", OMPI_MCA_btl="tcp,self")
+        settings |= {"PMIX_MCA_ptl_base_if_include": "wire", "OMPI_MCA_btl_tcp_if_include": "wire"}
         return subprocess.Popen(command, cwd=tmp_path, env=settings, stdout=subprocess.DEVNULL)
 
     job = start("killed")
