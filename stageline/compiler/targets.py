@@ -179,7 +179,8 @@ _SERVER = Chip({"float32": 1e12}, bandwidth=1e11, link=2.5e10, host_link=1e11, l
 
 
 def _ipu(memory: float, half: float, single: float) -> Chip:
-    return Chip({"float16": half, "float32": single}, 8e12, 3.2e11, 2.5e10, 2e-6, launch=1e-6, memory=memory)
+    link = 3.2e11 / 10  # the data sheet adds up all ten links, which lead to different neighbours
+    return Chip({"float16": half, "float32": single}, 8e12, link, 2.5e10, 2e-6, launch=1e-6, memory=memory)
 
 
 _HOPPER = {"float64": 67e12, "float32": 67e12, "float16": 989e12, "bfloat16": 989e12}

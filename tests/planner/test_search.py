@@ -90,6 +90,11 @@ def test_it_is_never_worse_than_equal_layers_on_each_device(family, devices, tar
     assert sl.plan(planned, devices=devices, **options).step_seconds <= sl.plan(equal, **options).step_seconds
 
 
+@pytest.mark.parametrize("chip", ["ipu-mk1", "ipu-mk2", "ipu-bow"])
+def test_a_neighbouring_ipu_gets_one_of_the_ten_links(chip):
+    assert read_target(chip).chips[0].link == 320e9 / 10
+
+
 def test_a_faster_device_gets_more_work_and_a_smaller_one_less(tmp_path):
     def layers(*devices):
         options = {"target": target_file(tmp_path, *devices), "offload": (), "schedule": "1f1b"}
