@@ -1,5 +1,6 @@
 """Finding attention, norms and GELU where an exporter has spelt them out. What is not found stays as it is."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,6 +10,7 @@ from numpy.polynomial import Polynomial
 from stageline.builder.definitions import GELU_CUBIC, GELU_SLOPE
 from stageline.builder.rules import Rules
 from stageline.builder.tensor import Tensor
+from stageline.compiler.masks import Fill, Step, as_bias, is_hiding, without_leaks
 from stageline.compiler.plan import Plan, Request
 from stageline.compiler.rewriting import rewrite
 from stageline.compiler.simplify import SIMPLIFY
@@ -19,13 +21,14 @@ from stageline.ir.operators import ATTENTION, DROP
 rule = _PATTERNS = Rules()
 
 _DEEPEST = 6  # nodes of one kind in a row that a pattern looks through
-_ABSORBING = -1e30  # adding this to a score gives what putting it in the score's place does
 _GELUS = {"Erf": ("none", [0, math.sqrt(0.5)]), "Tanh": ("tanh", [0, GELU_SLOPE, 0, GELU_SLOPE * GELU_CUBIC])}
 
 
 def recognise(plan: Plan, request: Request) -> None:
     """Attention, layer norm, RMS norm and GELU are one node each, whose gradient saves little."""
-    rewrite(plan.graph, _PATTERNS, SIMPLIFY)
+    training = bool(request.optimizer)
+    patterns = Rules({op: functools.partial(pattern, training=training) for op, pattern in _PATTERNS.items()})
+    rewrite(plan.graph, patterns, SIMPLIFY)
 
 
 class _Behind:
@@ -87,7 +90,7 @@ def _close(found: Any, expected: list[float]) -> bool:
 
 
 @rule("Mul")
-def product(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+def product(y: Tensor, a: Tensor, b: Tensor, **_: Any) -> Tensor | None:
     found = (form(y, *pair) for form in (_norm, _gelu) for pair in ((a, b), (b, a))) if is_float(y.dtype) else ()
     return next((result for result in found if result is not None), None)
 
@@ -103,7 +106,7 @@ def _norm(y: Tensor, unit: Tensor, gain: Tensor) -> Tensor | None:
 
 
 @rule("Add")
-def shifted_norm(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+def shifted_norm(y: Tensor, a: Tensor, b: Tensor, **_: Any) -> Tensor | None:
     for x, shift in ((a, b), (b, a)):
         norm = _Behind(y).maker(x.value, "LayerNormalization")
         if norm and norm.output is x.value and len(norm.inputs) == 2 and shift.shape == norm.operands[1].shape:
@@ -128,13 +131,13 @@ def _gelu(y: Tensor, first: Tensor, second: Tensor) -> Tensor | None:
 
 
 @rule("MatMul")
-def attention(y: Tensor, weights: Tensor, v: Tensor) -> Tensor | None:
-    """dropout(softmax(scale q k' + bias)) v, with any of the scale, the biases and the dropout left out."""
+def attention(y: Tensor, weights: Tensor, v: Tensor, *, training: bool) -> Tensor | None:
+    """dropout(softmax(scale q k' + bias)) v, with any of the scale, the masks and biases, and the dropout left out."""
     b, behind = y.builder, _Behind(y)
     maker, unscaled = behind.maker, behind.unscaled
 
-    def product_under(value: Value, depth: int = _DEEPEST) -> tuple[Node, float, list[Tensor]] | None:
-        """The product of queries and keys, what it is scaled by, and what is then added to it."""
+    def product_under(value: Value, depth: int = _DEEPEST) -> tuple[Node, float, list[Step]] | None:
+        """The product of queries and keys, what it is scaled by, and what is then done to it."""
         inner, scale = unscaled(value)
         if product := maker(inner, "MatMul"):
             return product, scale, []
@@ -146,14 +149,12 @@ def attention(y: Tensor, weights: Tensor, v: Tensor) -> Tensor | None:
                     return *found[:2], [*found[2], b.tensor(added)]
         if node := maker(value, "Where"):
             mask, *choices = node.operands
+            while spread := maker(mask, "Expand"):
+                mask = spread.operands[0]
             for x, low in (choices, choices[::-1]):
-                if (
-                    (low.number or 0) <= _ABSORBING
-                    and x.shape == value.shape
-                    and (found := product_under(x, depth - 1))
-                ):
-                    bias = b.op.Where(b.tensor(mask), *(0.0 if choice is x else low.number for choice in choices))
-                    return *found[:2], [*found[2], bias]
+                if is_hiding(low.number) and x.shape == value.shape and (found := product_under(x, depth - 1)):
+                    seen = b.tensor(mask) if x is choices[0] else ~b.tensor(mask)
+                    return *found[:2], [*found[2], Fill(seen, low.number)]
         return None
 
     if y.dtype != FLOAT32 or y.ndim != 4 or v.shape[:2] != y.shape[:2] or not y.value.size:
@@ -167,18 +168,15 @@ def attention(y: Tensor, weights: Tensor, v: Tensor) -> Tensor | None:
     softmax = maker(chances, "Softmax")
     if not softmax or softmax.attrs.get("axis", -1) not in (-1, 3) or not (found := product_under(softmax.operands[0])):
         return None
-    product, scale, biases = found
+    product, scale, steps = found
     (q, q_scale), (k, k_scale) = map(unscaled, product.operands)
     if any(len(x.shape) != 4 or x.shape[:2] != y.shape[:2] or not x.size for x in (q, k)):
         return None
 
-    def joined(x: Tensor) -> Tensor:
-        return x.swapaxes(1, 2).reshape(x.shape[0], x.shape[2], -1)
-
-    inputs = [
-        *map(joined, (b.tensor(q), b.tensor(k).swapaxes(2, 3), v)),
-        sum(biases[1:], biases[0]) if biases else None,
-    ]
+    queries, keys = b.tensor(q).swapaxes(1, 2), b.tensor(k).transpose(0, 3, 1, 2)
+    if not (pair := without_leaks(queries, keys, steps) if training else (queries, keys)):
+        return None
+    inputs = [*(x.reshape(*x.shape[:2], -1) for x in (*pair, v.swapaxes(1, 2))), as_bias(steps)]
     inputs += [None, b.tensor(dropout.operands[1])] if dropout else []
     attrs = {"heads": y.shape[1], "scale": scale * q_scale * k_scale, **(dropout.attrs if dropout else {})}
     batch, heads, length, size = y.shape

@@ -125,7 +125,7 @@ def product(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
             and inverse
             and (inverse.op != "Div" or inverse.operands[0].number == 1)
         ):
-            return x / y.builder.tensor(inverse.operands[-1])
+            return (x / y.builder.tensor(inverse.operands[-1])).reshape(y.shape)
         if other.value.number == 1 and x.shape == y.shape and y.value.size > 1:
             return x
     return None
