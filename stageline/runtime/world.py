@@ -7,6 +7,7 @@ import json
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -108,10 +109,25 @@ class World:
 
 
 ALONE = World()
+_ON_ITS_OWN = ContextVar("on its own", default=False)
+
+
+@contextmanager
+def on_its_own() -> Iterator[None]:
+    """Sessions that are opened and used inside involve no other rank."""
+    token = _ON_ITS_OWN.set(True)
+    try:
+        yield
+    finally:
+        _ON_ITS_OWN.reset(token)
+
+
+def world() -> World:
+    return ALONE if _ON_ITS_OWN.get() else launched_world()
 
 
 @functools.cache
-def world() -> World:
+def launched_world() -> World:
     if is_alone():
         return ALONE
     return importlib.import_module("stageline.runtime.mpi").MpiWorld()

@@ -7,7 +7,7 @@ import pytest
 
 import stageline as sl
 from stageline.runtime.launcher import check_launch
-from stageline.runtime.world import ALONE, world
+from stageline.runtime.world import ALONE, launched_world
 
 SRUN_PMIX = "PMIX_RANK=0 PMIX_NAMESPACE=slurm.pmix.17.0"
 
@@ -34,7 +34,7 @@ def launched(monkeypatch):
 )
 def test_a_single_task_needs_no_mpi4py(settings, launched):
     launched(settings)
-    assert world.__wrapped__() is ALONE
+    assert launched_world.__wrapped__() is ALONE
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_a_single_task_needs_no_mpi4py(settings, launched):
 def test_a_task_that_may_have_company_does(settings, launched):
     launched(settings)
     with pytest.raises(sl.Error, match=r"stageline\[mpi\]"):
-        world.__wrapped__()
+        launched_world.__wrapped__()
 
 
 @pytest.mark.parametrize(
