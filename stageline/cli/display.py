@@ -8,11 +8,11 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Self
 
-from rich.console import Console
 from rich.progress import Progress
 
 from stageline.ir.errors import Error, printable
 from stageline.models.common.listening import Listener
+from stageline.runtime import launcher
 from stageline.runtime.world import world
 
 _WINDOW = 10  # updates that the shown numbers are averaged over
@@ -47,7 +47,7 @@ def _formatted(numbers: Mapping[str, float]) -> list[str]:
 
 class Display(Listener):
     def __init__(self) -> None:
-        console = Console()
+        console = launcher.console()
         self.bar = Progress(
             "{task.description}",
             console=console,

@@ -5,10 +5,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from stageline.ir.errors import printable
+from stageline.runtime import launcher
 
 Logs = Mapping[str, Any]
 
@@ -31,7 +31,7 @@ class ProgressBar(Callback):
     """A live bar on a terminal, and otherwise a line now and then. Each epoch leaves a line."""
 
     def __init__(self, epochs: int | None, length: int | None) -> None:
-        console = Console()
+        console = launcher.console()
         columns = BarColumn(20), TextColumn("{task.description}", markup=False)
         self.bar = Progress(*columns, console=console, transient=True, refresh_per_second=4)
         self.task, self.live = self.bar.add_task("", total=length), console.is_terminal

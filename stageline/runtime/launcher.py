@@ -2,6 +2,8 @@
 
 import os
 
+from rich.console import Console
+
 from stageline.ir.errors import Error
 
 _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")  # Open MPI's; and that of MPICH, its relatives and srun --mpi=pmi2
@@ -26,6 +28,11 @@ def check_launch(rank: int, size: int, library: str) -> None:
         return
     advice = f"Start the job with {library}'s own mpiexec, or give srun the --mpi that it was built for."
     raise Error(f"{found} Each would run alone, and write the same files. {advice}")
+
+
+def console() -> Console:
+    """Open MPI gives each process a terminal, even if the job's output goes to a file. A live bar would flood that."""
+    return Console(force_terminal=False if "OMPI_COMM_WORLD_SIZE" in os.environ else None)
 
 
 def _sizes() -> dict[str, int]:

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import stageline as sl
-from stageline.runtime.launcher import check_launch
+from stageline.runtime.launcher import check_launch, console
 from stageline.runtime.world import ALONE, launched_world
 
 SRUN_PMIX = "PMIX_RANK=0 PMIX_NAMESPACE=slurm.pmix.17.0"
@@ -66,6 +66,13 @@ def test_a_communicator_of_one_in_a_larger_job_is_refused(settings, message, lau
     with pytest.raises(sl.Error, match=message):
         check_launch(0, 1, "MPICH")
     check_launch(3, 4, "MPICH")
+
+
+def test_open_mpis_terminal_gets_no_live_bar(launched, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert console().is_terminal
+    launched("OMPI_COMM_WORLD_SIZE=1")
+    assert not console().is_terminal
 
 
 def test_mpiexec_may_run_inside_srun(launched):
