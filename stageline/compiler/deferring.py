@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from stageline.compiler.plan import Plan, Request
 from stageline.compiler.schedules import sets_weights_apart
-from stageline.ir.graph import Node, Phase, readers
+from stageline.ir.graph import Graph, Node, Phase, readers
 from stageline.ir.operators import PUT
 
 
@@ -32,3 +32,14 @@ def defer_weights(plan: Plan, request: Request) -> None:
             later.add(node)
     for node in later:
         node.place = replace(node.place, phase=Phase.WEIGHTS)
+
+
+def bring_forward(graph: Graph) -> None:
+    """Whatever the backward pass reads is no longer put off.
+
+    A backend may give a node a new reader: a fused attention's gradient reads what the recomputed attention saves.
+    """
+    for node in reversed(graph.nodes):
+        for maker in (value.producer for value in node.operands if node.place.phase is Phase.BACKWARD):
+            if maker and maker.place.phase is Phase.WEIGHTS:
+                maker.place = replace(maker.place, phase=Phase.BACKWARD)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from stageline.builder.emitter import Emitter
+from stageline.compiler.deferring import bring_forward
 from stageline.compiler.plan import Plan, Program, Request
 from stageline.compiler.rewriting import clone, drop_dead_nodes, rewrite
 from stageline.ir.graph import Graph, Node, Place, Value, viewed_through
@@ -15,6 +16,7 @@ def lower(plan: Plan, request: Request) -> None:
     graph = plan.graph
     places = {name: value.producer.place if value.producer else Place(0) for name, value in graph.outputs.items()}
     request.lowering.prepare(graph)
+    bring_forward(graph)
     rewrite(graph, *request.lowering.rules)
     _compute_what_leaves(graph, places)
 

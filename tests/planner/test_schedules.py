@@ -106,3 +106,18 @@ def test_inference_holds_no_more_messages_in_a_long_run():
     model = chain([8, 8, 512, 8], stages=[0, 1, 2], devices=[0, 1, 0])
     short, long = (sl.plan(model, accumulation=count).devices for count in (8, 200))
     assert [device.memory for device in short] == [device.memory for device in long]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shards", [1, 2])
+def test_the_backward_pass_never_waits_for_an_attention_that_was_put_off(shards):
+    """Only the output kernel's gradient reads the recomputed attention, until a fused kernel's gradient does too."""
+    b = sl.Builder()
+    with b.place(stage=0):
+        x = sl.layers.dense(b.input("x", "float32", [2, 6, 8]), 8)
+    with b.place(stage=1):
+        loss = b.op.Tanh(sl.layers.dense(sl.layers.attention(x, 2, causal=True), 4)).mean()
+    model, feeds = b.model({"loss": loss}), {"x": normal(3, 2, 6, 8)}
+    frozen = {"freeze": "*key/bias"}  # whose gradient is nothing but rounding errors
+    options = {"schedule": "zero-bubble", "recompute": True, "backend": "torch", "shards": shards}
+    assert_all_close(trained(model, feeds, 3, **options, **frozen)[1], trained(model, feeds, 3, devices=1, **frozen)[1])
