@@ -7,6 +7,7 @@ value per row, or reduce: each row, each column, or everything.
 from __future__ import annotations
 
 import enum
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
@@ -18,6 +19,7 @@ from stageline.ir.operators import EFFECTS, EXCHANGE
 
 REDUCTIONS = ("ReduceSum", "ReduceMax", "ReduceMin")
 _MOST_NODES = 64  # in one loop: more only slows the C compiler and spills registers
+_MOST_TERMS = 3  # results that are held for nothing but a loop that waits
 _REACH = 400  # how many nodes back a merge may look, which keeps the pass linear
 
 
@@ -204,6 +206,13 @@ class _Merger:
                 self.merge(first, second, wide.domain)
                 return
 
+    def terms(self, group: _Group) -> int:
+        """How many whole results of other kernels only this loop reads."""
+        own, size = set(group.nodes), math.prod(group.domain)
+        read = {x for node in group.nodes for x in node.operands if own.issuperset(self.reading[x])}
+        arrays = {self.program.base(x) for x in read if x.size == size > 1}
+        return sum(x in self.maker and self.maker[x] not in own for x in arrays)
+
     def merge(self, first: _Group, second: _Group, shape: Shape) -> bool:
         """Groups in between move before the merged one, or after it if they depend on `first`."""
         start, end = first.position, second.position
@@ -221,6 +230,9 @@ class _Merger:
         # Hoisting a map over a product would only keep its result alive beside what that product reads.
         maps = first.kind is Kind.LOOP and all(x.op not in (*REDUCTIONS, *EFFECTS) for x in second.nodes)
         if maps and any(group.kind is Kind.TEMPLATE for group in later):
+            return False
+        # Nor does a long sum of products wait for the next one, or all of its terms would be held at once.
+        if maps and any(group.kind is Kind.TEMPLATE for group in earlier) and self.terms(first) >= _MOST_TERMS:
             return False
         first.nodes = sorted(first.nodes + second.nodes, key=self.number.__getitem__)
         first.after |= second.after

@@ -11,7 +11,7 @@ from stageline.builder.tensor import Tensor
 from stageline.compiler.plan import Plan, Request
 from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
 from stageline.compiler.simplify import SIMPLIFY
-from stageline.ir.graph import Graph, Node, Value, readers
+from stageline.ir.graph import Graph, Node, Value, readers, viewed_through
 from stageline.ir.operators import CROSS_ENTROPY, VIEWS
 
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Tanh", "Cast")
@@ -118,9 +118,12 @@ def _in_pieces(plan: Plan, head: Head) -> dict[Value, Value]:
 
 
 def _viewed_anew(b: Rewriter, value: Value) -> Tensor:
-    """With a view of its own, each piece adds its gradient straight to the weight's."""
+    """With a view of its own, each piece adds its gradient straight to the weight's.
+
+    The pieces share one view of a matrix that is computed, so that each product adds to the sum of those before it.
+    """
     view = value.producer
-    if not view or view.op not in VIEWS:
+    if not view or view.op not in VIEWS or viewed_through(value, VIEWS).producer:
         return b.tensor(value)
     return b.call(
         view.op, _viewed_anew(b, view.operands[0]), *(x and b.tensor(x) for x in view.inputs[1:]), **view.attrs

@@ -200,3 +200,46 @@ def test_with_any_number_of_devices_the_smallest_budget_is_that_of_the_best_numb
 
     model = chain([16] * 13, batch=4096)
     assert smallest("auto") <= smallest(1) < smallest(16)
+
+
+def adapted_table(words, width, rows):
+    """The head's matrix is computed, from a tied table and its adapter."""
+    b = sl.Builder()
+    ids, labels = (b.input(name, "int64", [rows]) for name in ("ids", "labels"))
+    table = b.parameter("table", [words, width], sl.init.normal(0.3))
+    logits = sl.layers.dense(table[ids], width, "tanh") @ table.T
+    return sl.with_lora(b.model({"loss": sl.losses.cross_entropy(logits, labels), "logits": logits}), "table", rank=2)
+
+
+@pytest.mark.parametrize(("options", "tables"), [({}, 4), ({"precision": "bfloat16"}, 8), ({"backend": "torch"}, 8)])
+def test_sixteen_pieces_do_not_each_hold_a_gradient_of_a_computed_matrix(options, tables):
+    report = sl.plan(adapted_table(2048, 128, 256), loss="loss", outputs=["loss"], recompute=True, **options)
+    assert report.pieces and report.devices[0].memory.scratch <= tables * 2048 * 128 * 4
+
+
+def test_pieces_of_a_computed_matrix_train_as_the_whole_does():
+    feeds, weights = {"ids": np.arange(64) % 40, "labels": np.arange(64) * 7 % 40}, []
+    for recompute in (True, False):
+        options = {"optimizer": sl.optim.SGD(0.5), "outputs": ["loss"], "recompute": recompute}
+        with sl.Session(adapted_table(40, 8, 64), loss="loss", **options) as session:
+            session.run(feeds), session.run(feeds)
+            assert session.report().pieces == recompute
+            weights.append(session.weights())
+    assert_all_close(*weights)
+
+
+@pytest.mark.parametrize("recompute", [None, True])
+def test_a_budget_that_fits_without_pieces_is_not_refused_for_what_they_cost(recompute):
+    """With few rows, the logits are small beside the matrix's gradient. Fetching them prevents pieces."""
+
+    def plan(outputs, memory):
+        options = {"precision": "bfloat16", "target": "h100", "recompute": recompute}
+        return sl.plan(adapted_table(2048, 256, 64), loss="loss", outputs=outputs, memory=memory, **options)
+
+    def smallest(outputs):
+        with pytest.raises(sl.Error, match="does not fit") as refusal:
+            plan(outputs, "1KB")
+        return parse_bytes("", re.search(r"would fit is ([\d.]+\w+)", str(refusal.value))[1])
+
+    budget = smallest(["loss", "logits"])
+    assert peak(plan(["loss"], budget)) <= budget and smallest(["loss"]) <= budget

@@ -152,7 +152,7 @@ class _Search:
                 return first, plan, found
             error = self.error(first, plan)
             errors[len(error)] = np.maximum(errors.get(len(error), 0), error + error.max() / 4)
-        proposal, plan = self.leanest()
+        proposal, plan = self.with_fewer_savings(*self.leanest())
         if not fits(plan):
             raise refusal(plan, self.fewest_devices(max(self.error(proposal, plan).max(), 0)))
         return proposal, plan, []
@@ -186,10 +186,10 @@ class _Search:
         estimate = self.proposer.memory(proposal)
         return np.array([device.memory.total for device in plan.devices[: len(estimate)]]) - estimate
 
-    def lean_proposals(self, count: int) -> list[Proposal]:
-        """The emptiest first."""
-        proposer, savings = self.proposer, self.proposer.savings()
-        found = filter(None, map(proposer.leanest, self.options([count], savings[-1])))
+    def lean_proposals(self, count: int, saving: tuple[bool, frozenset[str]] | None = None) -> list[Proposal]:
+        """The emptiest first, by default with every way to save memory."""
+        proposer = self.proposer
+        found = filter(None, map(proposer.leanest, self.options([count], saving or proposer.savings()[-1])))
         return sorted(found, key=self.fullness)
 
     def fullness(self, proposal: Proposal) -> float:
@@ -211,6 +211,23 @@ class _Search:
                 yield from (fastest, proposer.recomputing(fastest, np.zeros(len(unlimited))))
 
         return self.best_of(start, others(), neighbours, self.fullness, lambda _, plan: fullness(plan), enough=1)
+
+    def with_fewer_savings(self, best: Proposal, plan: Plan) -> tuple[Proposal, Plan]:
+        """A way to save memory may cost more than it saves, as pieces do where the matrix's gradient outweighs them.
+
+        So before a budget is refused, the layout is built without pieces, and so is any other that promises less.
+        """
+        if fits(plan):
+            return best, plan
+        count, whole = max(best.option.devices) + 1, replace(best, option=replace(best.option, pieces=False))
+        others = [x for saving in self.proposer.savings() for x in self.lean_proposals(count, saving)[:1]]
+        tried = {best}
+        for other in (whole, *sorted(others, key=self.fullness)):
+            if other not in tried and not fits(plan) and (other is whole or self.fullness(other) < fullness(plan)):
+                tried.add(other)
+                if fullness(built := self.build(other)) < fullness(plan):
+                    best, plan = other, built
+        return best, plan
 
     def fewest_devices(self, error: float) -> int | None:
         """An estimate of how many devices would do, if the number is open."""
