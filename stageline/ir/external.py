@@ -13,6 +13,8 @@ from stageline.ir.dtypes import as_dtype
 from stageline.ir.errors import Error
 from stageline.ir.files import check_not_a_pointer
 
+_SHARED_BLOBS = "blobs/.huggingface-shared-blobs"  # marks a cache in which all repositories share their large files
+
 
 def stored_array(tensor: onnx.TensorProto, model: Path | None) -> np.ndarray:
     """The tensor is left as it is, so that external data is held only once."""
@@ -46,14 +48,26 @@ def load_external_data(tensor: onnx.TensorProto, model: Path | None) -> None:
 
 
 def _beside(model: Path, location: str) -> Path:
-    """Hugging Face's cache links both the model and its data into one other folder."""
-    path, folder, real = (Path(os.path.realpath(x)) for x in (model.parent / location, model.parent, model))
+    path, folder = (Path(os.path.realpath(x)) for x in (model.parent / location, model.parent))
     named = Path(os.path.normpath(folder / location))
     if os.path.isabs(location) or not named.is_relative_to(folder):
         raise ValueError("that is outside the model's folder")
-    if not path.is_relative_to(folder) and path.parent != real.parent:
+    if not path.is_relative_to(folder) and not stored_together(model, path):
         raise ValueError("that is a link to outside the model's folder. Copy the file in")
     if not path.is_file():
         raise ValueError("there is no such file")
     check_not_a_pointer(model.parent / location)
     return path
+
+
+def stored_together(model: Path, data: Path) -> bool:
+    """Whether the two files' links end in one folder, or among the blobs of one Hugging Face cache."""
+    model, data = Path(os.path.realpath(model)), Path(os.path.realpath(data))
+    cache = _cache_of(model)
+    return model.parent == data.parent or (cache is not None and cache == _cache_of(data))
+
+
+def _cache_of(blob: Path) -> Path | None:
+    """A blob is CACHE/REPOSITORY/blobs/HASH, or if repositories share it, CACHE/blobs/PREFIX/HASH."""
+    cache = blob.parent.parent.parent
+    return cache if "blobs" in blob.parts[-3:-1] and os.path.isfile(cache / _SHARED_BLOBS) else None

@@ -15,6 +15,7 @@ from stageline.data.binary import read_bytes, read_span
 from stageline.ir import popart_files, protos
 from stageline.ir.dtypes import as_dtype
 from stageline.ir.errors import Error
+from stageline.ir.external import stored_together
 from stageline.ir.files import PathLike, as_path, atomic
 
 _written: set[Path] = set()  # the data files that this process has made
@@ -36,10 +37,10 @@ class Stored:
     """A model, from bytes or from a file."""
 
     def __init__(self, given: Any) -> None:
-        self.folder: Path | None = None
+        self.file: Path | None = None
         if isinstance(given, str | os.PathLike):
             try:
-                self.folder, given = Path(given).absolute().parent, read_bytes(as_path(given))
+                self.file, given = Path(given).absolute(), read_bytes(as_path(given))
             except Error as error:
                 raise Error(f"Failed to load a ModelProto: {str(error)[:500]}") from None
         try:
@@ -72,9 +73,12 @@ class Stored:
 
     def _found(self, place: str) -> Path:
         """Weights must be in or below the model's folder or the present one, unless this process wrote them."""
-        folders = [folder.resolve() for folder in (self.folder, Path.cwd()) if folder]
-        for path in filter(Path.is_file, ((folder / place).resolve() for folder in folders)):
-            if path in _written or any(map(path.is_relative_to, folders)):
+        folders = [folder.resolve() for folder in (self.file and self.file.parent, Path.cwd()) if folder]
+        for named in filter(Path.is_file, (folder / place for folder in folders)):
+            path = named.resolve()
+            inside = Path(os.path.normpath(named)).is_relative_to(folders[0])
+            cached = inside and self.file and stored_together(self.file, path)
+            if path in _written or cached or any(map(path.is_relative_to, folders)):
                 return path
             raise Error(f"The model's external data, {place}, lies outside its folder and the present one.")
         raise Error(
