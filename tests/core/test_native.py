@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -188,3 +189,34 @@ def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
     monkeypatch.setenv("STAGELINE_CACHE", str(tmp_path))
     monkeypatch.setattr(tempfile, "TemporaryDirectory", read_only)
     assert evaluate(lambda x: x + x, np.float32([1, 2])).tolist() == [2, 4] and not list(tmp_path.rglob("*.so"))
+
+
+def fill_disk(monkeypatch, folder, cache):
+    """Files below the folder can be made, but neither Python nor the compiler can write to them."""
+
+    def write_bytes(path, content, real=Path.write_bytes):
+        if path.is_relative_to(folder):
+            path.touch()
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real(path, content)
+
+    refusal = f'case "$*" in *"-o {folder}"*) echo "ld: No space left on device" >&2; exit 1;; esac'
+    script = cache.with_name("cc")
+    script.write_text(f'#!/bin/sh\n{refusal}\nexec cc "$@"\n')
+    script.chmod(0o755)
+    monkeypatch.setenv("CC", str(script))
+    monkeypatch.setenv("STAGELINE_CACHE", str(cache))
+    monkeypatch.setattr(Path, "write_bytes", write_bytes)
+
+
+def test_a_cache_on_a_full_disk_is_done_without(tmp_path, monkeypatch):
+    fill_disk(monkeypatch, tmp_path, tmp_path / "cache")
+    assert evaluate(lambda x: x + x, np.float32([1, 2])).tolist() == [2, 4]
+    assert not list((tmp_path / "cache" / "kernels").iterdir())
+
+
+def test_with_no_room_to_compile_in_the_error_says_where_to_find_some(tmp_path, monkeypatch):
+    fill_disk(monkeypatch, tmp_path, tmp_path / "cache")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with pytest.raises(sl.Error, match="No space left on device.*Set TMPDIR"):
+        evaluate(lambda x: x + x, np.float32([1, 2]))

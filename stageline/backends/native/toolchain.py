@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import errno
 import functools
 import hashlib
 import os
@@ -12,6 +13,7 @@ import tempfile
 import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 
@@ -22,6 +24,7 @@ from stageline.ir.errors import Error
 FLAGS = ["-O3", "-fPIC", "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-fopenmp-simd"]
 _TUNINGS = [["-march=native", "-mprefer-vector-width=512"], ["-mcpu=native"], []]
 _DIGEST_BYTES = 32
+_ADVICE = "Set TMPDIR to a folder with room, or use backend='onnxruntime', which compiles nothing."
 
 
 @functools.cache
@@ -51,31 +54,40 @@ class Toolchain:
         return self._libraries[source]
 
     def _open(self, source: str) -> ctypes.CDLL:
-        name = hashlib.sha256(self.identity + source.encode()).hexdigest()[:32] + ".so"
-        for attempt in range(2):
-            path = self._folder / name
-            try:
-                if not _is_whole(path):
-                    self._compile(source, path)
-                return ctypes.CDLL(str(path))
-            except OSError as error:
-                if attempt:
-                    raise Error(f"Cannot keep compiled kernels in {self._folder}: {error}") from None
-                self._folder = _temporary_folder()
-        raise AssertionError
+        """A kernel is built outside the cache, so that it is at hand even if the cache is full or read-only."""
+        cached = self._folder / (hashlib.sha256(self.identity + source.encode()).hexdigest()[:32] + ".so")
+        with suppress(OSError):
+            if _is_whole(cached):
+                return ctypes.CDLL(str(cached))
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                built = Path(folder) / cached.name
+                self._compile(source, built)
+                with suppress(OSError):
+                    _keep(built, cached)
+                    return ctypes.CDLL(str(cached))
+                return ctypes.CDLL(str(built))
+        except OSError as error:
+            raise Error(f"Cannot compile kernels: {error}. {_ADVICE}") from None
 
     def _compile(self, source: str, path: Path) -> None:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            built = Path(folder) / path.name
-            command = [*self._command, "-shared", "-pthread", "-x", "c", "-", "-o", str(built), "-lm"]
-            text = c_file("prelude.h") + source
-            # In a process group of its own, the compiler does not die of a Ctrl-C that the caller means to handle.
-            result = subprocess.run(command, input=text, capture_output=True, text=True, process_group=0)
-            if result.returncode:
-                raise Error(f"The C compiler failed. backend='onnxruntime' does without it.\n{result.stderr[-2000:]}")
-            content = built.read_bytes()
-            built.write_bytes(content + hashlib.sha256(content).digest())
-            built.replace(path)
+        command = [*self._command, "-shared", "-pthread", "-x", "c", "-", "-o", str(path), "-lm"]
+        text = c_file("prelude.h") + source
+        # In a process group of its own, the compiler does not die of a Ctrl-C that the caller means to handle.
+        result = subprocess.run(command, input=text, capture_output=True, text=True, process_group=0)
+        if os.strerror(errno.ENOSPC) in result.stderr:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), tempfile.gettempdir())
+        if result.returncode:
+            raise Error(f"The C compiler failed. backend='onnxruntime' does without it.\n{result.stderr[-2000:]}")
+
+
+def _keep(built: Path, cached: Path) -> None:
+    """Other processes see all of the library, or nothing."""
+    content = built.read_bytes()
+    with tempfile.TemporaryDirectory(dir=cached.parent) as folder:
+        scratch = Path(folder) / cached.name
+        scratch.write_bytes(content + hashlib.sha256(content).digest())
+        scratch.replace(cached)
 
 
 def _is_whole(path: Path) -> bool:
@@ -98,7 +110,10 @@ def cache_folder(name: str) -> Path:
 
 
 def _temporary_folder() -> Path:
-    folder = tempfile.mkdtemp(prefix="stageline-")
+    try:
+        folder = tempfile.mkdtemp(prefix="stageline-")
+    except OSError as error:
+        raise Error(f"There is no folder to keep compiled kernels in: {error}. {_ADVICE}") from None
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
 
