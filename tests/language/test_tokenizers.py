@@ -6,6 +6,7 @@ import pytest
 import tokenizers
 
 import stageline as sl
+from stageline.models import gpt
 from stageline.models.common.tokenizer import Tokenizer
 
 TEXT = "The café sells crème brûlée in 北京."
@@ -52,3 +53,12 @@ def test_a_tokenizer_that_fails_only_on_some_text(tmp_path):
     assert Tokenizer.load(tmp_path).encode(["a"]) == [[1]]
     with pytest.raises(sl.Error, match="cannot encode"):
         Tokenizer.load(tmp_path).encode(["b"])
+
+
+@pytest.mark.parametrize("blank", ["\n", " \t\n", " "], ids=repr)
+def test_a_long_run_of_white_space_is_prepared_as_the_whole_text_is(folders, blank):
+    text = f"{blank * 3}The café{blank * 20_000}sells \n\n crème"
+    folders[0].with_name("text.txt").write_text(text)
+    file = gpt.prepare(folders[0].with_name("text.txt"), folders[0].with_name("tokens"), folders[0])
+    whole = tokenizers.Tokenizer.from_file(str(folders[0] / "tokenizer.json")).encode(text).ids
+    assert file.read(0, file.tokens).tolist() == [*whole, LEARNT.end]

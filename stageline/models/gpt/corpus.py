@@ -1,6 +1,7 @@
 """From the files that a user names to token files."""
 
 import glob
+import io
 import itertools
 import os
 from collections.abc import Iterator, Sequence
@@ -81,10 +82,11 @@ def _sequences(files: Sequence[Path], field: str) -> Iterator[tuple[str, bool]]:
 
 def _pieces(path: Path) -> Iterator[str]:
     """Each line with the white space before it, since that is where cutting a text changes none of GPT-2's tokens."""
-    space, previous = "", 1
+    space, previous = io.StringIO(), 1  # adding to a string would copy a long run of blank lines at each of them
     for number, line in read_lines(path, _LONGEST):
-        space, previous = space + "\n" * (number - previous), number
+        space.write("\n" * (number - previous))
+        previous = number
         if text := line.rstrip():
-            yield space + text
-            space = ""
-        space += line[len(text) :]
+            yield space.getvalue() + text
+            space = io.StringIO()
+        space.write(line[len(text) :])
