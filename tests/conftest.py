@@ -1,4 +1,7 @@
+import functools
+import os
 import signal
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -7,10 +10,13 @@ import stageline as sl
 from stageline.runtime import calibration
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
+HAS_GPU = Path("/dev/nvidiactl").exists()
+os.environ.setdefault("TRITON_INTERPRET", "0" if HAS_GPU else "1")  # Triton reads it as it is imported
 
 
 def pytest_addoption(parser):
     parser.addoption("--backend", help="for every session that names none. Tests of the native one's own traits fail")
+    parser.addoption("--cuda", action="store_true", help="give the target 'cuda' to sessions on the torch backend")
 
 
 def pytest_make_parametrize_id(val, argname):
@@ -22,6 +28,30 @@ def pytest_make_parametrize_id(val, argname):
 def default_backend(request):
     if name := request.config.getoption("--backend"):
         sl.Session.__init__.__kwdefaults__["backend"] = name
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A real one if there is one, and otherwise a stand-in."""
+    if HAS_GPU:
+        yield
+    else:
+        with import_module("pretend_gpu").pretending(monkeypatch):
+            yield
+
+
+@pytest.fixture(autouse=True)
+def torch_backend_on_a_gpu(request, monkeypatch):
+    if request.config.getoption("--cuda"):
+        request.getfixturevalue("gpu")
+        make = sl.Session.__init__
+
+        @functools.wraps(make)
+        def on_a_gpu(session, *arguments, **options):
+            backend = options.get("backend", make.__kwdefaults__["backend"])
+            make(session, *arguments, **({"target": "cuda"} if backend == "torch" else {}) | options)
+
+        monkeypatch.setattr(sl.Session, "__init__", on_a_gpu)
 
 
 @pytest.fixture

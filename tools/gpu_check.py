@@ -2,8 +2,9 @@
 
     python tools/gpu_check.py [--rehearse]
 
-Each contender is a process, so that all compile at once. Then they take turns. One that is not ready by its deadline is
-reported as such; what it had compiled is cached, so a second run gets further. `--rehearse` runs in small on the CPU.
+Each check and each contender is a process, so that all compile at once. Contenders then take turns. One that is not
+ready by its deadline is reported as such; what it had compiled is cached, so a second run gets further. `--rehearse`
+runs in small on the CPU.
 """
 
 import argparse
@@ -23,10 +24,15 @@ import stageline as sl
 from stageline.models import bert
 
 SMALL = replace(bert.PRESETS["tiny"], max_positions=64, hidden_size=64, intermediate_size=128)
-DEADLINES = {"base": 220, "large": 430}  # seconds from the start, by which each size's contenders must be ready
+DEADLINES = {"checks": 130, "base": 280, "large": 440}  # seconds from the start, by which each part must be ready
 ROUNDS = 5
-# Devices, precision, packing, and attention's dropout. `check_dropout` tries that in half precision.
-LAYOUTS = (1, "float32", False, 0.0), (2, "float32", True, 0.1), (1, "float16", False, 0.0), (2, "bfloat16", True, 0.0)
+LAYOUTS = (
+    {"precision": "float32", "packed": False},
+    {"precision": "bfloat16", "packed": True},
+    {"precision": "float32", "packed": True, "devices": 2},
+    {"precision": "float16", "packed": False, "recompute": True},
+    {"precision": "bfloat16", "packed": False, "shards": 2},
+)
 
 
 def hardware(rehearsing):
@@ -45,10 +51,11 @@ def pretraining(config, packed, length, rows, count, optimizer, **options):
     return sl.Session(model, loss="loss", outputs=["loss"], optimizer=optimizer, accumulation=count, **options), feeds
 
 
-def updates(dropout, packed, **options):
-    """What four steps change. By the last, every program has been captured and replayed."""
-    config = replace(SMALL, vocab_size=512, attention_dropout=dropout)
-    session, feeds = pretraining(config, packed, 64, 4, 4, sl.optim.SGD(0.1, loss_scale=256), **options)
+def updates(packed, **options):
+    """What four steps change, with dropout. By the last, every program has been captured and replayed."""
+    session, feeds = pretraining(
+        replace(SMALL, vocab_size=512), packed, 64, 4, 4, sl.optim.SGD(0.1, loss_scale=256), **options
+    )
     with session:
         before = session.weights()
         for _ in range(4):
@@ -56,26 +63,25 @@ def updates(dropout, packed, **options):
         return np.concatenate([(x - before[name]).ravel() for name, x in session.weights().items()])
 
 
-def check_layout(rehearsing, devices, precision, packed, dropout):
-    found = updates(dropout, packed, devices=devices, precision=precision, **hardware(rehearsing))
-    name = f"{devices} device(s), {precision}, {'packed' if packed else 'padded'}"
-    return name, found, updates(dropout, packed, precision=precision), 1e-4 if precision == "float32" else 3e-2
+def check_layout(rehearsing, layout):
+    found, expected = (
+        updates(**layout, **hardware(rehearsing)),
+        updates(layout["packed"], precision=layout["precision"]),
+    )
+    name = ", ".join(f"{name}={x}" for name, x in layout.items())
+    return name, found, expected, 1e-4 if layout["precision"] == "float32" else 3e-2
 
 
 def check_dropout(rehearsing):
-    """With the identity for values, attention's result is its weights, and shows which the gradient must follow."""
+    """With the identity for values, attention's result is its weights, and shows which were kept."""
     b, random = sl.Builder(), np.random.default_rng(0)
-    q, v = b.weight("q", random.normal(size=(2, 64, 64)).astype("float32")), np.tile(np.eye(64), (2, 1, 1))
-    y, dy = (
-        b.attention(q, q, b.weight("v", v.astype("float32")), heads=1, dropout=0.25, scale=0.01),
-        random.normal(size=v.shape),
-    )
-    options = {"outputs": ["y", sl.grad("v")], "precision": "bfloat16", **hardware(rehearsing)}
-    model = b.model({"y": y, "loss": (y * dy.astype("float32")).sum()})
-    with sl.Session(model, loss="loss", optimizer=sl.optim.SGD(0), **options) as session:
-        *_, earlier, out = (session.run({}) for _ in range(4))
-    fresh = abs((out["y"] * earlier["y"] != 0).mean() - 0.75**2) < 0.03
-    return "attention's dropout", out[sl.grad("v")] * fresh, out["y"].mT @ dy, 3e-2
+    q = b.weight("q", random.normal(size=(64, 64, 64)).astype("float32"))
+    y = b.attention(q, q, np.tile(np.eye(64, dtype="float32"), (64, 1, 1)), heads=1, dropout=0.1, scale=0.01)
+    options = {"outputs": ["y"], "precision": "bfloat16", **hardware(rehearsing)}
+    with sl.Session(b.model({"y": y, "loss": y.sum()}), loss="loss", optimizer=sl.optim.SGD(0), **options) as session:
+        *_, earlier, kept = (session.run({})["y"] != 0 for _ in range(4))
+    shares = np.array([kept.mean(), (kept & earlier).mean()])
+    return f"dropout of 0.1 keeps {shares[0]:.4f}, and {shares[1]:.4f} twice", shares, np.array([0.9, 0.81]), 5e-3
 
 
 def verdict(check, *arguments):
@@ -83,14 +89,21 @@ def verdict(check, *arguments):
     error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
     return lambda: (
         error <= tolerance,
-        f"{name:30} {'agrees' if error <= tolerance else 'DIFFERS'}: {error:.1e} of the CPU's",
+        f"{name:52} {'agrees' if error <= tolerance else 'DIFFERS'}: off by {error:.1e}",
     )
 
 
 def our_step(rehearsing, config, length, rows, count, packed):
     options = {"precision": "bfloat16", **hardware(rehearsing)}
     session, feeds = pretraining(config, packed, length, rows, count, sl.optim.AdamW(1e-4), **options)
-    return timed(lambda: session.run(feeds))
+    seconds = timed(lambda: session.run(feeds))
+    if not rehearsing:
+        held, planned = torch.cuda.max_memory_allocated(), session.report().devices[0].peak_bytes
+        print(
+            f"{'Packed' if packed else 'Padded'}, it holds {held / 1e9:.2f} GB, and the plan says {planned / 1e9:.2f}.",
+            flush=True,
+        )
+    return seconds
 
 
 def torch_step(rehearsing, config, length, rows, count, compiled):
@@ -176,9 +189,7 @@ def race(name, config, sizes, rehearsing, deadline):
         contender.close()
     (length, rows, count), width, rates = sizes, config.hidden_size, {}
     peak = 20 * side**3 / times.pop("product", np.nan)
-    print(
-        f"\n{config.describe()}\n{count} x {rows} rows of {length}. A large product runs at {peak / 1e12:.3g} TFLOP/s."
-    )
+    print(f"{count} x {rows} rows of {length}. A large product runs at {peak / 1e12:.3g} TFLOP/s.")
     for label, seconds in times.items():
         data = generated(config, "packed" in label, length)
         layers = length * config.layers * (12 * width**2 + 2 * length * width)
@@ -188,6 +199,7 @@ def race(name, config, sizes, rehearsing, deadline):
         print(f"  {label:18} {seconds * 1e3:8.1f} ms {rates[label]:12,.0f} real tokens/s  {share}")
     for label in (label for label in rates if "Stageline" in label and "torch.compile" in rates):
         print(f"  {label} is {rates[label] / rates['torch.compile']:.2f} times as fast as torch.compile")
+    sys.stdout.flush()
     return len(ready) == len(contenders)
 
 
@@ -198,16 +210,17 @@ def main():
     if not rehearsing and not torch.cuda.is_available():
         sys.exit("PyTorch finds no GPU. To try this script on the CPU, add --rehearse.")
     print("The CPU" if rehearsing else torch.cuda.get_device_name(), f"with PyTorch {torch.__version__}", flush=True)
-    checks = [Contender(verdict, check_layout, rehearsing, *x) for x in LAYOUTS]
-    checks.append(Contender(verdict, check_dropout, rehearsing))
-    sizes = {"base": (SMALL, (64, 2, 2))} if rehearsing else {x: (bert.PRESETS[x], (512, 12, 8)) for x in DEADLINES}
-    for name, each in sizes.items():
-        passed.append(race(name, *each, rehearsing, start + DEADLINES[name]))
-    print()
-    for check in checks:
-        agrees, line = check.ask() if check.is_ready("A check", start + DEADLINES["large"]) else (False, "")
+    checks = [Contender(verdict, check_layout, rehearsing, layout) for layout in LAYOUTS]
+    for check in (*checks, Contender(verdict, check_dropout, rehearsing)):
+        agrees, line = check.ask() if check.is_ready("A check", start + DEADLINES["checks"]) else (False, "")
         print(line, flush=True)
+        check.close()
         passed.append(agrees)
+    for name in ("base",) if rehearsing else ("base", "large"):
+        config, sizes = (SMALL, (64, 2, 2)) if rehearsing else (bert.PRESETS[name], (512, 12, 8))
+        print(f"\n{config.describe()}", flush=True)
+        passed.append(race(name, config, sizes, rehearsing, start + DEADLINES[name]))
+    print(f"\nThat took {time.monotonic() - start:.0f} seconds.")
     sys.exit(0 if all(passed) else 1)
 
 

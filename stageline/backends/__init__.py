@@ -24,6 +24,9 @@ def find_backend(name: str | None, cuda: bool = False) -> type[Backend]:
         raise Error(f"The {name} backend cannot run on the target 'cuda'. Leave the backend out, or choose 'torch'.")
     if name == "torch":
         require("The target 'cuda'" if cuda else "The torch backend", "torch", "torch")
+    if cuda:
+        import_module(f"{__name__}.torch.gpus").check_for_a_gpu()
+        require("The target 'cuda'", "torch", "triton")
     module, kind = ("torch.cuda", "CudaBackend") if cuda else BACKENDS[name]
     return getattr(import_module(f"{__name__}.{module}"), kind)
 

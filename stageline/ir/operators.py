@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stageline.ir.dtypes import FLOAT32, INT64, UINT32, is_float, widened
+from stageline.ir.dtypes import FLOAT32, UINT32, is_float, widened
 from stageline.ir.errors import Error, whole_number
 from stageline.ir.graph import Shape, Value
 from stageline.ir.parts import Parts, Sharing, Split, local_shape
@@ -66,7 +66,7 @@ def ATTENTION(
     """See `Builder.attention`. It drops out only once the compiler gives it a `key` and a `stream`.
 
     In a shard, `numbers`, [batch, heads], says which of the whole tensor's rows and heads these are. For a backend
-    whose gradient needs them, it `saves` the logarithm of each softmax's total, and two words that name its mask.
+    whose gradient needs them, it `saves` so many numbers for each softmax, such as the logarithm of its total.
     """
     whole_number("heads", heads)
     if causal not in (0, 1) or isinstance(causal, float) or not 0 <= ratio < 1 or not math.isfinite(scale or 0):
@@ -84,7 +84,7 @@ def ATTENTION(
         raise Error(f"The bias must have the queries' type and broadcast to the scores, {list(scores)}.")
     if segments and not (segments.dtype.kind in "iu" and all(agree(segments.shape, x.shape[:2]) for x in (q, k))):
         raise Error("Segments must be integers shaped [batch, length], and queries and keys equally long.")
-    saved: Types = [(FLOAT32, scores[:3]), (INT64, (2,))] if saves else []
+    saved: Types = [(FLOAT32, scores[:3])] * saves
     return [(q.dtype, (*q.shape[:2], v.shape[2])), *saved]
 
 
@@ -169,7 +169,7 @@ def MOVE(x: Value, *, to: tuple[int, ...], source: Parts, target: Parts) -> Type
 
 
 def _effect(target: Value, x: Value) -> Types:
-    assert (target.dtype, target.shape) == (x.dtype, x.shape), (target, x)
+    assert target.dtype in (x.dtype, widened(x.dtype)) and target.shape == x.shape, (target, x)
     return []
 
 

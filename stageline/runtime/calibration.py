@@ -49,7 +49,7 @@ def find_target(name: PathLike, measure: bool = False) -> Target:
     """For "cpu" the stored measurement. If there is none, a new one or else typical figures."""
     if is_cuda(name):
         find_backend(None, cuda=True)
-        return import_module("stageline.backends.torch.cuda").find_gpus(world().size)
+        return import_module("stageline.backends.torch.gpus").find_gpus(world().size)
     if not isinstance(name, str) or name != "cpu":
         return read_target(name)
     if world().size > 1:  # all ranks must come to one plan, whatever their machines

@@ -11,17 +11,16 @@ import pretend_gpu
 import pytest
 import torch
 from oracles import assert_all_close, mlp, mlp_feeds, normal, training
+from pretend_gpu import pretending
 
 import stageline as sl
 from stageline.backends.torch import backend as torch_backend
-from stageline.backends.torch.arrays import torch_type
-from stageline.backends.torch.calls import Calls
-from stageline.backends.torch.templates import emit_template
 from stageline.cli import main
 from stageline.ir.operators import ATTENTION, ATTENTION_GRAD
 from stageline.models import bert
 
 SMALL = replace(bert.PRESETS["tiny"], hidden_size=32, intermediate_size=64, vocab_size=64, max_positions=64)
+ONE_LAYER = replace(SMALL, layers=1)
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 
 
@@ -83,29 +82,57 @@ def test_the_callers_autocast_does_not_reach_a_session():
 
 @pytest.fixture(scope="module")
 def on_the_cpu():
-    return pretrained()
+    return pretrained(ONE_LAYER, steps=3, count=2)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "layout",
+    ("gpus", "layout"),
     [
-        {},
-        {"devices": 2, "schedule": "zero-bubble"},
-        {"devices": 2, "replicas": 2, "shard_optimizer": True},
-        {"shards": 2, "recompute": True},
-        {"offload": ["optimizer", "embeddings"]},
+        (1, {}),
+        (2, {"devices": 2, "schedule": "zero-bubble"}),
+        (2, {"devices": 2, "replicas": 2, "shard_optimizer": True}),
+        (1, {"shards": 2, "recompute": True}),
+        (1, {"offload": ["optimizer", "embeddings"]}),
     ],
 )
-def test_captured_graphs_replay_with_new_feeds_masks_and_rates(monkeypatch, layout, on_the_cpu):
-    counts = pretend_gpu.install(monkeypatch)
-    assert_all_close(pretrained(target="cuda", **layout), on_the_cpu)
-    assert counts["replays"] > 2 * counts["captures"] > 0
-    assert counts["pinned"] and counts["waits"]
+def test_captured_graphs_replay_with_new_feeds_masks_and_rates_and_no_streams_race(
+    monkeypatch, gpus, layout, on_the_cpu
+):
+    with pretending(monkeypatch, gpus, interpret_loops=False) as machine:
+        assert_all_close(pretrained(ONE_LAYER, steps=3, count=2, target="cuda", **layout), on_the_cpu)
+    counts = machine.counts
+    assert counts["replays"] > counts["captures"] > 0 and counts["pinned"] and counts["waits"]
+    assert bool(counts["copies between GPUs"]) == (gpus > 1)
 
 
-def test_a_replayed_graph_still_finds_a_bad_index(monkeypatch):
-    pretend_gpu.install(monkeypatch)
+def two_stages(**options):
+    with training(mlp([(0,), (0,), (1,)], dropout=0.25), accumulation=2, **options) as session:
+        for step in range(3):
+            session.run(mlp_feeds(2, seed=step))
+        return session.weights()
+
+
+def test_two_devices_prepare_their_kernels_at_once(monkeypatch):
+    with pretending(monkeypatch, gpus=2):
+        assert_all_close(two_stages(target="cuda"), two_stages())
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "message"),
+    [
+        (pretend_gpu.Stream, "wait_event", "use the same bytes in no fixed order"),
+        (pretend_gpu.Stream, "synchronize", "use the same bytes in no fixed order"),
+        (torch.Tensor, "record_stream", "freed while another stream"),
+    ],
+)
+def test_the_stand_in_notices_a_missing_wait(monkeypatch, kind, method, message):
+    with pytest.raises(Exception, match=message), pretending(monkeypatch, interpret_loops=False):
+        monkeypatch.setattr(kind, method, lambda *_: None)
+        two_stages(target="cuda")
+
+
+def test_a_replayed_graph_still_finds_a_bad_index(gpu):
     b = sl.Builder()
     indices = (b.input("x", "float32", [3]) * b.weight("scale", np.float32(1))).astype("int64")
     model = b.model({"loss": b.op.Gather(b.weight("table", normal(5, 4)), indices, name="lookup").mean()})
@@ -120,75 +147,39 @@ def test_a_replayed_graph_still_finds_a_bad_index(monkeypatch):
 
 
 def test_graphs_are_captured_anew_once_the_arena_has_grown_and_only_by_a_warm_thread(monkeypatch):
-    counts, model = pretend_gpu.install(monkeypatch), mlp(batch="n")
-    session, reference = sl.Session(model, outputs="logits", target="cuda"), sl.Session(model, outputs="logits")
-    with ThreadPoolExecutor(1) as other:
+    model = mlp(batch="n")
+    with pretending(monkeypatch, interpret_loops=False) as machine, ThreadPoolExecutor(1) as other:
+        session, reference = sl.Session(model, outputs="logits", target="cuda"), sl.Session(model, outputs="logits")
         other.submit(session.run, {"x": normal(2, 8)}).result()
         for rows, captures in ((2, 0), (2, 1), (64, 1), (64, 2), (2, 2), (2, 3), (64, 3)):
             assert_all_close(session.run({"x": normal(rows, 8)}), reference.run({"x": normal(rows, 8)}))
-            assert counts["captures"] == captures
+            assert machine.counts["captures"] == captures
 
 
 def test_devices_that_share_a_gpu_share_its_memory(monkeypatch):
-    pretend_gpu.install(monkeypatch)
-    assert [x.budget_bytes for x in sl.plan(mlp(), target="cuda", devices=2).devices] == [3.6e9] * 2
+    with pretending(monkeypatch):
+        assert [x.budget_bytes for x in sl.plan(mlp(), target="cuda", devices=2).devices] == [3.6e9] * 2
+
+
+def test_a_gpu_rounds_where_the_cpu_does_but_adds_a_weights_gradient_up_unrounded(gpu):
+    b, x, dy = sl.Builder(), normal(4, 8), normal(4, 8, seed=1)
+    y = b.input("x", "float32", [4, 8]) @ b.weight("w", normal(8, 8))
+    model, options = b.model({"y": y, "loss": (y * dy).sum()}), {"outputs": ["y"], "precision": "bfloat16"}
+    with training(model, target="cuda", **options) as session:
+        assert_all_close(session.run({"x": x}), training(model, **options).run({"x": x}))
+        x, dy = (torch.tensor(each).bfloat16().float().numpy() for each in (x, dy))
+        assert_all_close(session.weights(), {"w": normal(8, 8) - x.T @ dy})
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
-def test_kernels_go_through_torch_compile(monkeypatch):
-    def trained(**options):
-        with sl.Session(mlp(dropout=0.25), loss="loss", optimizer=sl.optim.AdamW(0.1), **options) as session:
-            outputs = [session.run(mlp_feeds(1, seed=step))["logits"] for step in range(3)]
-            return {"outputs": np.array(outputs), **session.weights()}
-
-    expected, before = trained(), torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    pretend_gpu.install(monkeypatch, compiles=True)
-    assert_all_close(trained(target="cuda"), expected)
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > before
-
-    b = sl.Builder()
-    y = b.op.Einsum(b.input("x", "float32", [4, 8]), b.weight("w", normal(8, 8)), equation="ab,bc->ac")
-    sessions = (sl.Session(b.model({"y": y}), precision="bfloat16", target=x) for x in ("cuda", "cpu"))
-    assert_all_close(*(session.run({"x": normal(4, 8)}) for session in sessions))  # no rounding is optimised away
-
-
-def attention_kernels(monkeypatch, length, dropout, packed=True, **options):
-    """Those of a plan for a recent GPU."""
-    pretend_gpu.install(monkeypatch)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
-    model = bert.pretraining_model(replace(SMALL, attention_dropout=dropout), packed=packed)
-    rows = bert.data.generated(64, packed=packed, sequence_length=length).rows(0, 2)
-    shapes = {name: x.shape for name, x in rows.items()}
-    plan = sl.plan(model, loss="loss", shapes=shapes, target="cuda", **options)._plan
-    return [
-        (x, program)
-        for program in plan.programs
-        for x in program.kernels
-        if x.nodes[0].op in (ATTENTION, ATTENTION_GRAD)
-    ]
-
-
-@pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize(
-    ("precision", "length", "dropout", "name"),
-    [("bfloat16", 64, 0.1, "cudnn"), ("float16", 50, 0.0, "efficient"), ("float32", 64, 0.0, "efficient")],
-)
-def test_a_gpus_attention_kernels_accept_our_arguments(monkeypatch, packed, precision, length, dropout, name):
-    """On PyTorch's meta device, which checks types and shapes."""
-    kernels = attention_kernels(monkeypatch, length, dropout, packed, precision=precision)
-    assert [kernel.nodes[0].op for kernel, _ in kernels] == [ATTENTION] * 2 + [ATTENTION_GRAD] * 2
-    for kernel, program in kernels:
-        emit_template(g := Calls(torch.device("meta"), id), kernel)
-        module, views = torch.fx.GraphModule({}, g.graph), map(program.view, g.arguments)
-        assert f"_scaled_dot_product_{name}_attention" in module.code
-        module(*(torch.empty_strided(x.shape, x.strides, dtype=torch_type(x.base.dtype), device="meta") for x in views))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("options", [{"recompute": True}, {"shards": 2}, {"precision": "float32"}])
-def test_a_mask_that_is_needed_again_is_not_left_to_a_kernel(monkeypatch, options):
-    assert not attention_kernels(monkeypatch, 64, 0.1, **{"precision": "bfloat16"} | options)
+@pytest.mark.parametrize("options", [{}, {"recompute": True}, {"shards": 2}, {"precision": "float32"}])
+def test_packed_attention_with_dropout_holds_no_scores_and_no_mask(gpu, options):
+    rows = bert.data.generated(64, packed=True, sequence_length=50).rows(0, 2)
+    shapes, options = {name: x.shape for name, x in rows.items()}, {"precision": "bfloat16"} | options
+    plan = sl.plan(bert.pretraining_model(SMALL), loss="loss", shapes=shapes, target="cuda", **options)._plan
+    kernels = [kernel for program in plan.programs for kernel in program.kernels]
+    assert {ATTENTION, ATTENTION_GRAD} <= {kernel.nodes[0].op for kernel in kernels}
+    assert not any(x.shape[-2:] == (50, 50) for kernel in kernels for x in kernel.outputs)
 
 
 @pytest.mark.slow
@@ -196,4 +187,4 @@ def test_a_mask_that_is_needed_again_is_not_left_to_a_kernel(monkeypatch, option
 def test_the_gpu_check_runs_in_small_on_the_cpu():
     script = Path(__file__).parents[2] / "tools" / "gpu_check.py"
     text = subprocess.run([sys.executable, script, "--rehearse"], capture_output=True, text=True, check=True).stdout
-    assert text.count("agrees") == 5 and text.count("real tokens/s") == 3
+    assert text.count("agrees") == 6 and text.count("real tokens/s") == 3

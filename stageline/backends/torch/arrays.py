@@ -5,6 +5,7 @@ On the CPU too the runtime sees only this class, so a test there takes the path 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -48,6 +49,12 @@ def stream_of(tensor: torch.Tensor) -> Any:
     return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
 
 
+@functools.cache
+def _bridge(source: torch.device, reader: Any) -> Any:
+    """The stream of one GPU on which a stream of another has its copies made."""
+    return torch.cuda.Stream(source)
+
+
 @dataclass(frozen=True, eq=False)
 class DeviceArray:
     """A copy to or from the host's memory is done when it returns. Others are only queued on the thread's stream."""
@@ -73,9 +80,16 @@ class DeviceArray:
 
     def __setitem__(self, index: Any, content: Any) -> None:
         target = self.tensor[index]
-        target.copy_(
-            content.taken(stream_of(target)) if isinstance(content, DeviceArray) else host_tensor(content, self.dtype)
-        )
+        if not isinstance(content, DeviceArray):
+            target.copy_(host_tensor(content, self.dtype))
+            return
+        ours, theirs = stream_of(target), stream_of(content.tensor)
+        if ours and theirs and ours.device != theirs.device:
+            # PyTorch copies on the source's current stream, in step with ours. The default one would queue all copies.
+            with torch.cuda.stream(bridge := _bridge(theirs.device, ours)):
+                target.copy_(content.taken(bridge))
+        else:
+            target.copy_(content.taken(ours))
 
     def taken(self, stream: Any) -> torch.Tensor:
         """The tensor, for work on another stream, or with none on the host."""

@@ -1,10 +1,12 @@
 """Binding a program's kernels, each an FX graph, to their places in the device's memory."""
 
 import contextlib
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +19,7 @@ from stageline.backends.torch.arrays import DeviceArray, host_tensor, torch_type
 from stageline.backends.torch.calls import Argument, Calls
 from stageline.backends.torch.loops import emit_loop
 from stageline.backends.torch.lowering import lowering
-from stageline.backends.torch.templates import TEMPLATES, emit_template
+from stageline.backends.torch.templates import emit_template
 from stageline.compiler.plan import Kernel, Kind, Program
 from stageline.compiler.views import View
 from stageline.ir.dtypes import INT64
@@ -27,21 +29,17 @@ from stageline.ir.operators import EFFECTS
 _MOST_MODULES = 4096
 _modules: dict[str, fx.GraphModule] = {}  # by their code, so that equal layers share one
 
-
-@dataclass(frozen=True)
-class Traced:
-    module: fx.GraphModule
-    arguments: list[Argument]
-    compiled: bool  # whether torch.compile has anything to join
+# Given the tensor for each of a kernel's arguments, it returns the function that runs the kernel.
+Binder = Callable[[Callable[[Argument], torch.Tensor]], Callable[[], Any]]
 
 
 class TorchBackend(Backend):
-    name, carrier, lowering = "torch", "gloo", lowering(attention.cpu_takes)
+    name, carrier, lowering = "torch", "gloo", lowering(attention.ON_THE_CPU)
 
     def __init__(self, opset: int, threads: int, seat: int | None = None) -> None:
         super().__init__(opset, threads)
         self.device, self._fallback = self.choose_device(seat), OnnxRuntimeBackend(opset, threads)
-        self._traced: weakref.WeakKeyDictionary[Kernel, Traced] = weakref.WeakKeyDictionary()
+        self._binders: weakref.WeakKeyDictionary[Kernel, Binder] = weakref.WeakKeyDictionary()
         self._constants: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._lookups: dict[str, tuple[int, Node]] = {}
         self._fault = self.zeros((2,), INT64).tensor
@@ -59,48 +57,41 @@ class TorchBackend(Backend):
 
     def load(self, programs: Sequence[Program]) -> None:
         self._fallback.load(programs)
-        for kernel in (kernel for program in programs for kernel in program.kernels):
+        for kernel, program in ((x, each) for each in programs for x in each.kernels):
             has_work = any(x.size for node in kernel.nodes for x in node.outputs or node.operands)
-            if kernel.kind in (Kind.LOOP, Kind.TEMPLATE) and has_work and kernel not in self._traced:
-                self._traced[kernel] = self._trace(kernel)
+            if kernel.kind in (Kind.LOOP, Kind.TEMPLATE) and has_work and kernel not in self._binders:
+                self._binders[kernel] = self.binder(kernel, program)
 
     def cancel(self, on: bool) -> None:
         self._fallback.cancel(on)
 
-    def _trace(self, kernel: Kernel) -> Traced:
-        g = Calls(self.device, self._lookup_number)
+    def binder(self, kernel: Kernel, program: Program) -> Binder:
+        g = Calls(self.device, self.lookup_number)
         (emit_loop if kernel.kind is Kind.LOOP else emit_template)(g, kernel)
         if (module := _modules.get(code := g.graph.python_code("self").src)) is None:
             if len(_modules) >= _MOST_MODULES:
                 _modules.clear()
             module = _modules[code] = fx.GraphModule(torch.nn.Module(), g.graph)
-        loops = len(kernel.nodes) > 1 and any(x.size > 1 for x in (*kernel.inputs, *kernel.outputs))
-        compiled = loops if kernel.kind is Kind.LOOP else TEMPLATES[kernel.nodes[0].op].compiled
-        return Traced(module, g.arguments, compiled)
+        arguments = g.arguments
+        return lambda tensor: functools.partial(module.forward, *map(tensor, arguments))
 
-    def _lookup_number(self, node: Node) -> int:
+    def lookup_number(self, node: Node) -> int:
         """The copy that is kept, for the message, holds on to nothing of the plan."""
         bare = [tuple(replace(x, producer=None, const=None) for x in side) for side in (node.operands, node.outputs)]
         entry = len(self._lookups) + 1, replace(node, inputs=bare[0], outputs=bare[1])
         return self._lookups.setdefault(str(out_of_range(node, 0)), entry)[0]
 
     def bind(self, program: Program, storage: Storage) -> Callable[[], None]:
-        steps = []
+        steps, tensor = [], functools.partial(self._tensor, program=program, storage=storage)
         for foreign, group in itertools.groupby(program.kernels, lambda kernel: kernel.kind is Kind.FOREIGN):
             if foreign:
                 steps += [self._on_the_host(kernel, program, storage) for kernel in group]
-            elif kernels := [kernel for kernel in group if kernel in self._traced]:
-                traces = [self._traced[kernel] for kernel in kernels]
-                calls = [(x, [self._tensor(each, program, storage) for each in x.arguments]) for x in traces]
-                steps.append(self.bind_calls(calls, kernels))
+            elif calls := [self._binders[kernel](tensor) for kernel in group if kernel in self._binders]:
+                steps.append(self.joined(calls))
         return in_turn(steps)
 
-    def bind_calls(self, calls: list[tuple[Traced, list[torch.Tensor]]], kernels: list[Kernel]) -> Callable[[], None]:
-        def run() -> None:
-            for traced, tensors in calls:
-                traced.module.forward(*tensors)
-
-        return run
+    def joined(self, calls: list[Callable[[], Any]]) -> Callable[[], None]:
+        return in_turn(calls)
 
     def _tensor(self, argument: Argument, program: Program, storage: Storage) -> torch.Tensor:
         if isinstance(argument, str):
@@ -160,12 +151,10 @@ class TorchBackend(Backend):
 
 
 def _strided(whole: torch.Tensor, view: View) -> torch.Tensor:
-    """It has a storage of its own, on the same memory. torch.compile would take all of an arena to be one tensor."""
     assert view.is_inside(whole.numel()), f"a view of {view.base} reaches outside it"
     if 0 in view.shape:
         return whole.new_empty(view.shape)
-    apart = torch.from_dlpack(torch.utils.dlpack.to_dlpack(whole.reshape(-1)[view.offset :]))
-    return apart.as_strided(view.shape, _strides(view)).detach()
+    return whole.reshape(-1)[view.offset :].as_strided(view.shape, _strides(view))
 
 
 def _strides(view: View) -> list[int]:

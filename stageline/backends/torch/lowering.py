@@ -1,11 +1,10 @@
 """Which nodes the torch backend runs, and the rewrites that bring others to those."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from stageline.backends.looping import LOOP_RULES, is_settled, reduces_in_a_loop
-from stageline.backends.torch import attention
+from stageline.backends.torch.attention import Fused, use_fused_kernels
 from stageline.backends.torch.loops import can_compute, has_formula
 from stageline.backends.torch.templates import TEMPLATES, absorbs, backward_ranges, takes_conv
 from stageline.builder.definitions import DEFINITIONS
@@ -75,10 +74,6 @@ def kind(node: Node) -> Kind:
     return Kind.LOOP if known and can_compute(node) else Kind.FOREIGN
 
 
-def reads(node: Node, position: int, view: View) -> bool:
-    return node.op not in (ATTENTION, ATTENTION_GRAD) or attention.reads(node, position, view)
-
-
 def takes_halves(product: Node) -> bool:
     return product.op in ("MatMul", ATTENTION, ATTENTION_GRAD) or (product.op == "Conv" and takes_conv(product))
 
@@ -89,9 +84,13 @@ def temporaries(kernel: Kernel) -> int:
     return 0 if in_place else 2 * max((x.nbytes for node in kernel.nodes for x in node.outputs), default=0)
 
 
-def lowering(fused: Callable[[Node], bool]) -> Lowering:
-    """For a device on which the attention that is `fused` has a kernel."""
+def lowering(fused: Fused) -> Lowering:
+    """For a device with this kernel for attention."""
+
+    def reads(node: Node, position: int, view: View) -> bool:
+        return node.op not in (ATTENTION, ATTENTION_GRAD) or fused.reads(node, position, view)
+
     own = (ATTENTION, ATTENTION_GRAD, TAKE, PUT, RANDOM_BITS, "Log1p", "Expm1")
     rules = [SIMPLIFY, LOOP_RULES, RULES, defined(*(op for op in DEFINITIONS if op not in own))]
-    prepare = functools.partial(attention.use_fused_kernels, takes=fused)
+    prepare = functools.partial(use_fused_kernels, fused=fused)
     return Lowering(rules, kind, reads, absorbs, temporaries, takes_halves, prepare)

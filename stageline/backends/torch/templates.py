@@ -27,15 +27,14 @@ class Template:
 
     emit: Emit
     takes: Callable[[Node], bool] = lambda node: True
-    accumulate: Emit | None = None  # `(g, node, target, *inputs)` adds the result to a variable instead
-    compiled: bool = False  # whether it is several small calls, which torch.compile would join
+    accumulate: Emit | None = None  # `(g, node, target, *inputs, dtype)` adds the result to a variable instead
 
 
 def emit_template(g: Calls, kernel: Kernel) -> None:
     node, last = kernel.nodes[0], kernel.nodes[-1]
     template, inputs = TEMPLATES[node.op], [x and g.argument(x) for x in node.inputs]
     if last.op == ACCUMULATE and template.accumulate:
-        template.accumulate(g, node, g.argument(last.operands[0]), *inputs)
+        template.accumulate(g, node, g.argument(last.operands[0]), *inputs, dtype=last.operands[0].dtype)
     elif (results := template.emit(g, node, *inputs, **node.attrs)) is not None:
         for value, result in zip(node.outputs, results if isinstance(results, list) else [results], strict=False):
             g.copy_(g.argument(value), result)
@@ -64,8 +63,14 @@ def _product(g: Calls, node: Node, a: Any, b: Any) -> None:
     g.bmm(a, b, out=g.view(y, [count, *shape[-2:]]))
 
 
+def _add_product(g: Calls, node: Node, target: Any, a: Any, b: Any, *, dtype: np.dtype) -> None:
+    """On a GPU the target's type may be wider than the product's."""
+    wider = {} if dtype == node.output.dtype else {"out_dtype": torch_type(dtype)}
+    g.addmm(target, a, b, **wider, out=target)
+
+
 def _rows(g: Calls, node: Node, indices: Any) -> Any:
-    """An index out of range would end a GPU's whole process. So it is recorded, and row 0 stands in for it."""
+    """An index out of range is recorded, and row 0 stands in for it."""
     size, fault = entries(node), g.argument(FAULT)
     bad = g.logical_or(g.lt(indices, -size if node.attrs.get("wrap", node.op == PUT) else 0), g.ge(indices, size))
     lowest, highest = (pick(g.masked_fill(indices, g.logical_not(bad), 0)) for pick in (g.amin, g.amax))
@@ -82,7 +87,7 @@ def _take(g: Calls, node: Node, x: Any, indices: Any, **_: Any) -> Any:
     return g.gather(x, 1, _spread(g, node, indices, node.output.shape[2]))
 
 
-def _add_rows(g: Calls, node: Node, target: Any, updates: Any, indices: Any) -> None:
+def _add_rows(g: Calls, node: Node, target: Any, updates: Any, indices: Any, **_: Any) -> None:
     g.scatter_add_(target, 1, _spread(g, node, indices, node.output.shape[2]), updates)
 
 
@@ -181,12 +186,12 @@ def _plain(node: Node) -> bool:
 
 
 TEMPLATES = {
-    "MatMul": Template(_product, _floats, lambda g, node, target, a, b: g.addmm_(target, a, b)),
+    "MatMul": Template(_product, _floats, _add_product),
     ATTENTION: Template(attention.forward),
     ATTENTION_GRAD: Template(attention.backward),
-    TAKE: Template(_take, _has_rows, compiled=True),
-    PUT: Template(_put, _has_rows, _add_rows, compiled=True),
-    STORE: Template(_store, compiled=True),
+    TAKE: Template(_take, _has_rows),
+    PUT: Template(_put, _has_rows, _add_rows),
+    STORE: Template(_store),
     "Slice": Template(_slice, is_settled),
     "Concat": Template(lambda g, node, *parts, axis: g.cat(list(parts), axis)),
     "Conv": Template(_conv, takes_conv),

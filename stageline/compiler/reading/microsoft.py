@@ -95,7 +95,7 @@ def multi_head_attention(*inputs: Any, **attrs: Any) -> Tensor | None:
         biases = q.op.Split(bias, [x.shape[2] for x in (q, k, v)])
         q, k, v = (x + own for x, own in zip((q, k, v), biases, strict=True))
     if mask is not None:
-        if (seen := _keys_seen(mask, *q.shape[:2], k.shape[1])) is None:
+        if (seen := _keys_seen(mask, q.shape[0], q.shape[1], k.shape[1])) is None:
             return None
         hidden = q.op.Where(seen, 0, q.builder.constant(attrs.get("mask_filter_value", -1e4), q.dtype))
         extra = _plus(hidden.reshape(q.shape[0], 1, -1, k.shape[1]), extra)

@@ -1,0 +1,1 @@
+"""A GPU's own kernels, in Triton: fused loops, attention and lookups."""
