@@ -1,12 +1,13 @@
 """`stageline inspect`"""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from stageline.cli import options
 from stageline.cli.arguments import add_shapes, model_parser
 from stageline.cli.display import say
 from stageline.data.arrays import read_arrays
 from stageline.ir.errors import Error, listed
+from stageline.ir.graph import Value
 from stageline.runtime.reports.text import one_line
 from stageline.tuning.checking import TOLERANCE, Check, check_gradients
 from stageline.tuning.inspection import inspect
@@ -24,11 +25,9 @@ def main(arguments: Sequence[str]) -> None:
     say(one_line("Operators: " + ", ".join(f"{count} {op}" for op, count in found.operators.items())))
     _section("Inputs", found.inputs)
     _section("Outputs", found.outputs)
-    width = max((len(repr(weight)) for weight in found.weights), default=0)
-    _section(
-        f"Parameters: {sum(weight.size for weight in found.weights):,}",
-        (f"{weight!r:{width}}  {''.join(found.aliases.get(weight.name, [])[:1])}".rstrip() for weight in found.weights),
-    )
+    _section(f"Parameters: {sum(weight.size for weight in found.weights):,}", _rows(found.weights, found.aliases))
+    if found.fixed:
+        _section("Fixed, unless --trainable names them", _rows(found.fixed, found.aliases))
     for remark in found.remarks:
         say(f"\n{one_line(remark)}")
     if found.obstacle:
@@ -53,6 +52,11 @@ def _show_checks(checks: Iterable[Check]) -> None:
         cause = "A detached tensor, a registered gradient or a kink at these feeds would do that."
         raise Error(f"The gradients of {listed(failed)} differ by more than {TOLERANCE:.0%}. {cause}")
     say("Every gradient agrees.")
+
+
+def _rows(weights: Sequence[Value], aliases: Mapping[str, list[str]]) -> list[str]:
+    width = max((len(repr(weight)) for weight in weights), default=0)
+    return [f"{weight!r:{width}}  {''.join(aliases.get(weight.name, [])[:1])}".rstrip() for weight in weights]
 
 
 def _section(title: str, rows: Iterable[object]) -> None:

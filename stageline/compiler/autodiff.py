@@ -69,7 +69,8 @@ def differentiate(plan: Plan, request: Request) -> None:
         )
     plan.trained = [name for name in request.trainable if graph.inputs[name] in walk.reached]
     if not plan.trained and not wanted:
-        raise Error(f"The loss {request.loss!r} does not depend on any trainable weight.")
+        reason = "" if request.source.weights else " The model has no parameters: all that it stores are constants."
+        raise Error(f"The loss {request.loss!r} does not depend on any trainable weight.{reason}")
     for name, value in wanted.items():
         graph.outputs[grad(name)] = walk.fetched(value)
     drop_dead_nodes(graph)

@@ -103,6 +103,7 @@ class Request:
     loss: str | None = None
     optimizer: Optimizer | None = None
     trainable: Sequence[str] = ()
+    warnings: Sequence[str] = ()  # of how training may differ from what the model's author would expect
     reduction: str | None = None
     precision: np.dtype = FLOAT32  # of products
     recompute: bool | None = None  # here and in `offload`, None leaves it to the planner

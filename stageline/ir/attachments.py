@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 
 from stageline.ir.copies import Copy
 from stageline.ir.errors import Error
+from stageline.ir.findings import Findings
 
 KEY = "stageline.attachments"
 VERSION = 1
@@ -32,6 +33,7 @@ class Attachments:
     notes: list[str]  # of what was repaired in it
     warnings: list[str]  # of what could not be
     adapters: list[Adapter] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
 
 
 def read(model: onnx.ModelProto) -> Attachments | None:
@@ -45,7 +47,8 @@ def read(model: onnx.ModelProto) -> Attachments | None:
         original = onnx.ModelProto.FromString(base64.b64decode(record["original"]))
         copies = {name: Copy(**each) for name, each in record["copies"].items()}
         adapters = [Adapter(**each) for each in record["adapters"]]
-        return Attachments(original, copies, record["aliases"], record["notes"], record["warnings"], adapters)
+        findings = Findings(**record.get("findings", {}))
+        return Attachments(original, copies, record["aliases"], record["notes"], record["warnings"], adapters, findings)
     except (ValueError, TypeError, KeyError, AttributeError, DecodeError):
         raise Error(f"The model's metadata entry {KEY} is damaged. Attach the loss to the original again.") from None
 
@@ -59,6 +62,7 @@ def write(model: onnx.ModelProto, attached: Attachments) -> None:
         "notes": attached.notes,
         "warnings": attached.warnings,
         "adapters": [asdict(adapter) for adapter in attached.adapters],
+        "findings": asdict(attached.findings),
     }
     forget(model)
     model.metadata_props.add(key=KEY, value=json.dumps(record))

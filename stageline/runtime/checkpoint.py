@@ -1,7 +1,8 @@
 """Checkpoints: a folder with one safetensors file, so that replacing one is a single rename.
 
-The file holds every weight under its own name, and optimizer state as `stageline/<slot>/<weight>`. Its metadata key
-`stageline` is JSON: the format's version, the counters, the caller's extras, and CRC-32Cs of all of these.
+The file holds every weight under its own name, optimizer state as `stageline/<slot>/<weight>`, and each adapter's
+`alpha / rank` as `stageline/lora_scale/<weight>`. Its metadata key `stageline` is JSON: the format's version, the
+counters, the caller's extras, and CRC-32Cs of all of these.
 """
 
 import json

@@ -13,7 +13,7 @@ from onnx import numpy_helper
 
 from stageline.compiler.reading.classical import write_coefficients
 from stageline.compiler.reading.source import Source
-from stageline.ir import attachments, modes, protos
+from stageline.ir import attachments, forms, modes, protos
 from stageline.ir.attachments import Attachments
 from stageline.ir.copies import Copy
 from stageline.ir.dtypes import widened
@@ -81,7 +81,10 @@ def save_model(
     path: Path,
     external_data: bool = False,
 ) -> None:
-    """Gives the model an initializer for each header, and writes it."""
+    """Gives the model a tensor for each header, in the form that its file had, and writes it."""
+    in_nodes = forms.restore_constants(model.graph, headers)
+    dropped = forms.drop_absent_biases(model.graph, headers, arrays)
+    headers = [header for header in headers if header.name not in dropped]
     outdated = _data_files(path)
     if external_data or sum(arrays[header.name].nbytes for header in headers) > _MOST_INLINE_BYTES:
         data = path.with_name(f"{path.name}.data")
@@ -89,10 +92,10 @@ def save_model(
             data = data.with_suffix(f".{uuid.uuid4().hex[:8]}.data")
         with atomic(data) as scratch, scratch.open("wb") as file:
             for header in headers:
-                _add_initializer(model.graph, header, arrays[header.name], file, data.name)
+                _store(model.graph, in_nodes, header, arrays[header.name], file, data.name)
     else:
         for header in headers:
-            _add_initializer(model.graph, header, arrays[header.name])
+            _store(model.graph, in_nodes, header, arrays[header.name])
     with atomic(path) as scratch:
         scratch.write_bytes(model.SerializeToString())
     for file_path in outdated:
@@ -104,18 +107,28 @@ def _data_files(path: Path) -> list[Path]:
     """The data files that an earlier export to `path` wrote, and that its model still refers to."""
     candidates = [x for x in path.parent.glob("*.data") if x.name.startswith(f"{path.name}.")]
     try:
-        tensors = onnx.load(path, "protobuf", load_external_data=False).graph.initializer if candidates else []
+        tensors = (
+            list(protos.dense_tensors(onnx.load(path, "protobuf", load_external_data=False))) if candidates else []
+        )
     except (OSError, DecodeError):
         return []
     locations = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
     return [candidate for candidate in candidates if candidate.name in locations]
 
 
-def _add_initializer(
-    graph: onnx.GraphProto, header: onnx.TensorProto, array: np.ndarray, file: Any = None, location: str = ""
+def _store(
+    graph: onnx.GraphProto,
+    in_nodes: Mapping[str, onnx.AttributeProto],
+    header: onnx.TensorProto,
+    array: np.ndarray,
+    file: Any = None,
+    location: str = "",
 ) -> None:
+    attribute = in_nodes.get(header.name)
+    if attribute is not None and attribute.type == onnx.AttributeProto.FLOATS:
+        attribute.floats.extend(array.tolist())
+        return
     tensor = numpy_helper.from_array(array)
-    tensor.MergeFrom(header)
     if file and len(content := tensor.raw_data) >= _LEAST_EXTERNAL_BYTES:
         file.write(bytes(-file.tell() % 64))
         for key, value in (("location", location), ("offset", file.tell()), ("length", len(content))):
@@ -123,7 +136,11 @@ def _add_initializer(
         file.write(content)
         tensor.ClearField("raw_data")
         tensor.data_location = onnx.TensorProto.EXTERNAL
-    graph.initializer.append(tensor)
+    if attribute is None:
+        tensor.MergeFrom(forms.plain(header))
+        graph.initializer.append(tensor)
+    else:
+        attribute.t.MergeFrom(tensor)
 
 
 def _choose_outputs(model: onnx.ModelProto, names: list[str], arrays: Mapping[str, np.ndarray]) -> None:

@@ -51,8 +51,10 @@ def purpose(
     tensors = {name: tensor_of(name, source) for name in modes}
     frozen = set(source.chosen(freeze or (), "freeze"))
     trained = [name for name in source.chosen(trainable, "trainable") if name not in frozen]
+    adapted = source.attached and source.attached.adapters
+    doubts = source.findings.doubts(settled=frozen) if trainable is None and not adapted else []
     if loss:
-        selective = trainable or frozen or (source.attached and source.attached.adapters)
+        selective = trainable or frozen or adapted
         check_not_quantised(source, loss, trained if selective else None)
     return Request(
         source,
@@ -62,6 +64,7 @@ def purpose(
         lowering=backend.lowering,
         loss=loss,
         trainable=trained,
+        warnings=[*source.warnings, *doubts] if loss else [],
         reduction=reduction,
         precision=PRECISIONS[precision],
     )

@@ -1,6 +1,8 @@
 """A session's weights and optimizer state as its user sees them: by name, whole, and checked on the way in."""
 
-from collections.abc import Iterable, Mapping
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,12 +11,15 @@ from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.reading.source import Source
 from stageline.compiler.updates import state_name
 from stageline.ir.dtypes import widened
-from stageline.ir.errors import Error, listed, unknown
+from stageline.ir.errors import Error, listed, printable, unknown
 from stageline.ir.files import PathLike
 from stageline.runtime.checkpoint import Progress, read_checkpoint
 from stageline.runtime.feeds import checked_array
 from stageline.runtime.interrupts import interrupts_deferred
 from stageline.runtime.variables import Variables
+
+_OURS = "stageline/"  # starts the name of all that a checkpoint holds besides weights
+_SCALE = "stageline/lora_scale/"  # and then the name of the adapted weight
 
 
 class _Slot(NamedTuple):
@@ -28,6 +33,9 @@ class Parameters:
 
     def __init__(self, source: Source, variables: Variables) -> None:
         self._declared, self._variables = source.weights, variables
+        self._adapters = source.attached.adapters if source.attached else []
+        self._origins = {name: x for name, x in source.findings.added.items() if name in self._declared}
+        self._first = {name: source.initial[name] for name in self._origins}  # for a checkpoint that predates them
         while source.initial:
             name, array = source.initial.popitem()
             variables.write(name, array.astype(widened(array.dtype), copy=False))
@@ -58,25 +66,59 @@ class Parameters:
                 raise Error(f"The {slot} of {weight!r} must have shape {list(blank.shape)}.")
         self._write(arrays)
 
-    def saved_names(self, optimizer: Optimizer | None) -> list[str]:
-        """The variables that a checkpoint holds."""
-        return [*self._declared, *(name for name in self._slots(optimizer) if name in self._variables)]
+    def saved(self, optimizer: Optimizer | None) -> Iterator[tuple[str, np.ndarray]]:
+        """The tensors that a checkpoint holds. All ranks must read them together."""
+        for name in [*self._declared, *(name for name in self._slots(optimizer) if name in self._variables)]:
+            yield name, self._variables.read(name)
+        for adapter in self._adapters:
+            yield _SCALE + adapter.weight, np.array([adapter.scale], np.float64)
 
     def restore(self, optimizer: Optimizer | None, folder: PathLike) -> Progress:
+        """A weight that the checkpoint predates takes after the tensor that it was part of, or else starts afresh."""
         tensors, progress = read_checkpoint(folder)
-        if missing := [name for name in self._declared if name not in tensors]:
+        stored = {name: name if name in tensors else self._origins.get(name, name) for name in self._declared}
+        fresh = [name for name in self._declared if stored[name] not in tensors]
+        spare = [name for name in tensors if name not in self._declared and not name.startswith(_OURS)]
+        self._check_adapters(tensors, spare, folder)
+        if missing := [name for name in fresh if spare or name not in self._first]:
             raise Error(f"The checkpoint {folder} is of another model: it lacks {listed(missing)}.")
         if optimizer and progress.optimizer not in (None, type(optimizer).__name__):
             advice = "To take only the weights, restore it in an inference session and copy them."
             raise Error(f"The checkpoint {folder} holds the state of {progress.optimizer}. {advice}")
-        arrays = self._checked({name: tensors[name] for name in self._declared})
-        for name, (_, _, blank) in self._slots(optimizer).items():
-            if name in tensors or name in self._variables:
-                arrays[name] = tensors.get(name, blank).astype(blank.dtype, copy=False)
+        arrays = self._checked({x: tensors[old] if old in tensors else self._first[x] for x, old in stored.items()})
+        for name, (weight, slot, blank) in self._slots(optimizer).items():
+            if (old := state_name(stored[weight], slot)) in tensors or name in self._variables:
+                arrays[name] = tensors.get(old, blank).astype(blank.dtype, copy=False)
                 if arrays[name].shape != blank.shape:
                     raise Error(f"In the checkpoint {folder}, {name!r} does not have the shape of its weight.")
+        if spare:
+            warning = f"The checkpoint {folder} also holds {listed(spare)}, which this model lacks. They are left out."
+            warnings.warn(printable(warning), stacklevel=3)
+        if fresh:
+            warning = f"The checkpoint {folder} has no values for {listed(fresh)}. They are as in the model's file."
+            warnings.warn(printable(warning), stacklevel=3)
         self._write(arrays)
         return progress
+
+    def _check_adapters(self, tensors: Mapping[str, np.ndarray], spare: list[str], folder: PathLike) -> None:
+        """With other adapters than were trained, the same weights are another model."""
+        if adapted := [name.removesuffix("/lora_left") for name in spare if name.endswith("/lora_left")]:
+            raise Error(
+                f"The checkpoint {folder} holds LoRA adapters for {listed(adapted)}, which this model lacks. "
+                "Attach them with sl.with_lora, as for training."
+            )
+        for adapter in self._adapters:
+            if adapter.left not in tensors:
+                continue
+            rank, own_rank = tensors[adapter.left].shape[-1], self._declared[adapter.left].shape[-1]
+            scale = float(tensors.get(_SCALE + adapter.weight, [adapter.scale])[0])  # the first release stored none
+            if rank != own_rank:
+                raise Error(f"In the checkpoint {folder}, {adapter.weight!r} has LoRA rank {rank}, not {own_rank}.")
+            if not math.isclose(scale, adapter.scale):
+                raise Error(
+                    f"In the checkpoint {folder}, {adapter.weight!r} has LoRA alpha {scale * rank:g}, not "
+                    f"{adapter.scale * rank:g}. Give sl.with_lora the same alpha as for training."
+                )
 
     def _checked(self, weights: Mapping[str, Any]) -> dict[str, np.ndarray]:
         if not isinstance(weights, Mapping):

@@ -102,7 +102,7 @@ class Session:
         counts = {"accumulation": accumulation, "batches_per_step": batches_per_step, "seed": seed}
         how = {"backend": self._backend, "outputs": self._modes, "optimizer": type(optimizer).__name__}
         self._world.agree("the start of a session", lambda: {**fingerprints(request), **counts, **how})
-        for warning in source.warnings if request.loss else ():
+        for warning in request.warnings:
             warnings.warn(printable(str(warning)), stacklevel=2)
 
         doubtful = doubtful_scores(source) if loss or source.attached else []  # before the weights are taken
@@ -368,8 +368,7 @@ class Session:
             if not isinstance(extra, Mapping | None):
                 raise Error(f"extra must be a dict, not {extra!r}.")
             self._shared.progress.extra = dict(extra or {})
-            read = ((name, self._variables.read(name)) for name in self._parameters.saved_names(self.optimizer))
-            tensors = {name: array for name, array in read if self._world.rank == 0}
+            tensors = {name: x for name, x in self._parameters.saved(self.optimizer) if self._world.rank == 0}
             self._world.alone(lambda: save_checkpoint(folder, tensors, self._shared.progress))
 
     def restore(self, folder: PathLike) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from onnx import helper, numpy_helper
 
 from stageline.compiler.reading import old_forms
 from stageline.compiler.reading.source import Source
-from stageline.ir import annotations, attachments, protos
+from stageline.ir import annotations, attachments, forms, protos
 from stageline.ir.attachments import Attachments
 from stageline.ir.files import PathLike
 from stageline.ir.graph import Place
@@ -23,7 +23,7 @@ class Draft:
         source = self.source = Source(model)
         self.attached = source.attached or _nothing_attached(source)
         self.arrays: dict[str, np.ndarray] = {**source.constants, **source.initial}
-        self.headers = {header.name: protos.copied(header) for header in source.headers}
+        self.headers = {header.name: forms.as_initializer(header) for header in source.headers}
         self.roles = {
             name: annotations.FROZEN if name in source.frozen else annotations.WEIGHT for name in source.weights
         }
@@ -76,4 +76,4 @@ def _nothing_attached(source: Source) -> Attachments:
     original = onnx.ModelProto()
     original.CopyFrom(source.skeleton)
     original.graph.initializer.extend(source.headers)
-    return Attachments(original, source.copies, source.aliases, source.notes, source.warnings)
+    return Attachments(original, source.copies, source.aliases, source.notes, source.warnings, findings=source.findings)

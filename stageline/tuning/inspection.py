@@ -32,6 +32,7 @@ class Inspection:
     outputs: list[Value]
     operators: dict[str, int]
     weights: list[Value]
+    fixed: list[Value]  # stored like weights, but taken for constants
     aliases: dict[str, list[str]]
     remarks: list[str]  # what was repaired, and what could not be
     shapes: dict[str, Shape]  # that training was tried with
@@ -44,14 +45,18 @@ def inspect(path: PathLike, shapes: Mapping[str, Sequence[int]], arrays: Mapping
     taken = {name: array.shape for name, array in one_batch(source, arrays).items()}
     graph, sample = source.skeleton.graph, sample_shapes(source, {**shapes, **taken})
     check_shapes(sample, source.feeds)
+    findings = source.findings
+    fixed = {*findings.fixed, *findings.unlikely, *findings.offered}
+    stored = [weight for name, weight in source.weights.items() if name not in source.statistics]
     return Inspection(
         opsets={entry.domain or "ai.onnx": entry.version for entry in source.skeleton.opset_import},
         inputs=list(source.feeds.values()),
         outputs=[protos.typed_value(value.name, value.type) for value in graph.output],
         operators=dict(Counter(map(protos.full_name, protos.all_nodes(graph.node))).most_common()),
-        weights=[weight for name, weight in source.weights.items() if name not in source.statistics],
+        weights=[weight for weight in stored if weight.name not in fixed],
+        fixed=[weight for weight in stored if weight.name in fixed],
         aliases=source.aliases,
-        remarks=[*source.notes, *source.warnings],
+        remarks=[*source.notes, *source.warnings, *findings.doubts()],
         shapes=sample,
         obstacle=_obstacle(path, source, sample),
     )

@@ -42,9 +42,18 @@ def _guess(name: str, node: onnx.NodeProto, readers: Mapping[str, Sequence[onnx.
     for other in beside:
         if not is_bias and (named := re.fullmatch(r"(.+[._/])bias", other)):
             return f"{named[1]}weight"
+    return f"{path}.{'bias' if is_bias else 'weight'}" if (path := _path(node)) else None
+
+
+def module_path(node: onnx.NodeProto) -> str:
+    """The PyTorch module that the node is of, as TorchScript's name for the node gives it. Otherwise empty."""
+    return _path(node) if node.name.startswith("/") else ""
+
+
+def _path(node: onnx.NodeProto) -> str:
     scopes = [scope for scope in node.name.split("/")[:-1] if scope]
     # TorchScript repeats a container's name in those of its items.
     scopes = [
         scope for scope, inner in zip(scopes, [*scopes[1:], ""], strict=False) if not inner.startswith(f"{scope}.")
     ]
-    return ".".join([*scopes, "bias" if is_bias else "weight"]) if scopes else None
+    return ".".join(scopes)

@@ -1,4 +1,4 @@
-"""Undoing what an export for inference does to a model that is to be trained, and naming what cannot be undone."""
+"""Undoing what an export for inference does to a model that is to be trained."""
 
 from collections import Counter
 
@@ -6,45 +6,38 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from stageline.compiler.reading.parameters import is_table
-from stageline.compiler.reading.provenance import Provenance
+from stageline.compiler.reading.weights.biases import offer_biases, restore_recorded_biases
+from stageline.compiler.reading.weights.constants import read_constants
+from stageline.compiler.reading.weights.ledger import Ledger
+from stageline.compiler.reading.weights.separating import separate_equal_tensors
+from stageline.compiler.reading.weights.uses import PRODUCTS
+from stageline.compiler.reading.weights.values import is_table, is_uniform
 from stageline.ir import protos
 from stageline.ir.copies import Copy
 from stageline.ir.dtypes import is_float
-from stageline.ir.errors import listed
-
-_RECURRENT = ("RNN", "GRU", "LSTM")  # whose weights exporters only join and reorder
-_PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", *_RECURRENT)
-_MASK_DRAWS = ("Bernoulli", "RandomUniform", "RandomUniformLike")
 
 
 class Repairs:
-    """Edits `graph`, whose initializers are set apart in `arrays`. It still computes what it did, in inference.
+    """Edits the ledger's graph and arrays. The graph still computes what it did, in inference."""
 
-    `marked` initializers have a role that their author gave them, and are left alone.
-    """
-
-    def __init__(
-        self, graph: onnx.GraphProto, arrays: dict[str, np.ndarray], marked: set[str], provenance: Provenance
-    ) -> None:
-        self.graph, self.arrays, self.marked, self.provenance = graph, arrays, marked, provenance
-        self.copies: dict[str, Copy] = {}
-        self.notes: list[str] = []
-        self.warnings: list[str] = []
+    def __init__(self, ledger: Ledger) -> None:
+        self.graph, self.arrays, self.provenance = ledger.graph, ledger.arrays, ledger.provenance
+        self.foreign, self.copies, self.notes = ledger.foreign, ledger.copies, ledger.notes
         self.hoist_weights()
-        if provenance.from_pytorch:
-            self.separate_equal_weights()
+        if not ledger.authored:
+            read_constants(ledger)
+            restore_recorded_biases(ledger)
+        if ledger.foreign() and (self.provenance.from_pytorch or not ledger.authored):
+            separate_equal_tensors(ledger)
+        if self.provenance.from_pytorch:
             self.restore_attention_dropout()
             self.restore_batch_statistics()
-        self.readers = protos.readers(graph.node)
+        self.readers = protos.readers(self.graph.node)
         self.tie_transposed_embeddings()
         self.tie_folded_transposes()
         self.tie_repeated_rows()
-        if not marked:
-            self.warn()
-
-    def foreign(self) -> list[str]:
-        return [name for name, array in self.arrays.items() if is_float(array.dtype) and name not in self.marked]
+        if not ledger.authored:
+            offer_biases(ledger)
 
     def hoist_weights(self) -> None:
         """Only the main graph's initializers can be weights."""
@@ -61,36 +54,6 @@ class Repairs:
                 ):
                     self.arrays[tensor.name] = array
                     body.initializer.remove(tensor)
-
-    def separate_equal_weights(self) -> None:
-        """Exporters store equal tensors once, and a fresh model's biases and gains are all equal."""
-        uniform = {name for name in self.foreign() if _is_uniform(self.arrays[name])}
-        outputs, made, merged = {value.name for value in self.graph.output}, {}, []
-        present = {origin for name in self.arrays for origin in self.provenance.origins.get(name, ())}
-        for node in list(self.graph.node):
-            positions = [position for position, name in enumerate(node.input) if name in uniform]
-            if node.op_type == "Identity" and positions and node.output[0] not in outputs:
-                made[node.output[0]] = self.arrays[node.input[0]]
-                self.graph.node.remove(node)
-            elif arguments := self.provenance.arguments(node):
-                own = {x: self.provenance.origins.get(node.input[x]) for x in positions}
-                borrowed = [x for x, origins in own.items() if origins and set(origins).isdisjoint(arguments)]
-                missing = [name for name in arguments if name not in present]
-                if len(borrowed) != len(missing):
-                    merged += [node.input[position] for position in borrowed]
-                    continue
-                for position, name in zip(borrowed, missing, strict=True):
-                    made[name], node.input[position] = self.arrays[node.input[position]], name
-        self.arrays.update(made)
-        if merged:
-            self.warnings.append(
-                f"The exporter merged equal tensors into {listed(dict.fromkeys(merged), 3)}, which train as one. "
-                "To keep them apart, export again with optimize=False."
-            )
-        if made:
-            self.notes.append(
-                f"The exporter had merged these with equal tensors; they are separate: {listed(made, 3)}."
-            )
 
     def restore_attention_dropout(self) -> None:
         """PyTorch writes a Dropout only in training, but leaves the mode off attention's, and may then remove it."""
@@ -151,7 +114,7 @@ class Repairs:
         plain = {x for x in names if not self.provenance.is_folded(x) and self.read_by(x, ("MatMul",), 1)}
         for name in filter(self.provenance.is_folded, names):
             flipped, taken = self.arrays[name].T, {*self.copies, *(copy.weight for copy in self.copies.values())}
-            for other in () if name in taken or _is_uniform(flipped) else names:
+            for other in () if name in taken or is_uniform(flipped) else names:
                 related = behind[other] == behind[name] if behind[name] else other in plain
                 if related and other != name and other not in self.copies and _same(self.arrays[other], flipped):
                     self.copies[name] = Copy(other, (1, 0))
@@ -166,7 +129,7 @@ class Repairs:
             if (
                 tied
                 or not self.provenance.is_folded(name)
-                or _is_uniform(table)
+                or is_uniform(table)
                 or self.multiplied(name)
                 or is_table(table)
             ):
@@ -178,57 +141,9 @@ class Repairs:
                 self.arrays[f"{name}/rows"], self.copies[name] = rows, Copy(f"{name}/rows", order, indices.tolist())
                 self.notes.append(f"{name} repeats {len(rows)} rows of a parameter, which are the weight {name}/rows.")
 
-    def multiplied(self, name: str, ops: tuple[str, ...] = _PRODUCTS) -> bool:
+    def multiplied(self, name: str) -> bool:
         """A recurrence's later inputs are its first state."""
-        return any(node.op_type in ops and name in node.input[:4] for node in self.readers[name])
-
-    def warn(self) -> None:
-        nodes = list(protos.all_nodes(self.graph.node))
-        if fused := [node.name or node.output[0] for node in nodes if self.holds_batch_norm(node)]:
-            self.warnings.append(
-                f"The exporter folded batch norm into {listed(fused, 3)}. They train as plain layers, with no batch "
-                "statistics, so use a low rate or export again without folding."
-            )
-        folded = {name: self.provenance.parameters_behind(name) or [] for name in self.foreign()}
-        if mixed := [
-            x for x, parts in folded.items() if len(set(parts) - {x}) > 1 and not self.multiplied(x, _RECURRENT)
-        ]:
-            self.warnings.append(
-                f"The exporter computed {listed(mixed, 3)} from several parameters each. They train as tables of "
-                "their own; to train the parameters, export again with optimize=False."
-            )
-        self.warn_of_single_parameters({name: parts[0] for name, parts in folded.items() if len(set(parts)) == 1})
-        drawn = [node.name or node.output[0] for node in nodes if node.op_type in _MASK_DRAWS]
-        if drawn and self.provenance.from_pytorch:
-            self.warnings.append(
-                f"{listed(drawn, 3)} will draw random numbers in evaluation and exports too. If that is channel "
-                "dropout or stochastic depth, use from_module or export in eval mode."
-            )
-        ops = {node.op_type for node in nodes}
-        attends = any(
-            node.op_type.endswith("Attention") or (node.op_type == "Softmax" and self.readers[node.output[0]])
-            for node in nodes
-        )
-        if self.provenance.from_pytorch and attends and "Dropout" not in ops:
-            self.warnings.append(
-                "The file has no dropout. If the model had some, the exporter removed it: export in training mode to "
-                "keep it."
-            )
-
-    def warn_of_single_parameters(self, origins: dict[str, str]) -> None:
-        """`origins` has the one parameter that each of some initializers is, or was made from."""
-        computed = [name for name in origins if self.provenance.is_computed(name)]
-        if changed := dict.fromkeys(origins[name] for name in computed):
-            self.warnings.append(
-                f"The exporter stored functions of {listed(changed, 3)}, which train in their place unless they are "
-                "scalars. To train the parameters, export again with optimize=False."
-            )
-
-    def holds_batch_norm(self, node: onnx.NodeProto) -> bool:
-        if node.op_type not in ("Conv", "ConvTranspose", "Gemm"):
-            return False
-        nameless = [name.startswith("onnx::Conv_") for name in node.input[1:]] == [True, True]
-        return nameless or "batch_norm" in self.provenance.call(node).partition("(args")[0]
+        return any(node.op_type in PRODUCTS and name in node.input[:4] for node in self.readers[name])
 
 
 def _constant(name: str, array: np.ndarray) -> onnx.NodeProto:
@@ -237,10 +152,6 @@ def _constant(name: str, array: np.ndarray) -> onnx.NodeProto:
 
 def _same(first: np.ndarray, second: np.ndarray) -> bool:
     return np.array_equal(first[:1], second[:1]) and np.array_equal(first, second)
-
-
-def _is_uniform(array: np.ndarray) -> bool:
-    return bool(array.ndim and array.size and array.flat[0] == array.flat[-1] and (array == array.flat[0]).all())
 
 
 def _distinct_rows(table: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:

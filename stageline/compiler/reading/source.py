@@ -18,10 +18,9 @@ from stageline.compiler.reading.inputs import read_feeds
 from stageline.compiler.reading.naming import aliases
 from stageline.compiler.reading.old_forms import hide_old_forms, restore_outputs, set_aside_outputs
 from stageline.compiler.reading.opening import is_marked_weight, open_model
-from stageline.compiler.reading.parameters import parameter_names
 from stageline.compiler.reading.provenance import Provenance
-from stageline.compiler.reading.repairs import Repairs
-from stageline.ir import annotations, attachments, modes, popart_files, protos
+from stageline.compiler.reading.weights.inventory import Inventory
+from stageline.ir import annotations, attachments, popart_files, protos
 from stageline.ir.dtypes import as_dtype, is_float, onnx_type
 from stageline.ir.errors import MISFITS, Error, as_names, listed
 from stageline.ir.external import load_external_data, stored_array
@@ -33,6 +32,8 @@ from stageline.ir.operators import DOMAIN
 OLDEST_WORKING_OPSET = 23
 _CONVERSION_ERRORS = (RuntimeError, ValueError, version_converter.ConvertError, onnx.shape_inference.InferenceError)
 _TRAINING = "stageline/training"
+_OWN_KEYS = (annotations.FORMAT[0], attachments.KEY)  # of the files in which we have marked the weights
+_TO_TRAIN = "It stays fixed. To train it, make it an initializer with at least one axis."
 
 
 class Source:
@@ -122,22 +123,13 @@ class Source:
         graph, provenance = self.skeleton.graph, Provenance(model)
         headers = {tensor.name: _header(tensor) for tensor in model.graph.initializer}
         roles = {name: role for name, header in headers.items() if (role := annotations.read_role(header))}
-        repairs = Repairs(graph, arrays, set(roles), provenance)
-        nodes = protos.in_running_order(graph.node, {*arrays, *(value.name for value in graph.input)})
-        self.from_pytorch, self.copies = provenance.from_pytorch, repairs.copies
+        authored = self.from_popart or any(x.key in _OWN_KEYS for x in model.metadata_props)
+        found = Inventory(graph, arrays, roles, provenance, authored)
+        nodes, chosen, headers = found.nodes, found.weights, headers | found.headers
+        self.from_pytorch, self.copies = provenance.from_pytorch, found.copies
         self.padding = {x.output[0]: row for x in nodes if (row := provenance.padding_index(x)) is not None}
-        derived = {copy.weight for copy in self.copies.values() if copy.rows is not None}
-        self.headers = [headers.get(name, onnx.TensorProto(name=name)) for name in arrays if name not in derived]
-
-        self.statistics = {name for node in nodes if modes.keeps_statistics(node, arrays) for name in node.input[3:]}
-        feeds = [value.name for value in graph.input if value.name not in arrays]
-        unmarked = {name: array for name, array in arrays.items() if name not in roles and name not in self.copies}
-        chosen = {*parameter_names(nodes, feeds, unmarked, provenance), *self.statistics, *derived}
-        chosen.update(name for name, role in roles.items() if role != annotations.CONSTANT)
-        self.frozen = {name for name, role in roles.items() if role == annotations.FROZEN}
-        if provenance.from_pytorch and not provenance.origins:  # TorchScript stores parameters and buffers alike
-            self.frozen.update(name for name, x in unmarked.items() if not x.ndim and not provenance.is_folded(name))
-        chosen |= self.frozen
+        self.headers = [headers.get(name, onnx.TensorProto(name=name)) for name in arrays if name not in found.derived]
+        self.statistics, self.frozen = found.statistics, found.frozen
         self.initial = {name: x for name, x in arrays.items() if name in chosen and is_float(x.dtype)}  # until taken
         self.weights = {name: Value(name, array.dtype, array.shape) for name, array in self.initial.items()}
         self.constants = {name: arrays[name] for name in arrays if name not in self.weights and name not in self.copies}
@@ -146,23 +138,30 @@ class Source:
                 annotations.write_role(header, annotations.CONSTANT)
 
         self.attached = attachments.read(model)
-        told = self.attached or repairs
-        self.notes, self.warnings = told.notes, told.warnings
+        told = self.attached or found
+        self.notes, self.warnings, self.findings = told.notes, told.warnings, told.findings
         self.aliases = self.attached.aliases if self.attached else aliases(graph, self.weights, self.copies, provenance)
         return nodes
 
     def matching(self, pattern: str) -> list[str]:
-        """The parameter of that name, or else those that the glob matches by their own names or by an alias."""
+        """The parameter of that name, or else those that the glob matches by their own names or by an alias.
+
+        A glob passes over constants that are stored like parameters, unless it matches nothing else.
+        """
         names = [name for name in self.weights if name not in self.statistics]
         if pattern in names:
             return [pattern]
-        return [name for name in names if any(fnmatchcase(x, pattern) for x in (name, *self.aliases.get(name, ())))]
+        found = [name for name in names if any(fnmatchcase(x, pattern) for x in (name, *self.aliases.get(name, ())))]
+        fixed = set(self.findings.fixed)
+        return [name for name in found if name not in fixed] or found
 
     def chosen(self, patterns: str | Iterable[str] | None, argument: str) -> list[str]:
         """The parameters that the names or globs match, each at least one. For None, all but the frozen."""
         found = set(self.matching("*")) - self.frozen if patterns is None else set()
         for pattern in () if patterns is None else as_names(argument, patterns):
             if not (matches := self.matching(pattern)):
+                if any(node.op_type == "Constant" and pattern in node.output for node in self.nodes):
+                    raise Error(f"In {argument}, {pattern!r} is a Constant node that is no layer's weight. {_TO_TRAIN}")
                 shown = listed(next(iter(self.aliases.get(name, ())), name) for name in self.weights)
                 raise Error(f"In {argument}, {pattern!r} matches none of the weights: {shown or 'there are none'}.")
             found.update(matches)

@@ -140,7 +140,7 @@ def make_report(plan: Plan, request: Request, backend: str, compiles: int, watch
         fallbacks=dict(Counter(node.op for kernel in kernels if kernel.kind is Kind.FOREIGN for node in kernel.nodes)),
         aliases={name: others[0] for name, others in source.aliases.items() if others[0] != name},
         repairs=tuple(source.notes),
-        warnings=tuple(source.warnings if training else ()),
+        warnings=tuple(request.warnings if training else ()),
         compiles=compiles,
         _plan=plan,
         _timelines=timelines,

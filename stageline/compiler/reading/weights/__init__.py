@@ -1,0 +1,1 @@
+"""Which stored tensors are a model's parameters, and undoing what exporters do to them."""
