@@ -4,6 +4,7 @@ import json
 
 import pytest
 import tokenizers
+import transformers
 
 import stageline as sl
 from stageline.models import gpt
@@ -62,3 +63,20 @@ def test_a_long_run_of_white_space_is_prepared_as_the_whole_text_is(folders, bla
     file = gpt.prepare(folders[0].with_name("text.txt"), folders[0].with_name("tokens"), folders[0])
     whole = tokenizers.Tokenizer.from_file(str(folders[0] / "tokenizer.json")).encode(text).ids
     assert file.read(0, file.tokens).tolist() == [*whole, LEARNT.end]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_space_goes_before_a_document_and_not_before_each_of_its_lines(folders, tmp_path):
+    theirs = transformers.GPT2Tokenizer.from_pretrained(folders[1], add_prefix_space=True)
+    theirs.save_pretrained(tmp_path / "spaced")
+    text = "The café\nsells<|endoftext|>crème\n\n\tbrûlée"
+    (tmp_path / "text.txt").write_text(text)
+    file = gpt.prepare(tmp_path / "text.txt", tmp_path / "tokens", tmp_path / "spaced")
+    assert file.read(0, file.tokens).tolist() == [*theirs.encode(text), theirs.eos_token_id]
+
+
+def test_settings_that_only_the_config_has_are_named(folders):
+    (folders[1] / "tokenizer_config.json").write_text(json.dumps({"add_prefix_space": True}))
+    (folders[1] / "added_tokens.json").write_text(json.dumps({"<sep>": LEARNT.size}))
+    with pytest.warns(UserWarning, match="the added tokens '<sep>' and add_prefix_space"):
+        Tokenizer.load(folders[1])

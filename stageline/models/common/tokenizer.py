@@ -3,10 +3,11 @@
 import hashlib
 import json
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
@@ -17,8 +18,8 @@ from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike, atomic
 from stageline.models.common import hub
 
-_MAIN, _CONFIG = "tokenizer.json", "tokenizer_config.json"
-FILES = (_MAIN, _CONFIG, "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "spiece.model")
+_MAIN, _CONFIG, _ADDED = "tokenizer.json", "tokenizer_config.json", "added_tokens.json"
+FILES = (_MAIN, _CONFIG, "special_tokens_map.json", _ADDED, "vocab.json", "merges.txt", "spiece.model")
 LEARNT_TOKENS = 8192
 
 _MOST_LEARNT = 1 << 22  # the library makes room for all at once, and ends the process if it cannot
@@ -58,9 +59,14 @@ class Tokenizer:
         if _MAIN not in files and not {"vocab.json", "merges.txt"} <= files.keys():
             raise Error(f"{source} has no {_MAIN}. To get one, load the tokenizer in transformers and save it.")
         contents = contents_of(files)
-        with _blamed(f"{files.get(_MAIN, source)} is not a tokenizer"):
+        with blamed(f"{files.get(_MAIN, source)} is not a tokenizer"):
             backend = tokenizers.Tokenizer.from_buffer(contents[_MAIN]) if _MAIN in files else _from_merges(files)
-        named = read_json_object(files[_CONFIG]).get("eos_token") if _CONFIG in files else None
+        config = read_json_object(files[_CONFIG]) if _CONFIG in files else {}
+        added = read_json_object(files[_ADDED]) if _ADDED in files else {}
+        if ignored := _ignored(backend, config, added):
+            advice = f"To have them in a {_MAIN}, load the tokenizer in transformers and save it."
+            warnings.warn(f"Text is tokenised without these settings of {source}: {ignored}. {advice}", stacklevel=2)
+        named = config.get("eos_token")
         named = named.get("content") if isinstance(named, dict) else named
         ends = [encodable(str(named))] if named else _USUAL_ENDS
         if not (found := [number for token in ends if (number := backend.token_to_id(token)) is not None]):
@@ -92,14 +98,38 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """With no token added at either end."""
-        with _blamed("The tokenizer cannot encode this text"):
+        with blamed("The tokenizer cannot encode this text"):
             encodings = self._backend.encode_batch_fast([*map(encodable, texts)], add_special_tokens=False)
         return [each.ids for each in encodings]
+
+    def encode_pieces(self, pieces: Sequence[str], continuing: Sequence[bool]) -> list[list[int]]:
+        """A tokenizer may put a space before a text. A piece that continues one gets none: it follows a stand-in."""
+        if not _adds_a_space(self._backend):
+            return self.encode(pieces)
+        leads = ["a" * (continues and piece[:1].isspace()) for piece, continues in zip(pieces, continuing, strict=True)]
+        whole = self.encode([lead + piece for lead, piece in zip(leads, pieces, strict=True)])
+        return [ids[len(lead) :] for ids, lead in zip(whole, self.encode(leads), strict=True)]
 
     def save(self, folder: Path) -> None:
         for name, content in self.files.items():
             with atomic(folder / name) as scratch:
                 scratch.write_bytes(content)
+
+
+def _adds_a_space(backend: tokenizers.Tokenizer) -> bool:
+    return isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel) and backend.pre_tokenizer.add_prefix_space
+
+
+def _ignored(backend: tokenizers.Tokenizer, config: Mapping[str, Any], added: Iterable[str]) -> str:
+    """What the other files ask for, and the tokenizer's own do not."""
+    numbered = config.get("added_tokens_decoder")
+    tokens = [x.get("content") for x in numbered.values() if isinstance(x, dict)] if isinstance(numbered, dict) else []
+    absent = [x for x in dict.fromkeys(map(str, (*tokens, *added))) if backend.token_to_id(encodable(x)) is None]
+    settings = [f"the added tokens {listed(absent)}"] if absent else []
+    by_bytes = isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel)
+    if by_bytes and config.get("add_prefix_space") not in (None, _adds_a_space(backend)):
+        settings.append("add_prefix_space")
+    return " and ".join(settings)
 
 
 def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
@@ -127,7 +157,7 @@ def _from_merges(files: Mapping[str, Path]) -> tokenizers.Tokenizer:
 
 
 @contextmanager
-def _blamed(what: str) -> Iterator[None]:
+def blamed(what: str) -> Iterator[None]:
     """The library raises plain Exceptions, and its panics are not even that."""
     try:
         yield

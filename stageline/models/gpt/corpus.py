@@ -60,9 +60,11 @@ def _write(files: Sequence[Path], prefix: PathLike, tokenizer: Tokenizer, field:
     sequences, ended = _sequences(files, field), True
     with write_tokens(prefix, tokenizer.size) as writer:
         while batch := list(itertools.islice(sequences, _BATCH)):
-            for ids, (_, last) in zip(tokenizer.encode([text for text, _ in batch]), batch, strict=True):
-                writer.add([*ids, tokenizer.end] if last else ids, continues=not ended)
-                ended = last
+            texts, ends = zip(*batch, strict=True)
+            continuing = [not each for each in (ended, *ends[:-1])]
+            for ids, last, continues in zip(tokenizer.encode_pieces(texts, continuing), ends, continuing, strict=True):
+                writer.add([*ids, tokenizer.end] if last else ids, continues=continues)
+            ended = ends[-1]
         if not writer.tokens:
             raise Error(f"There is no text in {files[0]}" + (", or in the other inputs." if files[1:] else "."))
     return TokenFile(prefix, tokenizer.size)
