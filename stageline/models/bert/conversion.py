@@ -6,6 +6,7 @@ from pathlib import Path
 
 from stageline.ir.files import PathLike, check_destination
 from stageline.models.bert.config import Config
+from stageline.models.bert.data import Vocabulary
 from stageline.models.bert.graphs import inference_model
 from stageline.models.bert.weights import load, save_huggingface
 from stageline.models.common.exporting import check_export, write_onnx
@@ -33,7 +34,10 @@ def export(
     check_export(path, format, devices, external_data)
     source, fresh = load(weights, config), []
     if format == "hf":
-        save_huggingface(path, source.config, source.weights, source.vocabulary, source.lower_case)
+        vocabulary = source.vocabulary and Vocabulary.load(
+            source.vocabulary, source.lower_case, config=source.tokenizer_config
+        )
+        save_huggingface(path, source.config, source.weights, vocabulary)
     else:
         check_destination(path, [weights])
         model = inference_model(source.config, source.weights, heads={"pooler", *source.heads}, devices=devices)

@@ -25,7 +25,8 @@ def fill_mask(
         raise Error(f"{weights} has no masked-word head, so it cannot fill a mask.")
     vocabulary = stored_vocabulary(vocab_file, None, source, needed=True)
     assert vocabulary
-    ids = np.array([[vocabulary.cls, *vocabulary.encode(text), vocabulary.sep]])
+    mask = vocabulary.tokens[vocabulary.mask]  # which a tokenizer may spell otherwise
+    ids = np.array([[vocabulary.cls, *vocabulary.encode(text.replace("[MASK]", mask)), vocabulary.sep]])
     if ids.size > source.config.max_positions:
         raise Error(f"The text has {ids.size} tokens, and the model has {source.config.max_positions} positions.")
     with Session(inference_model(source.config, source.weights, heads=["mlm"]), outputs="mlm_logits") as session:

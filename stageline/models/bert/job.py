@@ -1,6 +1,5 @@
 """What BERT's pretraining and fine-tuning share: the model and its vocabulary."""
 
-import json
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
@@ -8,10 +7,11 @@ import numpy as np
 import onnx
 
 from stageline.ir.errors import Error
-from stageline.ir.files import PathLike, atomic
+from stageline.ir.files import PathLike
 from stageline.models.bert import recipe
 from stageline.models.bert.config import Config
 from stageline.models.bert.data import Vocabulary
+from stageline.models.bert.data.tokenizer_options import FILES
 from stageline.models.bert.graphs import inference_model
 from stageline.models.bert.resolving import resolve
 from stageline.models.bert.settings import Settings
@@ -23,7 +23,7 @@ from stageline.models.common.resolving import Note
 
 class BertJob(Job):
     kind = Settings
-    vocabulary_files = ("vocab.txt", "tokenizer_config.json")
+    vocabulary_files = FILES
     heads: ClassVar[tuple[str, ...]]
 
     settings: Settings
@@ -57,9 +57,7 @@ class BertJob(Job):
 
     def write_vocabulary(self) -> None:
         if self.vocabulary:
-            self.vocabulary.save(self.folder / "vocab.txt")
-            with atomic(self.folder / "tokenizer_config.json") as scratch:
-                scratch.write_text(json.dumps({"do_lower_case": self.vocabulary.lower_case}) + "\n")
+            self.vocabulary.save_tokenizer(self.folder)
 
     def inference_graph(self, weights: Mapping[str, np.ndarray]) -> onnx.ModelProto:
         return inference_model(self.config, weights, heads=self.heads, devices=self.devices)

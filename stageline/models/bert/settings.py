@@ -24,7 +24,7 @@ class Settings(shared.Settings):
     projection_bias: bool = in_model(True, flag, "train the bias of the vocabulary head", only="pretrain")
 
     vocab_file: str | None = in_data(
-        None, path, "vocab.txt (default: the weights' own, or learnt from the text)", "vocab"
+        None, path, "vocab.txt or tokenizer.json (default: the weights' own, or learnt from the text)", "vocab"
     )
     do_lower_case: bool | None = in_data(None, flag, "lower-case the text (default: as the vocabulary suggests)")
     mask_tokens: int | None = in_data(None, count, "most predictions in a sequence", only="pretrain")

@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 
-from stageline.ir.errors import Error
+from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike
 from stageline.models.bert.data import Vocabulary
 from stageline.models.bert.weights import Pretrained
@@ -21,17 +22,37 @@ def stored_vocabulary(
                 "The weights have no vocab.txt beside them. Give the one they were trained with as --vocab-file."
             )
         return None
-    vocabulary = Vocabulary.load(chosen, pretrained.lower_case if pretrained and lower_case is None else lower_case)
-    if pretrained:
-        check_fit(vocabulary, str(chosen), pretrained)
+    if not pretrained:
+        return Vocabulary.load(chosen, lower_case)
+    lower_case = pretrained.lower_case if lower_case is None else lower_case
+    vocabulary = Vocabulary.load(chosen, lower_case, config=pretrained.tokenizer_config)
+    if len(vocabulary.pieces) <= (rows := pretrained.config.vocab_size) < len(vocabulary):
+        beyond = listed(vocabulary.tokens[rows:])
+        warnings.warn(
+            f"The weights have no rows for the added tokens {beyond}, so they are ordinary text.", stacklevel=2
+        )
+        vocabulary = _within(vocabulary, rows)
+    check_fit(vocabulary, str(chosen), pretrained)
     return vocabulary
+
+
+def _within(vocabulary: Vocabulary, rows: int) -> Vocabulary:
+    """Without the added tokens from this id on."""
+    beyond = set(vocabulary.tokens[max(rows, len(vocabulary.pieces)) :])
+    added = tuple(token for token in vocabulary.options.added if token["content"] not in beyond)
+    return Vocabulary(vocabulary.pieces, vocabulary.lower_case, options=replace(vocabulary.options, added=added))
 
 
 def check_fit(vocabulary: Vocabulary, origin: str, pretrained: Pretrained) -> None:
     if len(vocabulary) > (rows := pretrained.config.vocab_size):
         raise Error(f"The vocabulary of {origin} has {len(vocabulary):,} tokens, and the weights have only {rows:,}.")
-    if pretrained.vocabulary and list(Vocabulary.load(pretrained.vocabulary).tokens) != list(vocabulary.tokens):
-        warnings.warn(f"The vocabulary of {origin} is not the weights' own, {pretrained.vocabulary}.", stacklevel=2)
+    if not (path := pretrained.vocabulary):
+        return
+    own = _within(Vocabulary.load(path, vocabulary.lower_case, config=pretrained.tokenizer_config), rows)
+    if own.tokens != vocabulary.tokens:
+        warnings.warn(f"The vocabulary of {origin} is not the weights' own, {path}.", stacklevel=2)
+    elif own.options != vocabulary.options:
+        warnings.warn(f"The tokenizer of {origin} has other options than the weights' own, {path}.", stacklevel=2)
 
 
 def learnt_vocabulary(texts: Iterable[str], size: int | None, lower_case: bool | None) -> Vocabulary:

@@ -22,7 +22,7 @@ class Corpus:
 
     def __init__(self, folders: list[Path], sequence_length: int, mask_tokens: int | None) -> None:
         stores = [Shards(folder, CORPUS) for folder in folders]
-        self._vocabulary = Vocabulary.load(folders[0] / "vocab.txt", bool(stores[0].facts.get("lower_case")))
+        self._vocabulary = Vocabulary.load(folders[0], bool(stores[0].facts.get("lower_case")))
         for store in stores:
             if store.facts.get("vocabulary") != self._vocabulary.fingerprint:
                 raise Error(f"{store.folder} was prepared with another vocabulary than {folders[0] / 'vocab.txt'}.")

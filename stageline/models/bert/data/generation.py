@@ -13,7 +13,8 @@ from stageline.ir.limits import check_memory
 from stageline.models.bert.data.objectives import FRAME, Passages, exercises, prediction_counts
 from stageline.models.bert.data.preparation import SHORTEST
 from stageline.models.bert.data.sequences import Run, Sequences
-from stageline.models.bert.data.vocabulary import SPECIAL_TOKENS, Vocabulary
+from stageline.models.bert.data.tokenizer_options import SPECIAL_TOKENS
+from stageline.models.bert.data.vocabulary import Vocabulary
 from stageline.models.common.readers import number
 
 _TOKEN_BYTES = 200  # that a vocabulary takes for each token

@@ -4,6 +4,7 @@ import atexit
 import os
 import shutil
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -26,7 +27,8 @@ from stageline.models.bert.data.sentences import read_sentences
 from stageline.models.bert.data.sequences import Source, row_length
 from stageline.models.bert.data.shards import MANIFEST, VERSION
 from stageline.models.bert.data.tfrecords import read_tfrecord
-from stageline.models.bert.data.vocabulary import SPECIAL_TOKENS, Vocabulary
+from stageline.models.bert.data.tokenizer_options import FILES, SPECIAL_TOKENS
+from stageline.models.bert.data.vocabulary import Vocabulary
 
 Kind = Literal["text", "prepared", "tfrecord", "binary"]
 T = TypeVar("T")
@@ -76,8 +78,8 @@ def open_dataset(
     source: Source
     if kind == "prepared":
         source = Corpus(files, length, mask_tokens)
-        if vocabulary and source.vocabulary and vocabulary.fingerprint != source.vocabulary.fingerprint:
-            raise Error(f"{files[0]} was prepared with another vocabulary than the one given, or another casing.")
+        if vocabulary and source.vocabulary:
+            _check_prepared_with(vocabulary, source.vocabulary, files[0])
     elif kind == "text":
         if vocabulary is None:
             raise Error(f"{files[0]} is text, which needs a vocabulary.")
@@ -124,6 +126,15 @@ def generated(
     return Dataset(source, runs_of(source, 1), _options(packed, max_per_pack, seed, shuffle=True))
 
 
+def _check_prepared_with(given: Vocabulary, own: Vocabulary, folder: Path) -> None:
+    if given.fingerprint == own.fingerprint:
+        return
+    # The first release kept no options. What it prepared with this very vocabulary still opens.
+    if not own.options.are_usual or (given.pieces, given.lower_case) != (own.pieces, own.lower_case):
+        raise Error(f"{folder} was prepared with another vocabulary than the one given, or another casing or options.")
+    warnings.warn(f"{folder} was prepared without the tokenizer's options. Prepare the text again.", stacklevel=3)
+
+
 def _options(packed: bool, max_per_pack: int | None, seed: int, shuffle: bool) -> Options:
     depth = _optional("max_per_pack", max_per_pack)
     return Options(bool(packed), depth, whole_number("seed", seed, least=0), bool(shuffle))
@@ -138,7 +149,7 @@ def _survey(inputs: Inputs) -> tuple[Kind, list[Path]]:
     found: dict[Kind, list[Path]] = {}
     files = find_files(inputs)
     for path in files:
-        if (path.parent / MANIFEST).exists() and (path.name in (MANIFEST, "vocab.txt") or path.stem.isdigit()):
+        if (path.parent / MANIFEST).exists() and (path.name in (MANIFEST, *FILES) or path.stem.isdigit()):
             if path.parent not in found.setdefault("prepared", []):
                 found["prepared"].append(path.parent)
         elif not path.is_file() or path.stat().st_size:

@@ -12,6 +12,7 @@ from stageline.ir.errors import Error
 from stageline.ir.files import PathLike, as_path, atomic
 from stageline.models.bert.data.sentences import END_OF_DOCUMENT, read_sentences, split_documents
 from stageline.models.bert.data.shards import ShardWriter
+from stageline.models.bert.data.tokenizer_options import TOKENS
 from stageline.models.bert.data.vocabulary import Vocabulary
 
 CORPUS = "BERT corpus"
@@ -32,7 +33,7 @@ class Summary:
 
 
 def prepare(inputs: Inputs, folder: PathLike, vocabulary: Vocabulary, *, field: str = "text") -> Summary:
-    """Writes text files, or the `field` of JSON Lines files, to a new `folder` as token shards and a vocab.txt."""
+    """Writes text files, or the `field` of JSON Lines files, to a new `folder` as token shards and a vocabulary."""
     files = find_files(inputs)
     origin = f"{files[0]} and the other inputs" if files[1:] else str(files[0])
     return _write(read_sentences(files, field), origin, folder, vocabulary)
@@ -82,7 +83,10 @@ def _write(sentences: Iterable[str], origin: str, folder: PathLike, vocabulary: 
             writer.end_shard()
         if not summary.tokens:
             raise Error(f"There is no text in {origin}, or only a single token.")
-        vocabulary.save(scratch / "vocab.txt")
+        if vocabulary.options.are_usual:
+            vocabulary.save(scratch / TOKENS)
+        else:
+            vocabulary.save_tokenizer(scratch)
         writer.finish(lower_case=vocabulary.lower_case, vocabulary=vocabulary.fingerprint, **vars(summary))
     return summary
 

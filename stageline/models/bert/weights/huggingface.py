@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from stageline.models.bert.config_file import transformers_settings
 from stageline.models.bert.data.vocabulary import Vocabulary
 from stageline.models.bert.weights.names import Meaning, recognise
 from stageline.models.bert.weights.parts import heads_among, present_shapes
-from stageline.models.common.exporting import check_shapes, transformers_folder, write_json
+from stageline.models.common.exporting import check_shapes, transformers_folder
 
 _RENAMES = {
     r"layer_(\d+)": r"layer/\1",
@@ -65,12 +64,12 @@ def save_huggingface(
     folder: PathLike,
     config: Config,
     weights: Mapping[str, np.ndarray],
-    vocabulary: PathLike | None = None,
+    vocabulary: PathLike | Vocabulary | None = None,
     lower_case: bool | None = None,
 ) -> None:
-    """Writes a new folder that transformers loads. `vocabulary` is a vocab.txt or a tokenizer.json.
+    """Writes a new folder that transformers loads. `vocabulary` is one, or a file for `Vocabulary.load`.
 
-    Without `lower_case`, the vocabulary tells whether text is lower-cased.
+    Without `lower_case`, such a file tells whether text is lower-cased.
     """
     shapes = present_shapes(config, weights)
     check_shapes(weights, shapes)
@@ -81,10 +80,5 @@ def save_huggingface(
     settings = {"architectures": [architecture], **transformers_settings(config)}
     with transformers_folder(folder, settings, tensors) as scratch:
         if vocabulary is not None:
-            _write_tokenizer(scratch, Vocabulary.load(vocabulary, lower_case), config)
-
-
-def _write_tokenizer(folder: Path, vocabulary: Vocabulary, config: Config) -> None:
-    vocabulary.save(folder / "vocab.txt")
-    settings = {"do_lower_case": vocabulary.lower_case, "model_max_length": config.max_positions}
-    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "BertTokenizer", **settings})
+            loaded = vocabulary if isinstance(vocabulary, Vocabulary) else Vocabulary.load(vocabulary, lower_case)
+            loaded.save_tokenizer(scratch, model_max_length=config.max_positions)

@@ -4,16 +4,16 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from stageline.data.text import read_json_object
 from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike, as_path
 from stageline.models.bert.config import Config, Shape
 from stageline.models.bert.config_file import read_config
+from stageline.models.bert.data.tokenizer_options import CONFIG, FILES, TOKENIZER, TOKENS, read_switches
+from stageline.models.bert.data.vocabulary import own_vocabulary
 from stageline.models.bert.weights.matching import Candidate, match, read_weight
 from stageline.models.bert.weights.names import WORD_EMBEDDINGS, is_training_state
 from stageline.models.bert.weights.parts import heads_among, present_shapes
 from stageline.models.common import sources
-from stageline.models.common.readers import truth
 
 Found = dict[str, list[Candidate]]
 
@@ -37,6 +37,7 @@ class Pretrained(sources.Pretrained[Config]):
     heads: frozenset[str]
     vocabulary: Path | None
     lower_case: bool | None
+    tokenizer_config: Path | None = None
 
 
 def load(source: PathLike, config: Config | PathLike | None = None) -> Pretrained:
@@ -44,7 +45,7 @@ def load(source: PathLike, config: Config | PathLike | None = None) -> Pretraine
 
     `config`, a Config or a JSON file, takes the place of the one in or beside the weights.
     """
-    origin = sources.open_source(source, Config, ["vocab.txt", "tokenizer.json", "tokenizer_config.json"])
+    origin = sources.open_source(source, Config, FILES)
     tensors = origin.tensors
     found = match(tensors)
     if not found:
@@ -63,13 +64,15 @@ def load(source: PathLike, config: Config | PathLike | None = None) -> Pretraine
     sources.check_size(tensors.path, shapes.values())
     used = {candidate.key for name in shapes for candidate in found[name]}
     spare = [key for key, tensor in tensors.stored.items() if tensor.is_weight and key not in used]
+    vocabulary, tokenizer_config = origin.beside(TOKENS, TOKENIZER), origin.beside(CONFIG)
     return Pretrained(
         config=config,
         weights={name: read_weight(name, found[name]).reshape(shape) for name, shape in shapes.items()},
         unused=tuple(sorted(key for key in spare if not is_training_state(key))),
         heads=heads_among(shapes),
-        vocabulary=origin.beside("vocab.txt", "tokenizer.json"),
-        lower_case=_lower_case(origin.beside("tokenizer_config.json")),
+        vocabulary=vocabulary and own_vocabulary(vocabulary),
+        lower_case=read_switches(tokenizer_config).get("lowercase") if tokenizer_config else None,
+        tokenizer_config=tokenizer_config,
     )
 
 
@@ -117,8 +120,3 @@ def _check_shape(name: str, candidate: Candidate, shape: Shape, heads: int) -> N
         expected = allowed[-1] if len(allowed[-1]) == len(candidate.stored_shape) else allowed[0]
         label = name if candidate.key == name else f"{name} (stored as {candidate.key!r})"
         raise Error(f"{label} has the shape {list(candidate.stored_shape)}, but the config calls for {list(expected)}.")
-
-
-def _lower_case(path: Path | None) -> bool | None:
-    value = read_json_object(path).get("do_lower_case") if path else None
-    return None if value is None else truth(f"{path}: do_lower_case", value)
