@@ -225,3 +225,23 @@ def test_a_bad_setting_is_refused(name, change, message, model):
     write(model, name, json.loads((model / name).read_text()) | change)
     with pytest.raises(sl.Error, match=message):
         Vocabulary.load(model)
+
+
+def test_saving_over_another_tokenizer_leaves_none_of_its_options(model):
+    saved(strip_accents=False, tokenize_chinese_chars=False)(model)
+    vocabulary = Vocabulary(TOKENS, True)
+    vocabulary.save_tokenizer(model)
+    assert their_ids(model) == our_ids(vocabulary)
+    assert Vocabulary.load(model).fingerprint == vocabulary.fingerprint
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["google-bert/bert-base-cased", "google-bert/bert-base-multilingual-cased"])
+def test_a_published_tokenizer_gives_transformers_ids_with_any_switches(name, hub, tmp_path):
+    published = hub(name, ["config.json", "vocab.txt", "tokenizer*.json"])
+    switches = {"do_lower_case": True, "strip_accents": False, "tokenize_chinese_chars": False}
+    transformers.AutoTokenizer.from_pretrained(published, **switches).save_pretrained(tmp_path)
+    assert their_ids(tmp_path) != their_ids(published)
+    for folder in (published, tmp_path):
+        assert our_ids(Vocabulary.load(folder)) == their_ids(folder)

@@ -112,9 +112,7 @@ class Vocabulary:
         folder = as_path(folder)
         self.save(folder / TOKENS)
         _write_json(folder / CONFIG, self.options.config() | settings)
-        if self.options.are_usual:
-            (folder / TOKENIZER).unlink(missing_ok=True)  # another's would be read in place of these
-        else:
+        if not self.options.are_usual or (folder / TOKENIZER).exists():  # one that was left would be read first
             _write_json(folder / TOKENIZER, self.options.tokenizer(self._ids, self.pieces, whole=True))
 
     def __len__(self) -> int:
