@@ -20,6 +20,7 @@ from stageline.ir.dtypes import widened
 from stageline.ir.errors import Error, as_names, unknown
 from stageline.ir.files import PathLike, as_path, atomic
 from stageline.ir.shapes import inferred_types
+from stageline.runtime.grafting import with_head
 
 _MOST_INLINE_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph
 _LEAST_EXTERNAL_BYTES = 1024
@@ -34,10 +35,9 @@ def export_model(
 ) -> None:
     model, path = onnx.ModelProto(), as_path(path)
     names = None if outputs is None else as_names("outputs", outputs)
-    arrays, headers = all_arrays(source, weights), source.headers
-    attached = source.attached
-    # An output that only the attached part computes, such as a new head's, needs the graph as it was trained.
-    if attached and protos.names_bound(attached.original.graph).issuperset(names or ()):
+    attached, arrays = with_head(source, names or [], all_arrays(source, weights))
+    headers = source.headers
+    if attached:
         model.CopyFrom(attached.original)
         model.graph.ClearField("initializer")
         arrays, headers = _merged(attached, arrays), list(attached.original.graph.initializer)
