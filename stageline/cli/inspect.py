@@ -12,6 +12,8 @@ from stageline.runtime.reports.text import one_line
 from stageline.tuning.checking import TOLERANCE, Check, check_gradients
 from stageline.tuning.inspection import inspect
 
+_UNDECIDED = "Whether it trains is not known, since it runs at none of the sizes guessed. Give real ones with --shape"
+
 
 def main(arguments: Sequence[str]) -> None:
     parser = model_parser("inspect", "Shows what an ONNX file takes, gives and holds, and whether it can be trained.")
@@ -32,12 +34,14 @@ def main(arguments: Sequence[str]) -> None:
         say(f"\n{one_line(remark)}")
     if found.obstacle:
         tried = " ".join(f"--shape {name}={','.join(map(str, shape))}" for name, shape in found.shapes.items())
-        say(f"\nTraining is blocked (tried with {one_line(tried)}):\n{found.obstacle}")
+        verdict = _UNDECIDED if found.undecided else "Training is blocked"
+        say(f"\n{verdict} (tried with {one_line(tried)}):\n{found.obstacle}")
     else:
         say("\nNothing blocks training.")
     if given.check_gradients is not None:
         if found.obstacle:
-            raise Error("The gradients cannot be checked, since training is blocked.")
+            cause = "the inputs' sizes are not known" if found.undecided else "training is blocked"
+            raise Error(f"The gradients cannot be checked, since {cause}.")
         _show_checks(check_gradients(given.model, found.shapes, arrays))
 
 

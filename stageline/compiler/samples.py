@@ -1,7 +1,8 @@
 """Shapes and feeds to try a model with when there is no data to take them from."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from stageline.ir.graph import Shape
 from stageline.ir.limits import check_memory
 
 _OTHER = 64
+_USUAL_SIZES = (_OTHER, 512, 224, 1024, 32, 1)  # of a length, a height or a width
+_SMALL_SIZES = (1, 3)  # of a batch that is not on the first axis, or of colours
+_MOST_GUESSES, _MOST_GUESSED_NUMBERS = 64, 2**22
 
 
 def sample_shapes(source: Source, given: Mapping[str, Sequence[int]] | None, batch: int = 1) -> dict[str, Shape]:
@@ -36,6 +40,33 @@ def sample_shapes(source: Source, given: Mapping[str, Sequence[int]] | None, bat
                 raise Error(f"The model does not say how many axes {name!r} has. Give its shape.")
             shapes[name] = tuple(guess(axis, size) for axis, size in enumerate(feed.shape))
     return shapes
+
+
+def other_shapes(source: Source, given: Mapping[str, Sequence[int]]) -> Iterator[dict[str, Shape]]:
+    """Further guesses, for a model that does not run at the first. There are none if `given` leaves nothing open."""
+    first = sample_shapes(source, given)
+    axes = {
+        (name, axis): size or (name, axis)
+        for name, feed in source.feeds.items()
+        for axis, size in enumerate(feed.shape)
+        if not isinstance(size, int)
+    }
+    known = {label for (name, _), label in axes.items() if name in given}
+    settled = known | {label for (_, axis), label in axes.items() if not axis}
+    labels = [label for label in dict.fromkeys(axes.values()) if label not in settled]
+    batches = [label for (name, axis), label in axes.items() if not axis and label not in known]
+    exceptions = [{}, *({label: size} for size in _SMALL_SIZES for label in labels), dict.fromkeys(batches, 2)]
+    tried = [first]
+    for usual, exception in itertools.product(_USUAL_SIZES, exceptions):
+        sizes = dict.fromkeys(labels, usual) | exception
+        shapes = {
+            name: tuple(sizes.get(axes.get((name, axis), ""), size) for axis, size in enumerate(shape))
+            for name, shape in first.items()
+        }
+        small = sum(map(math.prod, shapes.values())) <= _MOST_GUESSED_NUMBERS
+        if small and shapes not in tried and len(tried) <= _MOST_GUESSES:
+            tried.append(shapes)
+            yield shapes
 
 
 def sample_feeds(source: Source, shapes: Mapping[str, Shape]) -> dict[str, np.ndarray]:

@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ from stageline.builder.tensor import Tensor
 from stageline.compiler.optimizers import SGD
 from stageline.compiler.reading.importer import NeedsValues
 from stageline.compiler.reading.source import Source
-from stageline.compiler.samples import sample_feeds, sample_shapes
+from stageline.compiler.samples import other_shapes, sample_feeds, sample_shapes
 from stageline.ir import protos
 from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike
@@ -23,6 +24,8 @@ from stageline.runtime.feeds import check_shapes
 from stageline.runtime.session import Session
 from stageline.tuning.losses import LOSS, float_outputs, with_loss
 from stageline.tuning.predicting import paired
+
+_NO_SUCH_OPERATOR = "is not a registered function/op"  # ONNX Runtime's words, at any size
 
 
 @dataclass(frozen=True)
@@ -36,15 +39,17 @@ class Inspection:
     aliases: dict[str, list[str]]
     remarks: list[str]  # what was repaired, and what could not be
     shapes: dict[str, Shape]  # that training was tried with
-    obstacle: str | None  # why it cannot be trained
+    obstacle: str | None  # why it cannot be trained at those shapes
+    undecided: bool = False  # whether that may only be because sizes were guessed wrongly
 
 
 def inspect(path: PathLike, shapes: Mapping[str, Sequence[int]], arrays: Mapping[str, np.ndarray]) -> Inspection:
     """Training is tried with the `shapes`, and with those of a batch from the `arrays`."""
     source = Source(path)
     taken = {name: array.shape for name, array in one_batch(source, arrays).items()}
-    graph, sample = source.skeleton.graph, sample_shapes(source, {**shapes, **taken})
-    check_shapes(sample, source.feeds)
+    graph, given = source.skeleton.graph, {**shapes, **taken}
+    check_shapes(sample_shapes(source, given), source.feeds)
+    sample, obstacle, undecided = _verdict(path, source, given)
     findings = source.findings
     fixed = {*findings.fixed, *findings.unlikely, *findings.offered}
     stored = [weight for name, weight in source.weights.items() if name not in source.statistics]
@@ -58,7 +63,8 @@ def inspect(path: PathLike, shapes: Mapping[str, Sequence[int]], arrays: Mapping
         aliases=source.aliases,
         remarks=[*source.notes, *source.warnings, *findings.doubts()],
         shapes=sample,
-        obstacle=_obstacle(path, source, sample),
+        obstacle=obstacle,
+        undecided=undecided,
     )
 
 
@@ -86,6 +92,28 @@ def with_some_loss(path: PathLike, source: Source) -> onnx.ModelProto | PathLike
         )
 
     return path if LOSS in source.names else with_loss(path, total)
+
+
+def _verdict(
+    path: PathLike, source: Source, given: Mapping[str, Sequence[int]]
+) -> tuple[dict[str, Shape], str | None, bool]:
+    """The shapes, the obstacle, and whether it is undecided. Guessed sizes count only if the model runs at them."""
+    first = sample_shapes(source, given)
+    obstacle = _obstacle(path, source, first)
+    if not obstacle or not (others := list(other_shapes(source, given))):
+        return first, obstacle, False
+    failures = set()
+    with suppress(Error), Session(path, backend="onnxruntime") as session:
+        for shapes in (first, *others):
+            try:
+                session.run(sample_feeds(source, shapes))
+            except Error as error:
+                if _NO_SUCH_OPERATOR in str(error):
+                    return shapes, str(error), False
+                failures.add(str(error))
+            else:
+                return shapes, obstacle if shapes is first else _obstacle(path, source, shapes), False
+    return first, obstacle, len(failures) > 1  # an error that no size changes is not the fault of the guesses
 
 
 def _obstacle(path: PathLike, source: Source, shapes: Mapping[str, Shape]) -> str | None:

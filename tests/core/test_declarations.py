@@ -8,6 +8,7 @@ from onnx import helper, numpy_helper
 from oracles import assert_close, normal, parsed
 
 import stageline as sl
+from stageline.cli import main
 
 
 def lenient_onnxruntime(model, feeds):
@@ -119,3 +120,39 @@ def test_the_first_device_configuration_is_followed_whole(declared, devices, mes
             assert len(session.report().devices) == devices
             assert ("Exchange" in session.passes()["shard"]) == meshes
             assert f"{declared[0]!r} is used" in " ".join(str(session.report()).split())
+
+
+def listening(last):
+    """As a voice detector: a window that 64 samples do not fill, and a state whose second axis is the batch."""
+    text = f"""g (float[?, ?] audio, float[2, ?, 4] state) => (float[?, 4] y)
+        <int64[1] one = {{1}}, int64 zero = {{0}}> {{
+        row = Unsqueeze(audio, one) frames = Conv<strides = [128]>(row, window)
+        heard = ReduceMax<axes = [2], keepdims = 0>(frames) past = Gather(state, zero)
+        both = Concat<axis = 1>(heard, past) mixed = MatMul(both, mix) y = {last}(mixed) }}"""
+    model = parsed(17, text)
+    model.opset_import.add(domain="com.microsoft", version=1)
+    arrays = {"window": normal(4, 1, 256), "mix": normal(8, 4)}
+    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in arrays.items())
+    return model
+
+
+def inspected(model, path, capsys, *flags):
+    onnx.save(model, path / "model.onnx")
+    main(["inspect", str(path / "model.onnx"), *flags])
+    return capsys.readouterr().out
+
+
+def test_inspect_does_not_blame_the_model_for_its_own_guesses(tmp_path, capsys):
+    assert "Nothing blocks training" in inspected(listening("Tanh"), tmp_path, capsys)
+    said = inspected(listening("com.microsoft.Trilu"), tmp_path, capsys)
+    assert "--shape audio=1,512 --shape state=2,1,4" in said and "no gradient" in said
+    assert "Training is blocked" in inspected(listening("com.microsoft.Nonesuch"), tmp_path, capsys)
+    unlike = ["--shape", "audio=1,512", "--shape", "state=2,3,4"]
+    assert "Training is blocked" in inspected(listening("Tanh"), tmp_path, capsys, *unlike)
+
+
+def test_inspect_says_so_if_it_cannot_guess(tmp_path, capsys):
+    model = parsed(17, "g (float[N, T] x) => (float[N, 1] y) <float[5, 1] w = {1, 2, 3, 4, 5}> { y = MatMul(x, w) }")
+    said = inspected(model, tmp_path, capsys)
+    assert "not known" in said and "blocked" not in said
+    assert "Nothing blocks training" in inspected(model, tmp_path, capsys, "--shape", "x=1,5")
