@@ -41,7 +41,7 @@ class Logits:
         if not normalised and self.declared:
             return self._shaped(self._log(self.output)), False
         if not normalised:
-            if found.sigmoid(found.unmoved(self.output)):
+            if found.is_chance(self.output):
                 advice = "Use binary_cross_entropy, or say probabilities=True (--probabilities) to normalise them."
                 message = f"{self.output!r} holds sigmoids, which the cross-entropy will take for logits. {advice}"
                 warnings.warn(printable(message), stacklevel=2)
@@ -60,7 +60,7 @@ class Logits:
         """For a binary loss: the logit of each number on its own."""
         if self.found.sigmoid(self.found.unmoved(self.output)):
             return self._shaped(self._through_moves(self.output, self._sigmoid_input))
-        if self.declared or self.found.distribution(self.output):
+        if self.declared or self.found.is_chance(self.output):
             rest = self.b.op.Log(self.b.op.Max(1 - self._float(self.output), _LEAST))
             return self._shaped(self._log(self.output) - rest)
         return self._float(self.output)

@@ -1,5 +1,6 @@
 """Which of a model's tensors are probabilities, as far as its structure shows."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -19,6 +20,9 @@ MOVES = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "T
 _NEVER_NEGATIVE = ("Exp", "Sigmoid", "HardSigmoid", "Softplus", "Relu", "Abs", "Sqrt", "Not", "Softmax", OLD_SOFTMAX)
 _KEEP_SIGN = ("Add", "Sum", "Mul", "Div", "Reciprocal", "Mean", "Concat")
 _AVERAGES = ("ReduceMean", "GlobalAveragePool")
+# Operators whose result lies between 0 and 1 if their first input does, or if all their inputs do.
+_POOLS = (*_AVERAGES, "AveragePool", "ReduceMax", "ReduceMin", "GlobalMaxPool", "MaxPool")
+_BLENDS = ("Concat", "Mean", "Max", "Min", "Mul")
 _EPSILON = 1e-4  # the most that a guard against dividing by zero may be
 
 Axes = frozenset[int] | None  # None where they are not known
@@ -55,6 +59,7 @@ class Probabilities:
         self._first_names: dict[str, str] = {}
         self._seen: dict[tuple[Any, ...], str] = {}
         self._signless: set[str] = set()  # the tensors that are never negative
+        self._chances: set[str] = set()  # those made of sigmoids or distributions, which lie between 0 and 1
         self._normalised: dict[str, Normalised] = {}
         self._logs: dict[str, Normalised] = {}  # the logarithms of such
         for node in nodes:
@@ -69,6 +74,10 @@ class Probabilities:
 
     def log_distribution(self, name: str) -> Normalised | None:
         return self._logs.get(self._first_names.get(name, name))
+
+    def is_chance(self, name: str) -> bool:
+        """Whether each number is a probability, though they need not add up to 1."""
+        return self._first_names.get(name, name) in self._chances
 
     def is_never_negative(self, name: str) -> bool:
         number = self._number(name)
@@ -102,9 +111,8 @@ class Probabilities:
             return step.inputs[0], self._axes(step.inputs[0], [step.attrs.get("axis", -1)])
         quotients = [step.inputs] if step.op == "Div" else []
         for x, factor in (step.inputs, step.inputs[::-1]) if step.op == "Mul" else ():
-            inverse = self.step(self.unmoved(factor))
-            if inverse.op == "Reciprocal" or (inverse.op == "Div" and self._number(inverse.inputs[0]) == 1):
-                quotients.append((x, inverse.inputs[-1]))
+            if divisor := self._inverted(factor):
+                quotients.append((x, divisor))
         for x, divisor in quotients:
             total = self.step(self._unguarded(divisor))
             if total.op in ("ReduceSum", "ReduceL1") and self.is_never_negative(x):
@@ -120,9 +128,12 @@ class Probabilities:
         attrs = {x.name: protos.attribute_value(x) for x in node.attribute}
         if op == "Constant":
             self._constants[name] = np.asarray(next(iter(attrs.values()), ()))
-        if not inputs or not name:
+        if op == "If":
+            self._follow_branches(node)
+        if not inputs or not name or op == "If":
             return
-        if op in ("Identity", "CastLike") or (op == "Cast" and is_float(as_dtype(attrs["to"]))):
+        alone = op in ("Concat", "Sum", "Mean") and len(inputs) == 1
+        if alone or op in ("Identity", "CastLike") or (op == "Cast" and is_float(as_dtype(attrs["to"]))):
             self._first_names[name] = inputs[0]
             return
         operands = tuple(self._small_content(each) or each for each in inputs)
@@ -133,14 +144,43 @@ class Probabilities:
         step = self._steps[name] = Step(op, inputs, attrs)
         if normalised := self._normalises(name, step):
             self._normalised[name] = normalised
-        if normalised or self._has_no_sign(name, step):
+        if self._makes_chances(name, step):
+            self._chances.add(name)
+        if normalised or self.is_chance(name) or self._has_no_sign(name, step):
             self._signless.add(name)
         if log := self._log_normalises(step):
             self._logs[name] = log
 
+    def _follow_branches(self, node: onnx.NodeProto) -> None:
+        """What holds in both branches of an If holds of its result."""
+        branches = []
+        for body in protos.subgraphs(node):
+            inner = copy.copy(self)
+            vars(inner).update({key: copy.copy(x) for key, x in vars(self).items() if not callable(x)})
+            for each in body.node:
+                inner._follow(each)
+            branches.append((inner, [output.name for output in body.output]))
+        for position, name in enumerate(node.output):
+            if all(inner.is_chance(names[position]) for inner, names in branches):
+                self._chances.add(name)
+                self._signless.add(name)
+            if all(inner.distribution(names[position]) for inner, names in branches):
+                self._normalised[name] = Normalised(None)
+            if all(inner.log_distribution(names[position]) for inner, names in branches):
+                self._logs[name] = Normalised(None)
+
+    def _makes_chances(self, name: str, step: Step) -> bool:
+        if self.distribution(name) or self.sigmoid(name) or self._complemented(name):
+            return True
+        if step.op in (*MOVES, *_POOLS) or (step.op == "Clip" and self._is_slight_clip(step)):
+            return self.is_chance(step.inputs[0])
+        if step.op == "Resize":  # a cubic overshoots
+            return step.attrs.get("mode") != "cubic" and self.is_chance(step.inputs[0])
+        return step.op in _BLENDS and all(map(self.is_chance, step.inputs))
+
     def _has_no_sign(self, name: str, step: Step) -> bool:
         op, inputs = step.op, step.inputs
-        if op in _NEVER_NEGATIVE or self.sigmoid(name):
+        if op in _NEVER_NEGATIVE:
             return True
         if (op == "Mul" and inputs[0] == inputs[1]) or (op == "Pow" and self._number(inputs[1]) == 2):
             return True
@@ -171,6 +211,10 @@ class Probabilities:
             return self._moved(first, step)
         if first and op == "Clip" and self._is_slight_clip(step):
             return first
+        if first and op == "Dropout":  # its mean is its input
+            return first
+        if op in ("Add", "Max") and len(inputs) == 2 and any(map(self._is_guard, inputs)):
+            return self._normalised.get(inputs[self._is_guard(inputs[0])])
         return self._mixed(step)
 
     def _mixed(self, step: Step) -> Normalised | None:
@@ -183,6 +227,8 @@ class Probabilities:
             parts = [self._normalised[each] for each in step.inputs]
             total = sum(part.total for part in parts) / (len(parts) if step.op == "Mean" else 1)
             return Normalised(parts[0].axes if len({part.axes for part in parts}) == 1 else None, total)
+        if step.op == "Concat" and all(map(self.distribution, step.inputs)):
+            return Normalised(None)
         return None
 
     def _log_normalises(self, step: Step) -> Normalised | None:
@@ -192,20 +238,47 @@ class Probabilities:
             return self.distribution(step.inputs[0])
         if step.op in MOVES and step.inputs[0] in self._logs:
             return self._moved(self._logs[step.inputs[0]], step)
-        if step.op == "Sub":  # x - log(sum(exp(x)))
-            x, total = step.inputs[0], self.step(self.unmoved(step.inputs[1]))
-            if total.op == "ReduceLogSumExp" and total.inputs[0] == x:
-                return Normalised(self._reduced_axes(total))
-            if total.op == "Log" and (total := self.step(self.unmoved(total.inputs[0]))).op == "ReduceSum":
-                powers = self.step(total.inputs[0])
-                return Normalised(self._reduced_axes(total)) if (powers.op, powers.inputs) == ("Exp", (x,)) else None
+        if step.op == "Sub" and (found := self._log_sum_exp(step.inputs[1])) and found[0] == step.inputs[0]:
+            return Normalised(found[1])
         return None
 
+    def _log_sum_exp(self, name: str) -> tuple[str, Axes] | None:
+        """The x and the axes for which the tensor is log(sum(exp(x)))."""
+        step = self.step(self.unmoved(name))
+        if step.op == "ReduceLogSumExp":
+            return step.inputs[0], self._reduced_axes(step)
+        total = self.step(self.unmoved(step.inputs[0])) if step.op == "Log" else step
+        if step.op == "ReduceLogSum" or (step.op, total.op) == ("Log", "ReduceSum"):
+            powers = self.step(total.inputs[0])
+            return (powers.inputs[0], self._reduced_axes(total)) if powers.op == "Exp" else None
+        for rest, top in (step.inputs, step.inputs[::-1]) if step.op == "Add" else ():
+            # The largest number is taken off first, and added again here.
+            if self.step(self.unmoved(rest)).op != "Add" and (found := self._log_sum_exp(rest)):
+                shifted = self.step(found[0])
+                if shifted.op == "Sub" and self.unmoved(shifted.inputs[1]) == self.unmoved(top):
+                    return shifted.inputs[0], found[1]
+        return None
+
+    def _inverted(self, name: str) -> str | None:
+        """The x for which the tensor is 1 / x."""
+        step = self.step(self.unmoved(name))
+        if step.op == "Reciprocal" or (step.op == "Pow" and self._number(step.inputs[1]) == -1):
+            return step.inputs[0]
+        return step.inputs[1] if step.op == "Div" and self._number(step.inputs[0]) == 1 else None
+
+    def _complemented(self, name: str) -> str | None:
+        """The probability p for which the tensor is 1 - p."""
+        step = self.step(name)
+        found = step.op == "Sub" and self._number(step.inputs[0]) == 1 and self.is_chance(step.inputs[1])
+        return step.inputs[1] if found else None
+
     def _is_pair(self, step: Step) -> bool:
-        """Whether these are the chances of two classes, sigmoid(-x) and sigmoid(x)."""
+        """Whether these are the chances of two classes: 1 - p and p, or sigmoid(-x) and sigmoid(x)."""
         joined = self.step(step.inputs[0]) if step.op == "Sigmoid" else step
         if joined.op != "Concat" or len(joined.inputs) != 2:
             return False
+        if joined is step and any(self._complemented(x) == other for x, other in (step.inputs, step.inputs[::-1])):
+            return True
         first, second = (self.sigmoid(x) if joined is step else self._signed(x, 1) for x in joined.inputs)
         return first is not None and second == (first[0], -first[1])
 

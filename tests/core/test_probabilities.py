@@ -14,7 +14,7 @@ from stageline.cli import main
 
 X, W, CLASSES = normal(6, 4), normal(4, 3), np.array([0, 2, 1, 1, 0, 2])
 CONSTANTS = """int64[1] last = {1}, int64[2] column = {-1, 1}, int64[2] wide = {1, 3}, int64[1] start = {0},
-    float one = {1}, float two = {2}, float tiny = {1e-9}, float nought = {0}"""
+    float one = {1}, float two = {2}, float tiny = {1e-9}, float nought = {0}, float minus = {-1}"""
 
 
 def head(body, opset=17, shape="N, 3"):
@@ -36,6 +36,11 @@ def pair(z):
     return torch.cat([1 - z[:, :1].sigmoid(), z[:, :1].sigmoid()], 1)
 
 
+def branching(first, second):
+    then, otherwise = (f"g() => (float[N, 3] r) {{ r = {result} }}" for result in (first, second))
+    return f"c = Less(one, two) p = If(c) <then_branch = {then}, else_branch = {otherwise}>"
+
+
 FIRST = "s = Slice(z, start, last, last)"
 HEADS = {
     "spelt out": ("e = Exp(z) t = ReduceSum(e, last) p = Div(e, t)", softmax),
@@ -48,6 +53,14 @@ HEADS = {
     "reciprocal": ("e = Exp(z) t = ReduceSum(e, last) g = Add(tiny, t) r = Reciprocal(g) p = Mul(r, e)", softmax),
     "log-softmax": ("l = LogSoftmax(z) p = Exp(l)", softmax),
     "log-sum-exp": ("t = ReduceLogSumExp<axes = [1]>(z) l = Sub(z, t) p = Exp(l)", softmax),
+    "shifted log-sum-exp": (
+        """m = ReduceMax<axes = [1]>(z) d = Sub(z, m) e = Exp(d) t = ReduceLogSum<axes = [1]>(e) k = Add(m, t)
+        l = Sub(z, k) p = Exp(l)""",
+        softmax,
+    ),
+    "power of -1": ("e = Exp(z) t = ReduceSum(e, last) r = Pow(t, minus) p = Mul(e, r)", softmax),
+    "kept from zero": ("s = Softmax(z) d = Dropout(s) p = Add(tiny, d)", softmax),
+    "in both branches": (f"n = Neg(z) {branching('Softmax(z)', 'Softmax(n)')}", softmax),
     "clipped": ("s = Softmax(z) p = Clip(s, tiny, one)", softmax),
     "normalised again": ("s = Softmax(z) p = LpNormalization<p = 1>(s)", softmax),
     "one against the rest": ("s = Sigmoid(z) t = ReduceSum(s, last) p = Div(s, t)", lambda z: shares(z.sigmoid())),
@@ -55,6 +68,16 @@ HEADS = {
     "ensemble": (
         "a = Softmax(z) n = Neg(z) b = Softmax(n) s = Add(a, b) p = Div(s, two)",
         lambda z: (softmax(z) + softmax(-z)) / 2,
+    ),
+    "stacked ensemble": (
+        """a = Softmax(z) n = Neg(z) b = Softmax(n) c = Unsqueeze(a, start) d = Unsqueeze(b, start)
+        s = Concat<axis = 0>(c, d) p = ReduceMean<axes = [0], keepdims = 0>(s)""",
+        lambda z: (softmax(z) + softmax(-z)) / 2,
+    ),
+    "complement of a column": (
+        "s = Sigmoid(z) c = Slice(s, start, last, last) q = Concat<axis = 1>(c) r = Sub(one, q) "
+        "p = Concat<axis = 1>(r, q)",
+        pair,
     ),
     "complement": (f"{FIRST} q = Sigmoid(s) r = Sub(one, q) p = Concat<axis = 1>(r, q)", pair),
     "both signs": (f"{FIRST} n = Neg(s) c = Concat<axis = 1>(n, s) p = Sigmoid(c)", pair),
@@ -124,6 +147,9 @@ def test_soft_labels_and_metrics_read_the_same_probabilities():
         "e = Exp(z) t = Add(e, one) p = Div(e, t)",
         "s = Sigmoid(z) p = Sub(one, s)",
         "p = Softmax(z)",
+        "s = Sigmoid(z) u = Unsqueeze(s, last) p = ReduceMean<axes = [1], keepdims = 0>(u)",
+        "s = Sigmoid(z) d = Mul(z, two) t = Sigmoid(d) p = Mul(s, t)",
+        f"s = Sigmoid(z) {branching('Identity(s)', 'Softmax(z)')}",
     ],
 )
 def test_binary_cross_entropy_is_of_the_probabilities_too(body):
@@ -140,7 +166,9 @@ def test_the_wrong_axis_is_refused_and_sigmoids_are_named():
         sl.with_loss(head("p = Sigmoid(z)"), "cross_entropy")
 
 
-@pytest.mark.parametrize("body", ["p = Tanh(z)", "e = Exp(z) t = ReduceSum(e, last) p = Div(z, t)"])
+@pytest.mark.parametrize(
+    "body", ["p = Tanh(z)", "e = Exp(z) t = ReduceSum(e, last) p = Div(z, t)", branching("Tanh(z)", "Softmax(z)")]
+)
 def test_logits_stay_logits_and_raise_no_alarm(body):
     logits = torch.tensor(stock_onnxruntime(head(body), {"x": X})["p"])
     loss, _ = step(sl.with_loss(head(body), "cross_entropy"), X, CLASSES)
