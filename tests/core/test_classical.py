@@ -138,6 +138,23 @@ def test_what_differs_from_scikit_learn_is_said():
     assert "penalty" in said and "'spread' are in no layer" in said
 
 
+@pytest.mark.parametrize("trainable", [None, ["*", "y/intercepts"]])
+def test_an_intercept_that_was_not_fitted_stays_zero_unless_it_is_named(trainable, tmp_path):
+    node = ml("LinearRegressor", "x", "y", coefficients=W[0].tolist(), intercepts=[0.0])
+    model, errors = model_of([node], ["y"], producer="skl2onnx"), X @ W[0] - 1
+    with training(sl.with_loss(model, "mse", output="y"), trainable=trainable, backend="onnxruntime") as session:
+        session.run({"x": X, "labels": np.ones((6, 1), "f")})
+        session.export(tmp_path / "tuned.onnx")
+    intercept = -2 * errors.mean() if trainable else 0
+    assert_close(stock(tmp_path / "tuned.onnx")[0][:, 0], X @ (W[0] - 2 * errors @ X / 6) + intercept)
+
+
+def test_the_statistics_of_an_estimator_without_layers_are_named():
+    model = model_of([helper.make_node("Mul", ["x", "sigma"], ["y"])], ["y"], producer="skl2onnx", sigma=normal(4))
+    with pytest.warns(UserWarning, match="no linear layer.*'sigma'"):
+        training(sl.with_loss(model, "mse", output="y")).close()
+
+
 def test_stages_keep_the_files_own_operators(tmp_path):
     model, tensors = logistic_regression([0, 1, 2], post_transform="SOFTMAX", **LINEAR), {"x": X}
     for stage in sl.split(model, tmp_path, devices=2)["stages"]:

@@ -55,7 +55,7 @@ class Definer(Emitter):
         return made
 
     def parameter(self, attribute: str, content: np.ndarray) -> Tensor:
-        weight = self.declare(_weight_name(self._node, attribute), FLOAT32, content.shape, Role.WEIGHT)
+        weight = self.declare(weight_name(self._node, attribute), FLOAT32, content.shape, Role.WEIGHT)
         self.weights[weight.name] = content
         return weight
 
@@ -69,8 +69,8 @@ class Definer(Emitter):
 def write_coefficients(graph: onnx.GraphProto, arrays: Mapping[str, np.ndarray]) -> None:
     """Gives each linear model's attributes the content of the weights that were made from them."""
     for node in (node for node in graph.node if node.domain == ML and node.op_type in LINEAR):
-        for attribute in (x for x in node.attribute if _weight_name(node, x.name) in arrays):
-            numbers = arrays[_weight_name(node, attribute.name)].reshape(-1)
+        for attribute in (x for x in node.attribute if weight_name(node, x.name) in arrays):
+            numbers = arrays[weight_name(node, attribute.name)].reshape(-1)
             mirrored = 2 * numbers.size == len(attribute.floats)
             attribute.floats[:] = (np.concatenate([-numbers, numbers]) if mirrored else numbers).tolist()
 
@@ -79,7 +79,7 @@ def _last_output(node: onnx.NodeProto) -> str:
     return next(filter(None, reversed(node.output)))
 
 
-def _weight_name(node: onnx.NodeProto, attribute: str) -> str:
+def weight_name(node: onnx.NodeProto, attribute: str) -> str:
     return f"{_last_output(node)}/{attribute}"
 
 

@@ -25,6 +25,7 @@ from stageline.ir.dtypes import as_dtype, is_float, onnx_type
 from stageline.ir.errors import MISFITS, Error, as_names, listed
 from stageline.ir.external import load_external_data, stored_array
 from stageline.ir.files import PathLike
+from stageline.ir.findings import Findings
 from stageline.ir.graph import Place, Value
 from stageline.ir.meshes import read_sharding
 from stageline.ir.operators import DOMAIN
@@ -102,21 +103,17 @@ class Source:
             self.places = dict.fromkeys(self.places, Place())
 
     def _define_classical(self, from_scikit_learn: bool) -> None:
-        """Writes the operators of ai.onnx.ml as standard ones, and freezes a pipeline's preprocessing."""
+        """Writes the operators of ai.onnx.ml as standard ones."""
         given = self.nodes
         self.warnings += [] if self.attached else estimators.class_warnings(given, self.constants)
         made = (name for node in protos.all_nodes(given) for name in (node.name, *node.output))
         definer = Definer(self.opset, {*self.feeds, *self.weights, *self.constants, *made}, self.declared_types)
         self.nodes = [each for node in given for each in definer.defined(node)]
-        if from_scikit_learn:
-            self.notes.append(estimators.UNRECORDED)
-            layers = estimators.layer_weights(given, self.weights)
-            if (layers or definer.weights) and (rest := [name for name in self.weights if name not in layers]):
-                self.frozen.update(rest)
-                self.notes.append(f"{listed(rest, 3)} are in no layer, so they train only if `trainable` names them.")
         self.constants |= definer.constants
         self.initial |= definer.weights
         self.weights |= {name: Value(name, array.dtype, array.shape) for name, array in definer.weights.items()}
+        if from_scikit_learn:
+            self._follow_estimator(given)
 
     def _sort_out(self, model: onnx.ModelProto, arrays: dict[str, np.ndarray]) -> list[onnx.NodeProto]:
         """Repairs the skeleton, and tells its weights from its constants. Returns its nodes in running order."""
@@ -142,6 +139,23 @@ class Source:
         self.notes, self.warnings, self.findings = told.notes, told.warnings, told.findings
         self.aliases = self.attached.aliases if self.attached else aliases(graph, self.weights, self.copies, provenance)
         return nodes
+
+    def _follow_estimator(self, nodes: list[onnx.NodeProto]) -> None:
+        """Only what scikit-learn fits to the labels trains."""
+        self.notes.append(estimators.UNRECORDED)
+        layers = estimators.layers(nodes, self.weights)
+        if not layers:
+            if free := [name for name in self.weights if name not in self.frozen]:
+                self.warnings.append(estimators.NO_LAYER.format(listed(free)))
+            return
+        unfitted = estimators.unfitted_biases(layers, self.initial)
+        fitted = {name for layer in layers for name in layer}
+        if rest := [name for name in self.weights if name not in fitted]:
+            self.notes.append(f"{listed(rest, 3)} are in no layer, so they train only if `trainable` names them.")
+        if unfitted:
+            self.notes.append(estimators.UNFITTED.format(listed(unfitted, 3)))
+        self.frozen = {*rest, *unfitted}
+        self.findings = Findings(fixed=[*rest, *unfitted], added=self.findings.added)
 
     def matching(self, pattern: str) -> list[str]:
         """The parameter of that name, or else those that the glob matches by their own names or by an alias.
