@@ -30,7 +30,7 @@ class Compiled:
         seed: int,
     ) -> None:
         refresh(tensors := tensors_of(module))
-        model, exported = export(module, arguments, options.execution_strategy, optimizer is not None)
+        model, exported = export(module, arguments, options, optimizer)
         self.arguments, self._module, self._exported, self._options = arguments, module, exported, options
         self._stored = {name: x for name, x in tensors.items() if name in exported.stored}
         self.updates = None if optimizer is None else Updates(optimizer, self._stored)

@@ -11,9 +11,12 @@ import torch
 from stageline.compat.poptorch import nests
 from stageline.compat.poptorch.batches import Arguments
 from stageline.compat.poptorch.errors import UnsupportedError, UsageError
+from stageline.compat.poptorch.options import Options
 from stageline.compat.poptorch.recording import Recording, current
 from stageline.compat.poptorch.strategies import PipelinedExecution
-from stageline.compat.pytorch import from_module
+from stageline.compat.pytorch.calls import Call
+from stageline.compat.pytorch.checking import check_model
+from stageline.compat.pytorch.exporting import export_call, warn_of_changes
 from stageline.ir import annotations, protos
 from stageline.ir.errors import listed
 from stageline.ir.graph import Place
@@ -35,17 +38,30 @@ class Exported:
 
 
 def export(
-    module: torch.nn.Module, arguments: Arguments, strategy: PipelinedExecution, training: bool
+    module: torch.nn.Module, arguments: Arguments, options: Options, optimizer: torch.optim.Optimizer | None
 ) -> tuple[onnx.ModelProto, Exported]:
-    traced = _traced(module, arguments, strategy)
+    traced, training = _traced(module, arguments, options.execution_strategy), optimizer is not None
     example = {SPARE: torch.zeros(1)} | {name: x[0] for name, x in arguments.tensors.items()}
-    model = from_module(traced, example, dynamic_axes={})
+    call = Call(traced, example)
+    model, tensors = export_call(call, starts=(), dynamic_axes={})
+    warn_of_changes([name.removeprefix(PREFIX) for name in call.changed if name not in traced.changes.values()])
     graph, recording = model.graph, traced.recording
     _place(model, recording.devices)
     buffers = {name for name, x in traced.named_buffers() if x.is_floating_point()}
     for initializer in (x for x in graph.initializer if x.name in buffers):  # so that they can be set later
         annotations.write_role(initializer, annotations.FROZEN)
     loss = f"total_{_final_loss(graph, recording)}" if training else None
+    if options.check_against_eager:
+        groups = optimizer.param_groups if optimizer else []
+        check_model(
+            model,
+            call,
+            tensors,
+            skipping="set Options.checkAgainstEager(False)",
+            losses=[loss] if loss else [],
+            trained=[x for group in groups for x in group["params"]],
+            prefix=PREFIX,
+        )
     read = _read_for(graph, [x.name for x in graph.output])
     stored = [x.name for x in graph.initializer if x.name in read]
     names = [*stored, *(name for node in graph.node for name in node.output)]

@@ -72,6 +72,7 @@ class Options(Settings):
             output_return_period=1,
             anchored_tensors={},
             random_seed=None,
+            check_against_eager=True,
             execution_strategy=PipelinedExecution(),
             Training=TrainingOptions(),
             Precision=hints.PrecisionOptions(),
@@ -105,6 +106,10 @@ class Options(Settings):
     def randomSeed(self, random_seed: int) -> Self:
         torch.manual_seed(whole_number("randomSeed", random_seed, 0))
         return self._set(random_seed=random_seed)
+
+    def checkAgainstEager(self, enabled: bool) -> Self:
+        """Stageline's own: whether to refuse a compiled model that differs from the module on its first micro-batch."""
+        return self._set(check_against_eager=bool(enabled))
 
     def setExecutionStrategy(self, strategy: PipelinedExecution) -> Self:
         if not isinstance(strategy, PipelinedExecution):

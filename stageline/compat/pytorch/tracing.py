@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils._pytree import tree_leaves, tree_map
 
+from stageline.compat.pytorch.translations import translated, without_gradient
 from stageline.ir.errors import Error
-from stageline.ir.operators import DETACH, VERSION
 
-_DETACH = DETACH.replace(".", "::")
 # These become plain random operators, which have no mode.
 _DROPOUTS = ("dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 _DRAWS = ("rand", "rand_like", "randn", "randn_like", "bernoulli", "bernoulli_", "uniform_", "normal", "normal_")
+# These are written in Python, around functions that have translations.
+_COMPOSITES = ("multi_head_attention_forward", "linear_cross_entropy", "triplet_margin_with_distance_loss")
 # Without this argument, at this position, they look into their mask to see if it is causal. It changes no result.
 _HINTS: dict[Any, tuple[str, int]] = {
     nn.TransformerEncoder: ("is_causal", 3),
@@ -39,22 +41,18 @@ class Faithful(torch.overrides.TorchFunctionMode):
         if name in _DROPOUTS and kwargs.get("training"):
             result = _by_mode(function(*args, **kwargs | {"inplace": False}), args[0])
             return args[0].copy_(result) if kwargs.get("inplace") else result
-        if function is functional.embedding_bag and kwargs["mode"] != "max" and kwargs["max_norm"] is None:
-            return _bags(*args, **kwargs)
-        result = function(*args, **kwargs)
-        if function is functional.scaled_dot_product_attention:
-            return result.clone(memory_format=torch.contiguous_format)  # its two passes disagree on the strides
+        if name in _COMPOSITES and hasattr(torch.overrides, "redispatch_function"):  # which an older PyTorch lacks
+            with self:
+                return torch.overrides.redispatch_function(function, types, args, kwargs)
+        result = translated(function, args, kwargs)
+        result = function(*args, **kwargs) if result is None else result
         self.draws[-1] += name in _DRAWS
         if name == "rand" and not result.ndim:
             self.tossed = result
         if name in ("lt", "__lt__") and len(args) == 2 and args[0] is self.tossed and isinstance(args[1], int | float):
             self.toss = result, args[1]
-        inputs = [x for item in args for x in (item if isinstance(item, tuple | list) else [item])]
-        learnt = any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
-        if learnt and isinstance(result, torch.Tensor) and result.is_floating_point() and not result.requires_grad:
-            # Where a gradient stops, as at `detach` and under `no_grad`, the exporter would let it through.
-            return torch.onnx.ops.symbolic(_DETACH, [result], dtype=result.dtype, shape=result.shape, version=VERSION)
-        return result
+        learnt = any(isinstance(x, torch.Tensor) and x.requires_grad for x in tree_leaves((args, kwargs)))
+        return _stopped(result) if learnt and not _in_custom_function() else result
 
     def decide(self, chance: float) -> bool:
         """Modules toss for each layer even if the chance of skipping it is 0."""
@@ -100,24 +98,17 @@ class Faithful(torch.overrides.TorchFunctionMode):
         return result
 
 
-def _bags(
-    ids: torch.Tensor, table: torch.Tensor, *, offsets: Any, mode: str, per_sample_weights: Any, **options: Any
-) -> torch.Tensor:
-    """As one lookup and one sum. The exporter would write a loop over the bags."""
-    counted = torch.ones_like(ids, dtype=table.dtype)
-    if options["padding_idx"] is not None:
-        counted = counted * (ids != options["padding_idx"] % table.shape[0])
-    shares = counted if per_sample_weights is None else counted * per_sample_weights
-    rows, counted = functional.embedding(ids, table) * shares[..., None], counted[..., None]
-    if ids.ndim == 2:
-        totals, counts = rows.sum(1), counted.sum(1)
-    else:
-        starts = ids.new_zeros(ids.shape[0] + 1).index_add(0, offsets, torch.ones_like(offsets, dtype=ids.dtype))
-        bags, end = starts.cumsum(0)[:-1] - 1, -1 if options["include_last_offset"] else None
-        totals, counts = (
-            x.new_zeros(offsets.shape[0], x.shape[1]).index_add(0, bags, x)[:end] for x in (rows, counted)
-        )
-    return totals / counts.clamp(min=1) if mode == "mean" else totals
+def _stopped(result: Any) -> Any:
+    """Where a gradient stops, as at `detach` and under `no_grad`, the exporter would let it through."""
+    if isinstance(result, tuple | list) and any(isinstance(x, torch.Tensor) for x in result):
+        return tree_map(_stopped, result)
+    stops = isinstance(result, torch.Tensor) and result.is_floating_point() and not result.requires_grad
+    return without_gradient(result) if stops else result
+
+
+def _in_custom_function() -> bool:
+    """Whether an `autograd.Function` is running. PyTorch records nothing there, but a gradient does pass."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def _by_mode(training: torch.Tensor, inference: torch.Tensor) -> torch.Tensor:
