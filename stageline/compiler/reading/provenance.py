@@ -9,6 +9,12 @@ import onnx
 _COMPUTED = re.compile(
     r"(add|r?sub|mul|div|neg|abs|pow|r?sqrt|exp|log|sigmoid|tanh|softplus|softmax|clamp|einsum|matmul|linear)(_\d+)?"
 )
+# The other tools leave a folded tensor the name of the operator's result.
+_RESULT = re.compile(
+    r"(^|[/.])(add|addv2|biasadd|sub|subtract|mul|multiply|div|divide|truediv|scale|pow|r?sqrt|exp|log|sigmoid|tanh"
+    r"|softplus|softmax|einsum|matmul)((_\d+)?(:0|_output_0)|(\.\d+)+)$",
+    re.IGNORECASE,
+)
 # How each framework names its variables, and the numbers that stood in the program's text.
 _TENSORFLOW_VARIABLE = re.compile(r"/(ReadVariableOp(_\d+)?(/resource)?|read)(:0)?(__\d+)?$")
 _TENSORFLOW_LITERAL = re.compile(r"(/([xy]|zeros|ones|zeros_like|ones_like|range)(_\d+)?|_recip):0$")
@@ -92,6 +98,10 @@ class Provenance:
     def is_computed(self, name: str) -> bool:
         """Whether the initializer is the result of arithmetic on parameters."""
         return self.is_folded(name) and bool(_COMPUTED.fullmatch(name))
+
+    def is_result(self, name: str) -> bool:
+        """Whether tf2onnx, Paddle2ONNX or a simplifier stored the result of some arithmetic under this name."""
+        return (self.from_tensorflow or self.from_paddle or self.simplified) and bool(_RESULT.search(name))
 
     def call(self, node: onnx.NodeProto) -> str:
         """The PyTorch call that the node came from, as text."""

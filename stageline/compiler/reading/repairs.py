@@ -10,8 +10,8 @@ from stageline.compiler.reading.weights.biases import offer_biases, restore_reco
 from stageline.compiler.reading.weights.constants import read_constants
 from stageline.compiler.reading.weights.ledger import Ledger
 from stageline.compiler.reading.weights.separating import separate_equal_tensors
-from stageline.compiler.reading.weights.uses import PRODUCTS
-from stageline.compiler.reading.weights.values import is_table, is_uniform
+from stageline.compiler.reading.weights.uses import BIASED, PRODUCTS
+from stageline.compiler.reading.weights.values import is_round, is_table, is_uniform
 from stageline.ir import protos
 from stageline.ir.copies import Copy
 from stageline.ir.dtypes import is_float
@@ -23,7 +23,7 @@ class Repairs:
     def __init__(self, ledger: Ledger) -> None:
         self.graph, self.arrays, self.provenance = ledger.graph, ledger.arrays, ledger.provenance
         self.foreign, self.copies, self.notes = ledger.foreign, ledger.copies, ledger.notes
-        self.hoist_weights()
+        self.hoist_weights(ledger)
         if not ledger.authored:
             read_constants(ledger)
             restore_recorded_biases(ledger)
@@ -39,21 +39,22 @@ class Repairs:
         if not ledger.authored:
             offer_biases(ledger)
 
-    def hoist_weights(self) -> None:
-        """Only the main graph's initializers can be weights."""
+    def hoist_weights(self, ledger: Ledger) -> None:
+        """Only the main graph's initializers can be weights. A single number stays, unless it is a bias or learnt."""
+        biases = {x for node in protos.all_nodes(self.graph.node) if node.op_type in BIASED for x in node.input[2:]}
         bodies = [body for node in protos.all_nodes(self.graph.node) for body in protos.subgraphs(node)]
         names = Counter(name for graph in (self.graph, *bodies) for name in protos.names_bound(graph))
         for body in bodies:
             for tensor in list(body.initializer):
                 array, alone = numpy_helper.to_array(tensor), names[tensor.name] == 1 and tensor.name not in self.arrays
-                if (
-                    alone
-                    and array.size > 1
-                    and is_float(array.dtype)
-                    and all(x.name != tensor.name for x in body.output)
-                ):
-                    self.arrays[tensor.name] = array
-                    body.initializer.remove(tensor)
+                if not alone or not is_float(array.dtype) or any(x.name == tensor.name for x in body.output):
+                    continue
+                if array.size <= 1:
+                    if ledger.authored or not array.ndim or (tensor.name not in biases and is_round(array)):
+                        continue
+                    ledger.added[tensor.name] = tensor.name  # the first release's checkpoints lack it
+                self.arrays[tensor.name] = array
+                body.initializer.remove(tensor)
 
     def restore_attention_dropout(self) -> None:
         """PyTorch writes a Dropout only in training, but leaves the mode off attention's, and may then remove it."""

@@ -26,6 +26,7 @@ from stageline.ir.dtypes import is_float
 # What frameworks call the parameters of their own layers.
 _USUAL_NAME = re.compile(r"(^|[._/])(weights?|bias|kernel|gamma|beta)(:0)?$")
 _LARGEST_EPSILON = 1e-2
+_USUAL_EXPONENTS = (2, 0.5, -0.5, -1)
 # The numbers in activations that are spelt out, by the activation, each with the operator that takes it.
 _GELU: list[tuple[str, float]] = [("Mul", x) for x in (0.5, 0.5**0.5, (2 / math.pi) ** 0.5, 0.044715, 0.0356774)]
 _GELU += [("Div", 2), ("Div", 2**0.5), ("Add", 1), ("Pow", 3)]
@@ -77,7 +78,8 @@ class Judge:
         if _USUAL_NAME.search(name):
             return Verdict.PARAMETER
         if not provenance.is_generated(name) and any((x.node.op_type, x.position) == ("Pow", 1) for x in uses):
-            return Verdict.LIKELY  # a fixed exponent is written as a plain number, and so has no name
+            # A fixed exponent is mostly written as a plain number, and so has no name.
+            return Verdict.UNLIKELY if np.isin(array, _USUAL_EXPONENTS).all() else Verdict.LIKELY
         return self._of_number(name, array, uses) if array.size == 1 else self._of_operand(array, uses)
 
     def _stands_in(self, name: str, uses: list[Use]) -> bool:
@@ -101,6 +103,8 @@ class Judge:
         """Whether this use of a tensor of equal numbers is part of a well-known formula."""
         op, number = use.node.op_type, float(array.flat[0])
         if use.kind is Kind.FILLER or (op in RECURRENT and number == 0):
+            return True
+        if (op, use.position, number) == ("Div", 0, 1):  # a reciprocal
             return True
         if op in ("Add", "Max", "Clip") and 0 < number <= _LARGEST_EPSILON and self._guards(use):
             return True
@@ -133,7 +137,16 @@ class Judge:
             # A gate that starts at 0 or 1 loses its name if it is reshaped. Paddle writes such numbers all over.
             may_be_gate = is_zeros_and_ones(array) and not self.provenance.from_paddle
             return Verdict.UNLIKELY if may_be_gate else Verdict.FIXED
-        return Verdict.UNLIKELY if like_constant or not array.ndim else Verdict.LIKELY
+        rescales = not is_zeros_and_ones(array) and any(self._decodes(x) or self._scales_attention(x) for x in uses)
+        return Verdict.UNLIKELY if like_constant or rescales or not array.ndim else Verdict.LIKELY
+
+    def _decodes(self, use: Use) -> bool:
+        """Whether the use turns the last layer's result into coordinates or sizes, as a detector's head does."""
+        squashed = any(node.op_type in ("Sigmoid", "Exp") for node in self.uses.nearby(use.node))
+        return squashed and not self.uses.is_between_layers(use.node)
+
+    def _scales_attention(self, use: Use) -> bool:
+        return any(node.op_type == "Softmax" and self.uses.consumers(node) for node in self.uses.nearby(use.node))
 
     def _of_operand(self, array: np.ndarray, uses: list[Use]) -> Verdict:
         """A position table, a class token or a layer scale is learnt. Anchors, grids and input statistics are not."""
@@ -149,6 +162,5 @@ class Judge:
             return Verdict.UNLIKELY
         if inside or not arithmetic:
             return Verdict.PARAMETER
-        decodes = any(node.op_type in ("Sigmoid", "Exp") for use in uses for node in self.uses.nearby(use.node))
         names_variables = self.provenance.from_tensorflow or self.provenance.from_paddle
-        return Verdict.UNLIKELY if decodes or names_variables else Verdict.LIKELY
+        return Verdict.UNLIKELY if names_variables or any(map(self._decodes, uses)) else Verdict.LIKELY

@@ -6,18 +6,28 @@ from collections.abc import Iterator
 import onnx
 
 from stageline.compiler.reading.weights.ledger import Ledger, Verdict
-from stageline.compiler.reading.weights.uses import BIASED, RECURRENT, Kind, Uses
-from stageline.compiler.reading.weights.values import is_uniform, is_zeros_and_ones
+from stageline.compiler.reading.weights.uses import BIASED, PRODUCTS, RECURRENT, Kind, Uses
+from stageline.compiler.reading.weights.values import is_round, is_table, is_uniform, is_zeros_and_ones
 from stageline.ir import modes
 from stageline.ir.errors import listed
 
 _MASK_DRAWS = ("Bernoulli", "RandomUniform", "RandomUniformLike")
 _FOLDED_BY_TENSORFLOW = re.compile(r"/batchnorm/(mul|sub)(_\d+)?:0|/merged_input:0|_fused_bn")
+_LONGEST_DEVIATION = 5  # nodes from the mean of the squares to the division
 _FUSED_BY_ONNXSIM = re.compile(r"_v_\d+")
 
 
 def differences(ledger: Ledger, uses: Uses) -> list[str]:
-    checks = (_batch_norm, _folded_parameters, _lost_parameters, _neutral_parameters, _recurrent_biases, _randomness)
+    checks = (
+        _batch_norm,
+        _folded_parameters,
+        _folded_results,
+        _lost_parameters,
+        _neutral_parameters,
+        _norms_without_gains,
+        _recurrent_biases,
+        _randomness,
+    )
     return [warning for check in checks for warning in check(ledger, uses)]
 
 
@@ -78,6 +88,19 @@ def _folded_parameters(ledger: Ledger, uses: Uses) -> Iterator[str]:
         )
 
 
+def _folded_results(ledger: Ledger, uses: Uses) -> Iterator[str]:
+    """With no record, only a tensor's name shows that it was computed. Round numbers came from no parameter."""
+    named = [name for name in ledger.foreign() if ledger.provenance.is_result(name)]
+    learnt = [name for name in named if not is_round(ledger.arrays[name]) and not is_table(ledger.arrays[name])]
+    # Folded batch norms and tensors in doubt have warnings of their own.
+    learnt = [name for name in learnt if not _FOLDED_BY_TENSORFLOW.search(name)]
+    if folded := [name for name in learnt if ledger.verdicts.get(name, Verdict.PARAMETER) is Verdict.PARAMETER]:
+        yield (
+            f"To judge by their names, the exporter computed {listed(folded, 3)} from other tensors. If those were "
+            "parameters, the results train in their place, unless they are scalars."
+        )
+
+
 def _lost_parameters(ledger: Ledger, uses: Uses) -> Iterator[str]:
     """Those that the dynamo exporter lists, and of which nothing is left."""
     provenance = ledger.provenance
@@ -115,6 +138,36 @@ def _neutral_parameters(ledger: Ledger, uses: Uses) -> Iterator[str]:
             "onnxslim remove additions of zeros and multiplications by ones, so a new gain, bias or table may be gone. "
             "To keep all, train for a step before the export."
         )
+
+
+def _norms_without_gains(ledger: Ledger, uses: Uses) -> Iterator[str]:
+    """A norm that is spelt out loses a gain of ones, and then looks as if it never had one."""
+    if not (ledger.provenance.simplified or ledger.provenance.from_tensorflow):
+        return
+    norms = [node for node in uses.nodes if node.op_type in ("Div", "Mul") and uses.is_normalised(node.output[0], 1)]
+    bare = [
+        _name(node)
+        for node in norms
+        if uses.data.issuperset(node.input)
+        and any(reader.op_type in PRODUCTS for reader, _ in uses.consumers(node))
+        and _divides_by_mean(node, uses)
+    ]
+    if bare:
+        yield (
+            f"The norms that end in {listed(bare, 3)} have no gain or bias. If they had new ones, of ones and zeros, "
+            "the tool that wrote the file removed them. To keep them, train for a step before the export."
+        )
+
+
+def _divides_by_mean(node: onnx.NodeProto, uses: Uses) -> bool:
+    """A layer's norm divides by the root of a mean. A vector that is scaled to length 1 has a sum there."""
+    makers = [node]
+    for _ in range(_LONGEST_DEVIATION):
+        makers = [maker for each in makers for name in each.input if (maker := uses.maker(name))]
+        if any(maker.op_type in ("ReduceMean", "GlobalAveragePool") for maker in makers):
+            return True
+        makers = [maker for maker in makers if maker.op_type in ("Reciprocal", "Sqrt", "Pow", "Add", "Max")][:4]
+    return False
 
 
 def _recurrent_biases(ledger: Ledger, uses: Uses) -> Iterator[str]:

@@ -14,6 +14,7 @@ BIASED = ("Gemm", "Conv", "ConvTranspose")  # their third input is a bias
 PRODUCTS = ("MatMul", "Einsum", *BIASED, *RECURRENT)
 NORMS = ("BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization")
 VIEWS = ("Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_PASSING = (*VIEWS, "Slice")  # these change no number
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Sum", "Max", "Min", "Where", "Pow", "Clip")
 _FARTHEST = 256  # nodes that a tensor is followed through
 _WIDEST = 8  # branches that are searched around a node
@@ -142,22 +143,22 @@ class Uses:
         return node.op_type == "InstanceNormalization"
 
     def maker(self, name: str) -> onnx.NodeProto | None:
-        """The node that computed the tensor's numbers, however they were rearranged since."""
+        """The node that computed the tensor's numbers, however they were rearranged or sliced since."""
         node = self.makers.get(name)
         for _ in range(_FARTHEST):
-            if node is None or node.op_type not in VIEWS or not node.input:
+            if node is None or node.op_type not in _PASSING or not node.input:
                 break
             node = self.makers.get(node.input[0])
         return node
 
     def consumers(self, node: onnx.NodeProto) -> list[tuple[onnx.NodeProto, int]]:
-        """The reads of the node's result, however it is rearranged first."""
+        """The reads of the node's result, however it is rearranged or sliced first."""
         found, pending = [], self.reads(node.output[0])
         for _ in range(_FARTHEST):
             if not pending:
                 break
             reader, position = pending.pop()
-            if reader.op_type not in VIEWS:
+            if reader.op_type not in _PASSING:
                 found.append((reader, position))
             elif position == 0:
                 pending += self.reads(reader.output[0])
