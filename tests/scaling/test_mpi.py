@@ -1,4 +1,7 @@
-"""Jobs under mpiexec, on this machine. The MPI is the one in Python's own environment: MPICH, or Open MPI."""
+"""Jobs under mpiexec, on this machine.
+
+The MPI is the one in Python's own environment, unless MPIEXEC names another launcher and MPI4PY_LIBMPI its library.
+"""
 
 import json
 import os
@@ -18,10 +21,11 @@ from transformers_in_small import trained
 
 import stageline as sl
 
-MPIEXEC = Path(sys.executable).with_name("mpiexec")
-pytestmark = [pytest.mark.timeout(200), pytest.mark.skipif(not MPIEXEC.exists(), reason="no MPI is installed")]
+OWN_MPIEXEC = Path(sys.executable).with_name("mpiexec")
+MPIEXEC = os.getenv("MPIEXEC") or shutil.which(OWN_MPIEXEC)
+pytestmark = [pytest.mark.timeout(200), pytest.mark.skipif(not MPIEXEC, reason="no MPI is installed")]
 
-IS_OPEN_MPI = MPIEXEC.with_name("ompi_info").exists()
+IS_OPEN_MPI = bool(MPIEXEC) and "open-mpi" in subprocess.check_output([MPIEXEC, "--version"], text=True)
 # By default it refuses root, and more ranks than cores.
 OPEN_MPI = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 OPEN_MPI |= {"PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe", "OMPI_MCA_rmaps_base_oversubscribe": "1"}
@@ -42,7 +46,8 @@ def opened(replicas=1, model=None, **options):
 
 
 def environment(**more):
-    paths = os.pathsep.join(str(path) for path in (Path(__file__).parents[1], Path(sl.__file__).parents[1]))
+    folders = (Path(__file__).parents[1], Path(sl.__file__).parents[1], os.getenv("PYTHONPATH"))
+    paths = os.pathsep.join(str(folder) for folder in folders if folder)
     return os.environ | OPEN_MPI | {"PYTHONPATH": paths, "STAGELINE_TIMEOUT": "100", **more}
 
 
@@ -299,7 +304,7 @@ def test_ranks_that_differ_are_refused(tmp_path):
 
 def test_a_launcher_that_the_library_does_not_understand_is_refused(tmp_path):
     """MPICH's mpiexec is such a one to Open MPI. Failing that, a lone process is given a launcher's variable."""
-    foreign = IS_OPEN_MPI and shutil.which("mpiexec.hydra")
+    foreign = IS_OPEN_MPI and shutil.which(OWN_MPIEXEC.with_name("mpiexec.hydra"))
     command = [*([foreign, "-n", "2"] if foreign else []), sys.executable, "-c", HEAD + "opened().save('saved')"]
     settings = environment() if foreign else environment(OMPI_COMM_WORLD_SIZE="2")
     result = subprocess.run(command, cwd=tmp_path, env=settings, capture_output=True, text=True, timeout=150)
