@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from oracles import assert_all_close, assert_close
+from oracles import assert_all_close, assert_close, training
 from torch import nn
 from torch.nn import functional
 
@@ -122,6 +122,29 @@ def test_what_rounding_decides_is_not_refused(dtype):
     """A sum with a large number leaves few digits, and the two sides round it apart."""
     module = between_layers(lambda x: (x + 3e4).mean(0) - 3e4 + x.cumsum(0)).to(dtype)
     from_module(module, torch.randn(50, 4).to(dtype), dynamic_axes={})
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_callers_mode_stops_no_gradient(mode):
+    module, x = nn.Linear(4, 2), torch.randn(3, 4)
+    with mode():
+        model = from_module(module, x, dynamic_axes={})
+    (module(x) ** 2).mean().backward()
+    with training(sl.with_loss(model, "mse"), backend="onnxruntime") as session:
+        session.run({"input": x, "labels": torch.zeros(3, 2)})
+        assert_close(session.weights()["weight"], module.weight - module.weight.grad)
+
+
+def test_a_module_that_was_made_in_inference_mode_is_served():
+    with torch.inference_mode():
+        module, x = between_layers(torch.relu), torch.randn(3, 4)
+        with sl.Session(from_module(module, x, dynamic_axes={}), backend="onnxruntime") as session:
+            assert_close(session.run({"input": x})["output"], module(x))
+
+
+def test_a_backward_pass_that_pytorch_refuses_is_warned_of():
+    with pytest.warns(UserWarning, match="outputs agree, but PyTorch gave no gradients.*inplace"):
+        from_module(between_layers(lambda x: x.sigmoid().mul_(2)), torch.randn(3, 4), dynamic_axes={})
 
 
 def test_a_module_without_gradients_is_still_compared():

@@ -1,5 +1,6 @@
 """A module and its example as a function from named tensors to named tensors."""
 
+import contextlib
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
@@ -51,6 +52,16 @@ class Call(torch.nn.Module):
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with torch.enable_grad(), self.faithful.hooks(), self.faithful:
             return tuple(self.results(tensors).values())
+
+    @contextlib.contextmanager
+    def with_gradients(self) -> Iterator[None]:
+        """Under the caller's `no_grad` or `inference_mode`, every gradient would seem to stop.
+
+        But weights that were made in inference mode can be used only there.
+        """
+        weights = (x for x in self.module.parameters() if not torch.nn.parameter.is_lazy(x))
+        with torch.inference_mode(any(x.is_inference() for x in weights)), torch.enable_grad():
+            yield
 
     def try_out(self, tensors: Sequence[torch.Tensor]) -> list[str]:
         """The outputs' names. The module keeps only what a first call sets up."""

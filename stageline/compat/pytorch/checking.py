@@ -48,6 +48,8 @@ def check_model(
         _warn_unchecked(kind, str(error))
         return
     if not (differences := _beyond_rounding(reference, expected, found)):
+        if reference.backward_failure and not expected.losses:
+            _warn_unchecked(kind, f"its outputs agree, but PyTorch gave no gradients. {reference.backward_failure}")
         return
     if reference.drew:
         _warn_unchecked(kind, "it draws random numbers that cannot be held fixed.")

@@ -10,17 +10,24 @@ _NEGLIGIBLE = 1e-6  # of the longest gradient. One that should be zero, as that 
 
 def length(x: np.ndarray) -> float:
     """The Euclidean norm of the finite elements."""
-    x = np.asarray(x, np.float64)
-    return float(np.linalg.norm(x[np.isfinite(x)]))
+    return _norm(x if (finite := np.isfinite(x)).all() else x[finite])
+
+
+def _norm(x: np.ndarray) -> float:
+    """Summed in doubles, with no copy of x in that type."""
+    flat = np.ravel(x)
+    return float(np.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64, casting="unsafe")))
 
 
 def distance(found: np.ndarray, expected: np.ndarray) -> float:
     """Only where PyTorch's result is finite: a mean over no labels is NaN there, and 0 here."""
     if np.shape(found) != expected.shape:
         return np.inf
-    finite = np.isfinite(expected)
-    difference = np.asarray(found)[finite].astype(np.float64) - expected[finite]
-    return float(np.linalg.norm(difference)) if np.isfinite(difference).all() else np.inf
+    if not (finite := np.isfinite(expected)).all():
+        found, expected = np.asarray(found)[finite], expected[finite]
+    with np.errstate(over="ignore"):
+        size = _norm(np.subtract(found, expected, dtype=np.result_type(expected, np.float32), casting="unsafe"))
+    return size if np.isfinite(size) else np.inf
 
 
 def tolerated(expected: Results) -> dict[tuple[str, str], float]:

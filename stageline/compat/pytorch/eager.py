@@ -28,10 +28,11 @@ class Reference:
     example: Sequence[torch.Tensor]
     weights: Mapping[str, torch.Tensor]
     drew: bool = False  # whether it took random numbers that could not be pinned
+    backward_failure: str = ""  # why PyTorch gave no gradients
 
     def run(self, losses: Sequence[str] | None, jitter: int | None = None, watch: Any = None) -> Results:
         """`losses` of None are all outputs. `jitter` is a seed, and `watch` a mode that sees the forward pass."""
-        with torch.inference_mode(False), torch.enable_grad(), self._untouched(), _Pinned(jitter):
+        with self.call.with_gradients(), self._untouched(), _Pinned(jitter):
             inputs = [x.clone() for x in self.example]
             # Under any mode, PyTorch's transformer layers keep off their fast path, as they do when exported.
             with watch or _Plain():
@@ -41,7 +42,11 @@ class Reference:
             if not ends or not self.weights:
                 return Results(arrays, {}, [])
             seeds = [torch.from_numpy(cotangent(name, arrays[name].shape)).to(x) for name, x in ends.items()]
-            found = torch.autograd.grad(list(ends.values()), list(self.weights.values()), seeds, materialize_grads=True)
+            try:
+                found = torch.autograd.grad([*ends.values()], [*self.weights.values()], seeds, materialize_grads=True)
+            except RuntimeError as error:
+                self.backward_failure = str(error)
+                raise
         return Results(arrays, dict(zip(self.weights, map(as_array, found), strict=True)), list(ends))
 
     @contextlib.contextmanager

@@ -28,7 +28,7 @@ def export_call(
     """The model, and the inputs that it was traced on. Each submodule in `starts` begins a stage."""
     usual = {name: range(x.ndim)[: 1 if x.is_floating_point() else 2] for name, x in call.tensors.items()}
     attempts = [usual, {}] if dynamic_axes is None else [_checked_axes(dynamic_axes, call.tensors)]
-    with generators_kept() as advanced:
+    with generators_kept() as advanced, call.with_gradients():
         model, example = _exported(call, attempts)
     if call.faithful.noisy:
         warnings.warn(
@@ -79,7 +79,7 @@ def _exported(
     for axes in attempts:
         # The exporter takes a size of 1 for fixed.
         lone = all(x.shape[:1] == (1,) and 0 in axes.get(name, ()) for name, x in call.tensors.items() if x.ndim)
-        tensors = tuple(torch.cat([x, x]) if lone and x.ndim else x for x in given)
+        tensors = tuple(torch.cat([x, x]) if lone and x.ndim else x.clone() for x in given)
         shapes = tuple(dict.fromkeys(axes.get(name, ()), torch.export.Dim.AUTO) for name in call.tensors)
         try:
             with _quiet():
