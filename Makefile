@@ -5,6 +5,7 @@ PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 # Between them, these use each dependency. transformers needs newer ones, so none of them may import it.
 FLOOR_TESTS := tests/test_released.py \
 	tests/bert/test_pretraining.py::test_tensorboard_and_offline_weights_and_biases \
+	'tests/core/test_gradients.py::test_values_and_gradients[Attention-native]' \
 	tests/core/test_products.py::test_large_products_where_blas_is_faster \
 	tests/core/test_repairs.py::test_old_operators_keep_their_meaning \
 	tests/core/test_repairs.py::test_a_matrix_used_both_ways_and_a_learnt_first_state_are_one_weight_each \
