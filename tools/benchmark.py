@@ -1,6 +1,6 @@
 """Times Stageline beside PyTorch, JAX and ONNX Runtime, in float32. It needs the extra `benchmark`.
 
-    python tools/benchmark.py [PART ...] [--sizes tiny mini base] [--rounds 5] [--lengths HISTOGRAM]
+    python tools/benchmark.py [PART ...] [--sizes tiny mini base] [--rounds 5] [--lengths HISTOGRAM] [--text WIKITEXT]
 
 Contenders have every core, pick their own best micro-batch size and layout, and then take turns. A ratio is the median
 of the rounds' own ratios. docs/performance.md describes each part. All of them take about 35 minutes on two cores.
@@ -9,7 +9,6 @@ of the rounds' own ratios. docs/performance.md describes each part. All of them 
 import argparse
 import functools
 import gc
-import statistics
 import tempfile
 import time
 import warnings
@@ -17,6 +16,7 @@ import warnings
 import numpy as np
 import onnxruntime
 import peers
+import real_jobs
 import startup
 import torch
 import transformers
@@ -180,14 +180,10 @@ def inference(given):
                 "ONNX Runtime": functools.partial(theirs.run, None, feeds),
             }
             show(f"{name}, batch {rows}", in_turns(steps, 4 * given.rounds))
-        lengths = ({key: x[:, :length] for key, x in feeds.items()} for length in (40, 57, 96))
-        extra = statistics.median(
-            -np.diff([seconds(functools.partial(ours.run, each)) for _ in range(2)])[0] for each in lengths
-        )
-        print(f"{name:22} a new length costs {extra:.2f} s")
 
 
-PARTS = {part.__name__: part for part in (training, exported, packed, models, inference, startup.start, startup.memory)}
+PARTS = (real_jobs.real, training, exported, packed, models, inference, startup.start, startup.memory)
+PARTS = {part.__name__: part for part in PARTS}
 
 
 def main():
@@ -197,6 +193,7 @@ def main():
     parser.add_argument("--peers", nargs="+", default=list(PEERS), choices=PEERS)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--lengths", metavar="HISTOGRAM", help="line n counts the sequences of length n")
+    parser.add_argument("--text", metavar="WIKITEXT", help="a file of its articles, for the real batches")
     given = parser.parse_args()
     torch.set_num_threads(CORES)
     warnings.simplefilter("ignore")

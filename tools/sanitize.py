@@ -19,8 +19,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 TESTS = [f"tests/core/test_{name}.py" for name in ("native", "products", "gradients", "optimizers", "random_graphs")]
 TESTS += ["tests/core/test_untrusted.py", "tests/core/test_failures.py", "tests/gpu/test_precision.py"]
+TESTS += [f"tests/sizes/test_{name}.py" for name in ("open_sizes", "padding", "native_forms")]
 # The first three start compilers or interpreters of their own.
-LEFT_OUT = ["generated_code", "cache", "c_compiler", "onnxruntime", "torch"]
+LEFT_OUT = ["generated_code", "cache", "c_compiler", "onnxruntime", "torch", "no_more_memory"]
 SANITIZED = "gcc -g -fsanitize=address -fno-omit-frame-pointer"
 
 
@@ -63,7 +64,14 @@ def set_values_apart():
         if self.backend.name == "native" and not isinstance(self._arena, Apart):
             self._arena = Apart(self._arena.size, self._arena.dtype)
 
-    worker.Worker.load = load_apart
+    def bind_at_its_size(self, program, micro, bind=worker.Worker._bind):
+        """A plan with open axes gets new allocations for new sizes."""
+        slots, slot = self._bindings.get(program, {}), micro % program.slots
+        if slot in slots and micro < len(self._sizes) and slots[slot].storage.sizes is not self._sizes[micro]:
+            del slots[slot]
+        return bind(self, program, micro)
+
+    worker.Worker.load, worker.Worker._bind = load_apart, bind_at_its_size
 
 
 def overrun():

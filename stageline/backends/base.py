@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,14 +13,28 @@ from stageline.compiler.memory import ALIGNMENT
 from stageline.compiler.plan import Lowering, Program
 from stageline.ir.errors import Error
 from stageline.ir.graph import Node, Shape, Value
+from stageline.ir.limits import OutOfRoom
 from stageline.ir.operators import PUT, TAKE
 from stageline.ir.printing import format_bytes
+from stageline.ir.sizes import FIXED, Sizes
 
 # An array in a device's memory. It is NumPy's, or else a backend's own that is indexed, reshaped, viewed, copied,
 # joined and added up in the same way, and that `np.asarray` brings to the host.
 Array = Any
-# The dense array that holds a value which is no view. Its address does not change.
-Storage = Callable[[Value], Array]
+
+
+@dataclass
+class Storage:
+    """Calling it gives the dense array that holds a value which is no view.
+
+    The array's address does not change. Its shape follows `sizes`, which the worker sets before each run of a program.
+    """
+
+    find: Callable[[Value], Array]
+    sizes: Sizes = FIXED
+
+    def __call__(self, value: Value) -> Array:
+        return self.find(value)
 
 
 class Backend:
@@ -98,7 +113,7 @@ def aligned(shape: Shape, dtype: np.dtype) -> np.ndarray:
 
 
 def out_of_memory(size: int) -> Error:
-    return Error(f"Cannot allocate {format_bytes(size)}. Try a smaller micro-batch, or recompute=True.")
+    return OutOfRoom(f"Cannot allocate {format_bytes(size)}. Try a smaller micro-batch, or recompute=True.")
 
 
 def entries(node: Node) -> int:
@@ -106,18 +121,19 @@ def entries(node: Node) -> int:
     return node.output.shape[1] if node.op == PUT else node.operands[0].shape[node.op == TAKE]
 
 
-def out_of_range(node: Node, index: int) -> Error:
-    return Error(f"{node.name} (stage {node.stage}): the index {index} is out of range for {entries(node)} entries.")
+def out_of_range(node: Node, index: int, sizes: Sizes = FIXED) -> Error:
+    count = sizes(entries(node))
+    return Error(f"{node.name} (stage {node.stage}): the index {index} is out of range for {count} entries.")
 
 
 def viewed(program: Program, storage: Storage, value: Value) -> np.ndarray:
     """A value's elements, wherever they are."""
-    view = program.view(value)
+    view = program.view(value).at(storage.sizes)
     base = storage(view.base)
     if value.dtype.hasobject:
         return base
-    if not value.size:
-        return np.empty(value.shape, value.dtype)
+    if 0 in view.shape:
+        return np.empty(view.shape, value.dtype)
     strides = [stride * base.itemsize for stride in view.strides]
     # NumPy checks that the strides stay inside the buffer.
     return np.ndarray(view.shape, base.dtype, base.reshape(-1).view(np.uint8), view.offset * base.itemsize, strides)

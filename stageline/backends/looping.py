@@ -5,14 +5,23 @@ from typing import Any
 
 import numpy as np
 
+from stageline.builder.definitions import counting
 from stageline.builder.rules import Rules
 from stageline.builder.tensor import Tensor
+from stageline.compiler.autodiff import call_rule
 from stageline.compiler.fusion import REDUCTIONS, reduction_form
-from stageline.compiler.simplify import full, made_by, numbers
+from stageline.compiler.gradients import DECOMPOSITIONS, Unsupported
+from stageline.compiler.simplify import expand, full, made_by, numbers
+from stageline.ir.dtypes import is_float
 from stageline.ir.graph import Node
+from stageline.ir.limits import MOST_AXES
 from stageline.ir.operators import ACCUMULATE
+from stageline.ir.sizes import capacity
 
 rule = LOOP_RULES = Rules()
+
+_LONGEST_RANGE = 2**16  # that is kept as a constant
+_MOVING = ("Pad", "GatherND")  # they compute nothing, so any type will do
 
 
 @rule(*REDUCTIONS)
@@ -45,6 +54,36 @@ def accumulate_through_views(_: None, target: Tensor, x: Tensor) -> tuple[()] | 
     if (view := made_by(x, "Reshape")) and not made_by(target, "Transpose"):
         return b.call(ACCUMULATE, target.reshape(view.operands[0].shape), b.tensor(view.operands[0]))
     return None
+
+
+@rule("Range")
+def counted(y: Tensor, start: Tensor, limit: Tensor, step: Tensor, **_: Any) -> Tensor | None:
+    return counting(y, y.shape[0], y.dtype) * step + start if capacity(y.value.size) <= _LONGEST_RANGE else None
+
+
+@rule("Tile")
+def repeated(y: Tensor, x: Tensor, repeats: Tensor) -> Tensor | None:
+    if repeats.value.const is None or not y.value.size or 2 * x.ndim > MOST_AXES:
+        return None
+    spread = [size for pair in zip(numbers(repeats), x.shape, strict=True) for size in pair]
+    return expand(x.reshape([size for each in x.shape for size in (1, each)]), spread).reshape(y.shape)
+
+
+def decomposed(y: Tensor, *inputs: Any, **attrs: Any) -> Any:
+    """A rule that makes a node of others, as the backward pass does."""
+    node = y.value.producer
+    assert node
+    takes = is_float(y.dtype) or (node.op in _MOVING and y.dtype.kind in "biu")
+    if not takes or not all(x.size for x in (*node.operands[:1], *node.outputs)):
+        return None
+    try:
+        results = call_rule(DECOMPOSITIONS[node.op], y, *inputs, **attrs)
+    except Unsupported:
+        return None
+    return results if len(node.outputs) <= (1 if isinstance(results, Tensor) else len(results)) else None
+
+
+rule(*_MOVING, "RotaryEmbedding", "Attention")(decomposed)
 
 
 def is_settled(node: Node) -> bool:

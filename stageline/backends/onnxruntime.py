@@ -30,6 +30,7 @@ class OnnxRuntimeBackend(Backend):
         kind=lambda node: Kind.FOREIGN,
         reads=lambda node, position, view: False,
         absorbs=lambda template, node: False,
+        takes_open_sizes=True,
     )
 
     def __init__(self, opset: int, threads: int, seat: int | None = None) -> None:
@@ -50,10 +51,23 @@ class OnnxRuntimeBackend(Backend):
 
     def bind_kernel(self, kernel: Kernel, program: Program, storage: Storage) -> Callable[[], None]:
         session = self._session(kernel)
+        sizes, call = storage.sizes, self._bound(session, kernel, program, storage)
+
+        def run() -> None:
+            nonlocal sizes, call
+            if storage.sizes is not sizes:
+                sizes, call = storage.sizes, self._bound(session, kernel, program, storage)
+            call()
+
+        return run
+
+    def _bound(self, session: Any, kernel: Kernel, program: Program, storage: Storage) -> Callable[[], None]:
+        """For the present sizes."""
         inputs = [viewed(program, storage, value) for value in _inputs(kernel)]
         outputs = list(map(storage, kernel.outputs))
         nodes = [node for node in kernel.nodes if node.op in EFFECTS]
         targets = [[viewed(program, storage, value) for value in node.operands[:-1]] for node in nodes]
+        types = [(storage.sizes.shape(node.operands[-1].shape), node.operands[-1].dtype) for node in nodes]
         boxed = any(array.dtype.hasobject for array in (*inputs, *outputs))
 
         def bound(results: list[np.ndarray]) -> Callable[[], None]:
@@ -65,7 +79,7 @@ class OnnxRuntimeBackend(Backend):
 
         def run() -> None:
             # ONNX Runtime corrupts outputs that overlap inputs, so effects go through buffers of their own.
-            results = [np.empty(node.operands[-1].shape, node.operands[-1].dtype) for node in nodes]
+            results = [np.empty(shape, dtype) for shape, dtype in types]
             try:
                 (call or bound(outputs + results))()
             except Exception as error:
@@ -146,7 +160,7 @@ def _by_copies(
 
 def _inputs(kernel: Kernel) -> list[Value]:
     read = {value for node in kernel.nodes for value in node.operands[node.op in EFFECTS :]}
-    return [value for value in kernel.inputs if value in read and value.const is None]
+    return [value for value in kernel.inputs if value in read and (value.const is None or value.holds_sizes)]
 
 
 def _model(kernel: Kernel, opset: int) -> onnx.ModelProto:
@@ -155,7 +169,7 @@ def _model(kernel: Kernel, opset: int) -> onnx.ModelProto:
     names = {value: f"#in{number}" for number, value in enumerate(_inputs(kernel))}
     graph.input.extend(protos.value_info(name, value) for value, name in names.items())
     for value in kernel.inputs:
-        if value.const is not None:
+        if value.const is not None and not value.holds_sizes:
             names[value] = f"#{len(names)}"
             graph.initializer.append(numpy_helper.from_array(value.const, names[value]))
     results = [*kernel.outputs, *(node.operands[-1] for node in kernel.nodes if node.op in EFFECTS)]

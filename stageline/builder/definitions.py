@@ -26,6 +26,7 @@ from stageline.ir.operators import (
     TAP,
     WITH_GRADIENT,
 )
+from stageline.ir.sizes import Size, room
 
 definition = DEFINITIONS = Rules()
 
@@ -93,10 +94,16 @@ def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Te
     return raised if high is None else x.op.Min(raised, high.reshape([]))
 
 
+def counting(beside: Tensor, count: Any, dtype: np.dtype = INT64) -> Tensor:
+    """0, 1, 2 and so on. An open count takes the start of a constant that is long enough for any."""
+    numbers = beside.builder.constant(np.arange(room(count), dtype=dtype))
+    return numbers[:count] if isinstance(count, Size) else numbers
+
+
 @definition("ArgMax")
 def arg_max(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
     size = x.shape[axis]
-    numbers = x.builder.constant(np.arange(size, dtype=INT32).reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim)))
+    numbers = counting(x, size, INT32).reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
     candidates = x.op.Where(x < x.max(axis, keepdims=True), -1 if select_last_index else size, numbers)
     return (candidates.max if select_last_index else candidates.min)(axis, keepdims=bool(keepdims)).astype(INT64)
 
@@ -194,6 +201,9 @@ def drop(x: Tensor, key: Tensor, numbers: Tensor | None = None, *, ratio: float,
     return x.op.Where(kept(key, x.shape, ratio, stream, numbers), x * (1 / (1 - ratio)), 0)
 
 
+QUERIES, KEYS = 0, 1
+
+
 class AttentionParts:
     """The intermediate tensors that attention and its gradients share, each [batch, heads, length, ...]."""
 
@@ -206,8 +216,11 @@ class AttentionParts:
         segments: Tensor | None = None,
         key: Tensor | None = None,
         numbers: Tensor | None = None,
+        query_places: Tensor | None = None,
+        key_places: Tensor | None = None,
         *,
         heads: int,
+        padded: tuple[int, ...] = (),
         causal: int = 0,
         scale: float | None = None,
         ratio: float = 0.0,
@@ -216,7 +229,8 @@ class AttentionParts:
         op = q.op
         self.heads, self.key, self.numbers, self.ratio, self.stream = heads, key, numbers, ratio, stream
         self.scale = attention_scale(q.shape[2], heads, scale)
-        self.q, self.k, self.v = map(self.split, (q, k, v))
+        self.places, self.padded = (query_places, key_places), padded
+        self.q, self.k, self.v = self.split(q), self.split(k, KEYS), self.split(v, KEYS)
         scores = self.q @ self.k.swapaxes(2, 3) * self.scale
         if bias is not None:
             scores = scores + bias
@@ -224,25 +238,29 @@ class AttentionParts:
             scores = op.Where(segments[:, None, :, None] == segments[:, None, None, :], scores, -math.inf)
         if causal:
             zero, one = q.builder.constant(0), q.builder.constant(1)
-            rows, columns = (op.Range(zero, op.Shape(x)[1], one) for x in (q, k))
+            rows, columns = (op.Range(zero, op.Shape(x)[2], one) for x in (self.q, self.k))
             scores = op.Where(rows[:, None] >= columns, scores, -math.inf)
         self.weights = op.Softmax(scores)
         if bias is not None:  # only a bias can hide every key from a query
             self.weights = op.Where(scores.max(-1, keepdims=True) == -math.inf, 0, self.weights)
 
-    def split(self, x: Tensor) -> Tensor:
+    def split(self, x: Tensor, side: int = QUERIES) -> Tensor:
+        if self.padded:
+            batch, length = self.padded[0], self.padded[1 + side]
+            x = x.builder.call(PUT, x, self.places[side], size=batch * length).reshape(batch, length, x.shape[2])
         return x.reshape(0, 0, self.heads, x.shape[2] // self.heads).swapaxes(1, 2)
 
-    def join(self, x: Tensor) -> Tensor:
-        return x.swapaxes(1, 2).reshape(0, 0, self.heads * x.shape[3])
+    def join(self, x: Tensor, side: int = QUERIES) -> Tensor:
+        x = x.swapaxes(1, 2).reshape(0, 0, self.heads * x.shape[3])
+        return x.builder.call(TAKE, x.reshape(1, -1, x.shape[2]), self.places[side], wrap=0) if self.padded else x
 
     def drop(self, x: Tensor) -> Tensor:
         if self.key is None:
             return x
         numbers, (queries, keys) = self.numbers, x.shape[2:]
         if numbers is not None:
-            rows = numbers[:, :, None] * queries + np.arange(queries, dtype=UINT32)
-            numbers = rows[..., None] * keys + np.arange(keys, dtype=UINT32)
+            rows = numbers[:, :, None] * queries + counting(x, queries, UINT32)
+            numbers = rows[..., None] * keys + counting(x, keys, UINT32)
         return x.builder.call(DROP, x, self.key, numbers, ratio=self.ratio, stream=self.stream)
 
     def score_gradient(self, dy: Tensor) -> Tensor:
@@ -265,4 +283,4 @@ def attention_grad(dy: Tensor, *inputs: Any, **attrs: Any) -> tuple[Tensor, ...]
     parts = AttentionParts(*inputs, **attrs)
     d_scores = parts.score_gradient(dy) * parts.scale
     dv = parts.drop(parts.weights).swapaxes(2, 3) @ parts.split(dy)
-    return tuple(map(parts.join, (d_scores @ parts.k, d_scores.swapaxes(2, 3) @ parts.q, dv)))
+    return parts.join(d_scores @ parts.k), parts.join(d_scores.swapaxes(2, 3) @ parts.q, KEYS), parts.join(dv, KEYS)

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from stageline.builder import schemas
-from stageline.builder.inference import infer
+from stageline.builder.shaping import result_types
 from stageline.builder.tensor import Tensor
-from stageline.ir.dtypes import FLOAT32, as_dtype, as_numpy, convert
+from stageline.ir.dtypes import FLOAT32, INT64, as_dtype, as_numpy, convert
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.ir.graph import Graph, Node, Place, Role, Shape, Value, describe
+from stageline.ir.sizes import Closed, Size, is_open
 
 
 class Emitter:
@@ -33,6 +34,9 @@ class Emitter:
         self.current_place, self._origin = place, origin
         try:
             yield
+        except Closed as closed:
+            closed.node = closed.node or origin
+            raise
         finally:
             self.current_place, self._origin = outer
 
@@ -47,10 +51,12 @@ class Emitter:
 
     def constant(self, content: Any, dtype: Any = None) -> Tensor:
         """A fixed tensor. Python floats become float32 unless `dtype` says otherwise."""
-        array = as_array(content, dtype)
-        return self.tensor(
-            Value(self.graph.fresh_name("constant"), array.dtype, array.shape, Role.CONSTANT, const=array)
-        )
+        if _holds_sizes(content):
+            array, dtype = np.asarray(content, object), as_dtype(dtype or INT64)
+        else:
+            array = as_array(content, dtype)
+            dtype = array.dtype
+        return self.tensor(Value(self.graph.fresh_name("constant"), dtype, array.shape, Role.CONSTANT, const=array))
 
     def call(self, op: str, *inputs: Any, name: str | None = None, outputs: int | None = None, **attrs: Any) -> Any:
         """Applies an operator. Gives its one output, or a tuple of them."""
@@ -78,7 +84,7 @@ class Emitter:
                 whole_number("outputs", count)
             node = Node(op, (*values, *captured.values()), (), attrs, origin, self.current_place, tuple(captured))
             node.domains = self.graph.domains
-            node.outputs = tuple(infer(node, count or 0, opset))
+            node.outputs = tuple(result_types(node, count or 0, opset))
         except Error as error:
             del self.graph.names[label]
             raise Error(f"{describe(origin, op, self.current_place)}: {error}") from None
@@ -108,7 +114,7 @@ class Emitter:
         values = [item.value if isinstance(item, Tensor) else None for item in inputs]
         for position, item in enumerate(inputs):
             if item is not None and not isinstance(item, Tensor):
-                literal, opset = as_array(item), self.graph.opset
+                literal, opset = np.zeros((), INT64) if _holds_sizes(item) else as_array(item), self.graph.opset
                 dtype = None if "." in op else schemas.literal_type(op, opset, position, literal, values)
                 values[position] = self.constant(item, dtype).value
         while values and values[-1] is None:
@@ -139,6 +145,12 @@ class Operators:
 
 class UnknownOperator(Error, AttributeError):
     """Also an AttributeError, so that `hasattr(b.op, name)` works."""
+
+
+def _holds_sizes(content: Any) -> bool:
+    if isinstance(content, np.ndarray):
+        return content.dtype.hasobject and is_open(content.flat)
+    return is_open(content) if isinstance(content, list | tuple) else isinstance(content, Size)
 
 
 def as_array(content: Any, dtype: Any = None) -> np.ndarray:

@@ -63,7 +63,7 @@ def _data(value: Value) -> np.ndarray | None:
 def frozen(item: Any) -> Hashable:
     """An attribute or an array as a dictionary key."""
     if isinstance(item, np.ndarray):
-        return item.dtype, item.shape, item.tobytes()
+        return item.dtype, item.shape, tuple(item.flat) if item.dtype.hasobject else item.tobytes()
     if isinstance(item, tuple | list):
         return tuple(map(frozen, item))
     return item.SerializeToString() if hasattr(item, "SerializeToString") else (type(item).__name__, item)

@@ -10,6 +10,7 @@ import numpy as np
 from stageline.ir.dtypes import BOOL, as_dtype, is_float
 from stageline.ir.errors import Error
 from stageline.ir.graph import Shape, Value
+from stageline.ir.sizes import Size, is_open
 
 if TYPE_CHECKING:
     from stageline.builder.emitter import Emitter, Operators
@@ -30,6 +31,11 @@ def _several(arguments: Sequence[Any]) -> list[Any]:
     """Numbers that were passed one by one, or together."""
     together = len(arguments) == 1 and isinstance(arguments[0], Sequence | np.ndarray) and np.ndim(arguments[0])
     return list(arguments[0] if together else arguments)
+
+
+def as_shape(sizes: Sequence[Any]) -> np.ndarray:
+    """For an operator's input."""
+    return np.array(sizes, object if is_open(sizes) else np.int64)
 
 
 class Tensor:
@@ -164,10 +170,10 @@ class Tensor:
     def reshape(self, *shape: Any) -> Tensor:
         """As ONNX's Reshape: -1 takes what is left, and 0 keeps the size of that axis."""
         sizes = _several(shape)
-        if not all(isinstance(size, int | np.integer) for size in sizes):
+        if not all(isinstance(size, int | np.integer | Size) for size in sizes):
             raise Error(f"Cannot reshape {self.value} to {sizes}. Write 0 to keep a symbolic size, or -1 to infer it.")
         empty = 0 in self.value.shape and -1 not in sizes
-        return self.op.Reshape(self, np.array(sizes, np.int64), allowzero=1 if empty else None)
+        return self.op.Reshape(self, as_shape(sizes), allowzero=1 if empty else None)
 
     def transpose(self, *axes: Any) -> Tensor:
         order = _several(axes) or range(self.ndim)[::-1]

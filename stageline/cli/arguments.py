@@ -3,7 +3,10 @@
 import argparse
 
 from stageline.backends import BACKENDS
+from stageline.compiler.plan import PADDINGS
 from stageline.compiler.precision import PRECISIONS
+
+ABOUT_PADDING = "skip gives zeros for an output's padded tokens (default: skip only what no result reads)"
 
 
 def model_parser(command: str, about: str) -> argparse.ArgumentParser:
@@ -27,6 +30,7 @@ def add_hardware(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", choices=["cpu", "cuda"], default="cpu", help="default: cpu")
     parser.add_argument("--backend", choices=BACKENDS, help="default: native, or torch for cuda")
     parser.add_argument("--precision", choices=PRECISIONS, default="float32", help="of products (default: float32)")
+    parser.add_argument("--padding", choices=PADDINGS, help=ABOUT_PADDING)
 
 
 def add_shapes(parser: argparse.ArgumentParser) -> None:

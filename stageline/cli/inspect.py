@@ -32,6 +32,8 @@ def main(arguments: Sequence[str]) -> None:
         _section("Fixed, unless --trainable names them", _rows(found.fixed, found.aliases))
     for remark in found.remarks:
         say(f"\n{one_line(remark)}")
+    if found.padding:
+        say(f"\nIn inference, padding is {one_line(found.padding)}.")
     if found.obstacle:
         tried = " ".join(f"--shape {name}={','.join(map(str, shape))}" for name, shape in found.shapes.items())
         verdict = _UNDECIDED if found.undecided else "Training is blocked"

@@ -11,8 +11,8 @@ import onnx
 
 from stageline.backends import BACKENDS
 from stageline.cli import options
-from stageline.cli.arguments import add_shapes
-from stageline.compiler.plan import AUTO, OFFLOADS
+from stageline.cli.arguments import ABOUT_PADDING, add_shapes
+from stageline.compiler.plan import AUTO, OFFLOADS, PADDINGS
 from stageline.compiler.precision import PRECISIONS
 from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_shapes
@@ -25,7 +25,7 @@ from stageline.tuning.losses import KINDS, LOSS, with_loss
 
 _PASSED_ON = (
     *("target", "devices", "replicas", "shard_optimizer", "shards", "max_devices"),
-    *("accumulation", "schedule", "backend", "precision"),
+    *("accumulation", "schedule", "backend", "precision", "padding"),
 )
 
 
@@ -80,6 +80,7 @@ def layout_parser(command: str, about: str, only: Collection[str] | None = None)
     add("--offload", action="append", choices=[*OFFLOADS, "none"], help="keep on the host (default: as needed)")
     add("--backend", choices=BACKENDS, help="default: native, or torch for cuda")
     add("--precision", choices=PRECISIONS, default="float32", help="of products (default: float32)")
+    add("--padding", choices=PADDINGS, help=ABOUT_PADDING)
     return parser
 
 

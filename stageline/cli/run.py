@@ -28,7 +28,7 @@ def main(arguments: Sequence[str]) -> None:
     given = options.parse(parser, arguments)
     if given.output and given.output.endswith(".npy"):
         raise Error(f"The results have names, so they need an .npz file, not {given.output}.")
-    how = {name: getattr(given, name) for name in ("devices", "target", "backend", "precision")}
+    how = {name: getattr(given, name) for name in ("devices", "target", "backend", "precision", "padding")}
     with nullcontext() if given.output is None else reserved(given.output, given.model, given.data):
         results = plain_arrays(predict(given.model, read_arrays(given.data), given.fetch, given.batch_size, **how))
         if given.output:

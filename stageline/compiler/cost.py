@@ -42,8 +42,9 @@ def multiply_adds(node: Node) -> float:
 def _scores(node: Node) -> float:
     """Causal attention skips most of one half. What packing lets it skip depends on the data, and is not counted."""
     q, k = node.operands[node.op == ATTENTION_GRAD :][:2]
-    seen = min(1, (1 + 64 / max(k.shape[1], 1)) / 2) if node.attrs.get("causal") else 1
-    return q.shape[0] * node.attrs["heads"] * q.shape[1] * k.shape[1] * seen
+    batch, queries, keys = node.attrs.get("padded") or (*q.shape[:2], k.shape[1])
+    seen = min(1, (1 + 64 / max(keys, 1)) / 2) if node.attrs.get("causal") else 1
+    return batch * node.attrs["heads"] * queries * keys * seen
 
 
 def kernel_work(kernel: Kernel, program: Program) -> dict[str, float]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from stageline.builder.emitter import Emitter
@@ -16,6 +17,7 @@ from stageline.compiler.plan import Kernel, Kind, Lowering, Plan, Program, Reque
 from stageline.compiler.views import View
 from stageline.ir.graph import Graph, Node, Shape, Value, readers
 from stageline.ir.operators import EFFECTS, EXCHANGE
+from stageline.ir.sizes import capacity
 
 REDUCTIONS = ("ReduceSum", "ReduceMax", "ReduceMin")
 _MOST_NODES = 64  # in one loop: more only slows the C compiler and spills registers
@@ -47,6 +49,10 @@ def form(node: Node) -> Form:
 
 def domain(node: Node) -> Shape:
     return node.operands[0].shape if node.op in REDUCTIONS or node.op in EFFECTS else node.output.shape
+
+
+def widest_domain(nodes: Iterable[Node]) -> Shape:
+    return max(map(domain, nodes), key=lambda shape: capacity(math.prod(shape)))
 
 
 def per_row(shape: Shape) -> Shape:
@@ -210,7 +216,7 @@ class _Merger:
         """How many whole results of other kernels only this loop reads."""
         own, size = set(group.nodes), math.prod(group.domain)
         read = {x for node in group.nodes for x in node.operands if own.issuperset(self.reading[x])}
-        arrays = {self.program.base(x) for x in read if x.size == size > 1}
+        arrays = {self.program.base(x) for x in read if x.size == size and size not in (0, 1)}
         return sum(x in self.maker and self.maker[x] not in own for x in arrays)
 
     def merge(self, first: _Group, second: _Group, shape: Shape) -> bool:

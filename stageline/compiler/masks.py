@@ -60,7 +60,7 @@ def without_leaks(q: Tensor, k: Tensor, steps: Sequence[Step]) -> tuple[Tensor, 
     if all(_is_by_key(fill.seen) for fill in leaking):
         return q, _keys_where(_all([fill.seen for fill in leaking]), k)
     seen = _all([fill.seen for fill in fills])
-    added = [step for step in steps if isinstance(step, Tensor) and _may_hide(step.value)]
+    added = [step for step in steps if isinstance(step, Tensor) and may_hide(step.value)]
     if not added:  # so filled scores have weight only in a row that has no others
         return _queries_that_see(seen, q), k
 
@@ -136,7 +136,7 @@ def _at_most(mask: Value) -> np.ndarray:
     return _at_most(node.operands[0]) if node and node.op == "Expand" else np.array(True)
 
 
-def _may_hide(bias: Value) -> bool:
+def may_hide(bias: Value, low: float = _HIDING) -> bool:
     """Whether a bias may be a mask: it is fed, or made from a huge number. What is learnt is taken to be moderate."""
 
     def is_moderate(value: Value) -> bool:
@@ -145,6 +145,6 @@ def _may_hide(bias: Value) -> bool:
     for value in (x for x in ancestors([bias], stop=is_moderate) if not is_moderate(x)):
         if value.role is Role.FEED or (value.producer and value.producer.op == "Log"):
             return True
-        if value.const is not None and (np.abs(value.const) >= -_HIDING).any():
+        if value.const is not None and not value.holds_sizes and (np.abs(value.const) >= -low).any():
             return True
     return False

@@ -5,6 +5,8 @@ import math
 import operator
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from stageline.compiler.plan import KEY, Count
 from stageline.compiler.rewriting import is_pure
 from stageline.ir.graph import Graph, Node, Role, Value, ancestors, descendants, viewed_through
@@ -51,7 +53,7 @@ def find_means(graph: Graph, loss: Value) -> list[Mean] | None:
             return None
         if node.op in ("Add", "Sub", "Neg", *TRANSPARENT):
             pending += [(operand, learnt) for operand in node.operands]
-        elif scaled := terms.scaled(node):
+        elif (scaled := terms.scaled(node)) and not terms.is_open_mean(node):
             pending.append((scaled[0], learnt or scaled[1] in terms.unknown))
         # A learnt factor's own gradient would need the mean over the whole update, which no micro-batch has.
         elif not learnt and (mean := means.get(node) or terms.counted_mean(node, f"stageline/count{len(means)}")):
@@ -90,7 +92,20 @@ class Terms:
             return False
         divisor = by.number if node.op == "Div" else 1 / by.number
         counts = (*summand.shape, *itertools.accumulate(summand.shape, operator.mul))
-        return any(math.isclose(abs(divisor), count, rel_tol=1e-6) for count in counts)
+        return any(isinstance(count, int) and math.isclose(abs(divisor), count, rel_tol=1e-6) for count in counts)
+
+    def is_open_mean(self, node: Node) -> bool:
+        """Likewise, where that number is an open size, and so may differ between micro-batches."""
+        term, by = self.scaled(node) or (None, None)
+        if (
+            term is None
+            or by is None
+            or node.op != "Div"
+            or not by.holds_sizes
+            or (summand := self.summed(term)) is None
+        ):
+            return False
+        return np.asarray(by.const).item() in (*summand.shape, *itertools.accumulate(summand.shape, operator.mul))
 
     def adds_up(self, value: Value) -> bool:
         """Whether the value for a big batch is a fixed multiple of the sum of its values for the micro-batches."""
@@ -123,4 +138,4 @@ class Terms:
             elif node.op not in TRANSPARENT:
                 break
             value = varying[0]
-        return Mean(division, value, count) if self.adds_up(value) else None
+        return Mean(division, value, count) if self.is_open_mean(division) or self.adds_up(value) else None

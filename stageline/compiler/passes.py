@@ -11,6 +11,7 @@ from stageline.compiler.deferring import defer_weights
 from stageline.compiler.fusion import fuse
 from stageline.compiler.instructions import format_instruction, schedule
 from stageline.compiler.memory import allocate
+from stageline.compiler.panels import keep_in_panels
 from stageline.compiler.partition import lower, partition
 from stageline.compiler.pieces import cut_into_pieces
 from stageline.compiler.placement import place
@@ -21,6 +22,8 @@ from stageline.compiler.reading.importer import import_model
 from stageline.compiler.recognition import recognise
 from stageline.compiler.recompute import recompute
 from stageline.compiler.rewriting import copied
+from stageline.compiler.rows.packing import pack_rows
+from stageline.compiler.rows.zeroing import zero_padding
 from stageline.compiler.sharding.shard import shard
 from stageline.compiler.simplify import simplify
 from stageline.compiler.simulation import check_deadlock
@@ -32,15 +35,15 @@ from stageline.ir.printing import format_bytes, format_graph, format_node
 Pass = Callable[[Plan, Request], None]
 Dump = Callable[[str, str], object]  # is called after each pass, with its name and the plan as text
 
-READING: list[Pass] = [import_model, simplify, recognise, split_totals]
-TRAINING: list[Pass] = [add_prelude, cut_into_pieces, differentiate, recompute, defer_weights, add_updates]
-SCHEDULING: list[Pass] = [lower, partition, fuse, schedule, check_deadlock, allocate]
+READING: list[Pass] = [import_model, simplify, recognise, zero_padding, split_totals]
+TRAINING: list[Pass] = [add_prelude, pack_rows, cut_into_pieces, differentiate, recompute, defer_weights, add_updates]
+SCHEDULING: list[Pass] = [lower, keep_in_panels, partition, fuse, schedule, check_deadlock, allocate]
 BUILDING: list[Pass] = [place, *TRAINING, shard, narrow, *SCHEDULING]
 
 
 def read(request: Request, dump: Dump | None = None) -> Plan:
     """The part of a plan that is the same on any layout."""
-    plan = Plan(Graph(request.source.opset))
+    plan = Plan(Graph(request.source.opset), shapes=request.shapes)
     _run(READING, plan, request, dump)
     return plan
 
@@ -52,7 +55,7 @@ def build(
     plan = Plan(**{name: copy.copy(part) for name, part in vars(start).items()})
     layout = replace(layout, replicas=request.target.replicas, meshes=request.target.meshes)
     plan.graph, plan.layout, plan.micro_batches = copied(start.graph), layout, request.micro_batches
-    plan.replicas = request.target.replicas
+    plan.replicas, plan.open = request.target.replicas, request.open
     _run(passes, plan, request, dump)
     if plan.prelude:
         plan.prelude.chips, plan.prelude.meshes = [request.target.host], [()]

@@ -19,6 +19,7 @@ from stageline.ir.errors import Error
 from stageline.ir.graph import Graph, Node, Phase, Shape, Value
 from stageline.ir.meshes import Mesh, Wishes
 from stageline.ir.parts import Parts
+from stageline.ir.sizes import OpenAxes
 
 if TYPE_CHECKING:
     from stageline.compiler.hyperparameters import Optimizer
@@ -67,10 +68,14 @@ class Lowering:
     workspace: Callable[[Kernel], int] = lambda kernel: 0  # no fewer bytes than each of a kernel's threads needs
     takes_halves: Callable[[Node], bool] = lambda product: False
     prepare: Callable[[Graph], None] = lambda graph: None  # a rewrite of several nodes together, before the rules
+    takes_open_sizes: bool = False
+    takes_packed_rows: bool = False  # whether its attention does
+    panel_width: Callable[[], int] | None = None  # if its products read weights that are stored in `Panels`
 
 
 OPTIMIZER, EMBEDDINGS = OFFLOADS = ("optimizer", "embeddings")  # what the host can keep
 AUTO = "auto"
+PADDINGS = ("skip", "compute")
 REPLICAS, SHARDS = "replicas", "shards"
 
 
@@ -117,6 +122,10 @@ class Request:
     values: Mapping[str, np.ndarray] = field(default_factory=dict)  # of the feeds that decide a shape
     varying: Collection[str] = ()  # the feeds that would, but differ between micro-batches
     earlier: Layout | None = None  # to keep weights where they are
+    open: OpenAxes | None = None  # those that `shapes` has
+    padding: str | None = None  # one of PADDINGS. By default it is skipped where no result reads it.
+    serves_only: bool = False  # whether it is for a session that has no optimizer
+    packs: bool = False  # whether this very build may skip rows
 
 
 @dataclass(eq=False)
@@ -308,6 +317,19 @@ class Bounds:
 
 
 @dataclass(frozen=True)
+class Packing:
+    """A feed that the host makes: the places of the rows for which the prelude's output `live` is true.
+
+    They count among all rows, or among those for which its output `among` is. Their number is an open axis.
+    """
+
+    feed: str
+    axis: int
+    live: str
+    among: str | None
+
+
+@dataclass(frozen=True)
 class Statistic:
     """A weight that keeps `momentum` of itself in each micro-batch, and takes the rest from the tensor `moment`."""
 
@@ -344,6 +366,10 @@ class Plan:
     programs: list[Program] = field(default_factory=list)
     devices: list[Device] = field(default_factory=list)
     mailboxes: dict[Channel, int] = field(default_factory=dict)  # how many messages each holds
+    open: OpenAxes | None = None  # if it serves many sizes
+    shapes: Mapping[str, Shape] = field(default_factory=dict)  # of the feeds, with those axes
+    packings: list[Packing] = field(default_factory=list)
+    padding: str = ""  # whether it is skipped, and if not why, for a model that has some
 
     @functools.cached_property
     def draws(self) -> bool:

@@ -10,6 +10,7 @@ from stageline.compiler.sparse import lookups, rows_name
 from stageline.ir.errors import Error
 from stageline.ir.graph import Graph, Place, Role, Value, ancestors, describe
 from stageline.ir.operators import CROSS_ENTROPY, TAKE
+from stageline.ir.sizes import room
 
 
 def add_prelude(plan: Plan, request: Request) -> None:
@@ -38,7 +39,7 @@ def add_prelude(plan: Plan, request: Request) -> None:
     for table_name, found in lookups(graph, [name for name in tables if name in request.trainable]).items():
         with b.at(Place(0), table_name):
             rows = b.op.Concat(*(b.tensor(clones.get(x, x)).reshape(x.size) for x in found), axis=0).value
-        prelude.outputs[rows_name(table_name)], plan.sparse[table_name] = rows, rows.size
+        prelude.outputs[rows_name(table_name)], plan.sparse[table_name] = rows, room(rows.size)
     drop_dead_nodes(prelude)
     plan.prelude = Plan(prelude) if prelude.outputs else None
 

@@ -7,16 +7,18 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import Polynomial
 
-from stageline.builder.definitions import GELU_CUBIC, GELU_SLOPE
+from stageline.builder.definitions import GELU_CUBIC, GELU_SLOPE, counting
 from stageline.builder.rules import Rules
 from stageline.builder.tensor import Tensor
+from stageline.compiler.gradients.attention import by_head, rotary_embedding
 from stageline.compiler.masks import Fill, Step, as_bias, is_hiding, without_leaks
 from stageline.compiler.plan import Plan, Request
 from stageline.compiler.rewriting import rewrite
-from stageline.compiler.simplify import SIMPLIFY
-from stageline.ir.dtypes import FLOAT32, is_float
+from stageline.compiler.simplify import SIMPLIFY, expand
+from stageline.ir.dtypes import BOOL, FLOAT32, is_float
 from stageline.ir.graph import Node, Value
 from stageline.ir.operators import ATTENTION, DROP
+from stageline.ir.sizes import same
 
 rule = _PATTERNS = Rules()
 
@@ -68,7 +70,8 @@ class _Behind:
         """What `value` is the mean of, along the last axis."""
         total, scale = self.unscaled(value)
         x = node.operands[0] if (node := self.maker(total, "ReduceSum")) else None
-        return x if x and x.shape and total.shape == (*x.shape[:-1], 1) and _close([scale * x.shape[-1]], [1]) else None
+        by_row = x and x.shape and total.shape == (*x.shape[:-1], 1) and isinstance(x.shape[-1], int)
+        return x if x and by_row and _close([scale * x.shape[-1]], [1]) else None
 
     def normalised(self, value: Value) -> tuple[Value, float] | None:
         """The x and epsilon in x / sqrt(mean(x * x) + epsilon)."""
@@ -128,6 +131,53 @@ def _gelu(y: Tensor, first: Tensor, second: Tensor) -> Tensor | None:
                 if halved and argument is not None and _close(argument.coef, inner):
                     return y.op.Gelu(y.builder.tensor(x), approximate=approximate)
     return None
+
+
+@rule("Softmax")
+def unflattened_softmax(y: Tensor, x: Tensor, *, axis: int = -1, **_: Any) -> Tensor | None:
+    """Before opset 13 a softmax took a matrix. Along the last axis it needs no reshapes, which would hide attention."""
+    flat = _Behind(y).maker(x.value, "Reshape")
+    if not flat or axis not in (-1, x.ndim - 1) or x.ndim != 2 or flat.operands[0].shape[1:][-1:] != x.shape[1:]:
+        return None
+    return y.op.Softmax(y.builder.tensor(flat.operands[0]), axis=-1).reshape(y.shape)
+
+
+@rule("RotaryEmbedding")
+def spelt_out_rotation(y: Tensor, *inputs: Any, training: bool, **attrs: Any) -> Tensor | None:
+    """So that the passes can follow its rows."""
+    return rotary_embedding(y, *inputs, **attrs) if y.dtype == FLOAT32 and y.value.size else None
+
+
+@rule("Attention")
+def standard_attention(y: Tensor, q: Tensor, k: Tensor, v: Tensor, *others: Any, training: bool, **attrs: Any) -> Any:
+    """ONNX's own operator, unless it caps or gives its scores."""
+    node, op, (mask, past_k, past_v, lengths) = y.value.producer, y.op, [*others, None, None, None, None][:4]
+    assert node
+    unusual = attrs.keys() - {"is_causal", "q_num_heads", "kv_num_heads", "scale", "qk_matmul_output_mode"}
+    if any(map(attrs.get, unusual)) or lengths is not None or len(node.outputs) > 3:
+        return None
+    if not all(x.value.size and x.dtype == FLOAT32 for x in (q, k, v)):
+        return None
+    q, k, v = by_head(q, attrs.get("q_num_heads", 0)), *(by_head(x, attrs.get("kv_num_heads", 0)) for x in (k, v))
+    past = 0 if past_k is None else past_k.shape[2]
+    if past != 0:
+        k, v = op.Concat(past_k, k, axis=2), op.Concat(past_v, v, axis=2)
+    (batch, heads, length, _), causal = q.shape, attrs.get("is_causal", 0)
+    if mask is not None and not (mask.ndim and same(mask.shape[-1], k.shape[2])):
+        return None
+    bias = mask if mask is None else op.Where(mask, 0.0, -math.inf) if mask.dtype == BOOL else mask.astype(FLOAT32)
+    if causal and past != 0:
+        seen = counting(y, length)[:, None] + past >= counting(y, k.shape[2])
+        bias, causal = op.Where(seen, 0.0 if bias is None else bias, -math.inf), 0
+
+    def rows(x: Tensor) -> Tensor:
+        """With a copy of each head for all the queries' heads that share it."""
+        x = x.swapaxes(1, 2)[:, :, :, None]
+        return expand(x, (*x.shape[:3], heads // x.shape[2], x.shape[4])).reshape(*x.shape[:2], -1)
+
+    how = {"heads": heads, "causal": causal, "scale": attrs.get("scale")}
+    (result,) = y.builder.emit(ATTENTION, [*map(rows, (q, k, v)), bias], how)
+    return [result if y.ndim == 3 else result.reshape(batch, length, heads, -1).swapaxes(1, 2), k, v]
 
 
 @rule("MatMul")

@@ -12,13 +12,15 @@ from stageline.builder.definitions import DEFINITIONS
 from stageline.builder.emitter import Emitter
 from stageline.builder.inference import frozen
 from stageline.builder.rules import Rules
-from stageline.builder.tensor import Tensor
+from stageline.builder.tensor import Tensor, as_shape
+from stageline.compiler.shape_arithmetic import folded_sizes
 from stageline.ir import protos
 from stageline.ir.dtypes import OBJECT
 from stageline.ir.errors import MISFITS, misfit
-from stageline.ir.graph import Graph, Node, Role, Value
+from stageline.ir.graph import Graph, Node, Role, Value, ancestors
 from stageline.ir.limits import MOST_FOLDED, check_shape
 from stageline.ir.operators import EFFECTS, RANDOM
+from stageline.ir.sizes import fix, is_known, is_open
 
 _SMALL = 4096  # a fold may make this many elements out of fewer
 _BOUNDLESS = ("Einsum", "StringConcat")  # as with a loop, the numbers of elements do not bound what they take
@@ -39,9 +41,10 @@ class Rewriter(Emitter):
     def _append(self, node: Node) -> Sequence[Value]:
         if arrays := _fold(node, self.graph):
             pairs = zip(node.outputs, arrays, strict=True)
-            return [Value(value.name, array.dtype, array.shape, Role.CONSTANT, const=array) for value, array in pairs]
+            return [_constant(value, array) for value, array in pairs]
         for value in node.outputs:
-            if value.opaque or not all(isinstance(size, int) for size in value.shape):
+            if value.opaque or not is_known(value.shape):
+                _close_what_decides_the_shape(node)
                 value.opaque = protos.type_proto(value).SerializeToString()
                 value.dtype, value.shape = OBJECT, ()
         for value in node.outputs:
@@ -68,6 +71,20 @@ class Rewriter(Emitter):
             if value.producer in new:
                 value.name = old.name
         return values
+
+
+def _constant(like: Value, array: np.ndarray) -> Value:
+    if array.dtype.hasobject and not like.dtype.hasobject and not is_open(array.flat):
+        array = array.astype(like.dtype)
+    return Value(like.name, like.dtype, array.shape, Role.CONSTANT, const=array)
+
+
+def _close_what_decides_the_shape(node: Node) -> None:
+    """An input that follows from open sizes alone would have been folded if they were fixed, and left no box."""
+    for value in (x for x in node.operands if x.producer and len(x.shape) <= 1 and not x.opaque):
+        roots = [x for x in ancestors([value]) if not x.producer]
+        if all(x.const is not None for x in roots) and (sizes := [x.const for x in roots if x.holds_sizes]):
+            fix(size for each in sizes for size in np.asarray(each).flat)
 
 
 def defined(*ops: str) -> Rules:
@@ -161,14 +178,17 @@ def _fold(node: Node, graph: Graph) -> list[np.ndarray] | None:
     if any(value.opaque for value in operands) or any(value.opaque and value.dtype == OBJECT for value in node.outputs):
         return None
     if node.op == "Shape":
-        return [np.array(operands[0].shape[node.attrs.get("start") : node.attrs.get("end")], np.int64)]
+        return [as_shape(operands[0].shape[node.attrs.get("start") : node.attrs.get("end")])]
     if node.op == "Size":
-        return [np.array(operands[0].size, np.int64)]
+        return [as_shape([operands[0].size]).reshape(())]
     if node.op == "Constant" and "value" in node.attrs:
         return [node.attrs["value"]]
     if node.bodies or node.op in _BOUNDLESS or "." in node.op or not is_pure(node):
         return None
     static = [x for x in node.outputs if not x.opaque and all(isinstance(size, int) for size in x.shape)]
+    if any(value.holds_sizes for value in operands):
+        small = static == list(node.outputs[:1]) and len(node.outputs) == 1 and node.output.size <= _SMALL
+        return None if not small or (array := folded_sizes(node)) is None else [array]
     most = max(_SMALL, sum(value.size for value in operands))
     if any(value.size > most for value in static):
         return None

@@ -11,12 +11,13 @@ import numpy as np
 
 from stageline.builder.definitions import heeded
 from stageline.builder.rules import Rules
-from stageline.builder.tensor import Tensor
+from stageline.builder.tensor import Tensor, as_shape
 from stageline.compiler.plan import Plan, Request
 from stageline.compiler.rewriting import rewrite
 from stageline.ir.dtypes import INT64, is_float
 from stageline.ir.graph import Node
 from stageline.ir.operators import CROSS_ENTROPY, TAKE
+from stageline.ir.sizes import capacity
 
 rule = SIMPLIFY = Rules()
 
@@ -37,7 +38,7 @@ def numbers(x: Tensor) -> list[int]:
 
 
 def expand(x: Tensor, shape: Sequence[int]) -> Tensor:
-    return x.op.Expand(x, np.array(shape, INT64))
+    return x.op.Expand(x, as_shape(shape))
 
 
 def full(like: Tensor, content: Any) -> Tensor:
@@ -94,7 +95,7 @@ def transpose(y: Tensor, x: Tensor, *, perm: Sequence[int] | None = None) -> Ten
 @rule("Split")
 def split(y: Tensor, x: Tensor, *_: Any, axis: int = 0, **__: Any) -> list[Tensor]:
     assert y.value.producer
-    ends = np.cumsum([0] + [part.shape[axis] for part in y.value.producer.outputs]).tolist()
+    ends = itertools.accumulate((part.shape[axis] for part in y.value.producer.outputs), initial=0)
     return [x.op.Slice(x, [start], [end], [axis]) for start, end in itertools.pairwise(ends)]
 
 
@@ -126,7 +127,7 @@ def product(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
             and (inverse.op != "Div" or inverse.operands[0].number == 1)
         ):
             return (x / y.builder.tensor(inverse.operands[-1])).reshape(y.shape)
-        if other.value.number == 1 and x.shape == y.shape and y.value.size > 1:
+        if other.value.number == 1 and x.shape == y.shape and capacity(y.value.size) > 1:
             return x
     return None
 
@@ -303,5 +304,5 @@ def _reduce_losses(
     if reduction != "mean":
         return losses.sum() if reduction == "sum" else losses
     if shares is None:
-        return losses.sum() / max(labels.value.size, 1)
+        return losses.sum() / (labels.value.size or 1)
     return losses.sum() / losses.op.Max(shares.sum(), 1 if weights is None else 1e-20)

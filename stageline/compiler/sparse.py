@@ -39,7 +39,7 @@ def lookups(graph: Graph, tables: Sequence[str]) -> dict[str, list[Value]]:
 
 def row_settings(graph: Graph, table: str, indices: np.ndarray) -> dict[str, np.ndarray]:
     """The update's distinct rows. The shape is fixed, so the first of them fills up what is left."""
-    rows, name = np.unique(indices % graph.inputs[table].shape[0]), rows_name(table)
+    rows, name = np.unique(np.concatenate(list(indices)) % graph.inputs[table].shape[0]), rows_name(table)
     filled = np.full(graph.inputs[name].size, rows[0])
     filled[: len(rows)] = rows
     return {name: filled, f"{name}/count": np.array(len(rows))}

@@ -51,9 +51,12 @@ def split_totals(plan: Plan, request: Request) -> None:
             return FIXED, float(value.number)
         if node is None or node.is_dynamic or value not in terms.fed or any(x.size != 1 for x in node.operands[:1]):
             return leaf(MEAN if terms.summed(value) is None else SUM, value)
+        if terms.is_open_mean(node):
+            return "Div", leaf(SUM, node.operands[0]), leaf(SUM, node.operands[1])
         if (scaled := terms.scaled(node)) and (by := scaled[1].number) and (summand := terms.summed(scaled[0])):
             count = by if node.op == "Div" else 1 / by
-            if any(math.isclose(count, n, rel_tol=1e-6) for n in itertools.accumulate(summand.shape, operator.mul)):
+            counts = itertools.accumulate(summand.shape, operator.mul)
+            if any(isinstance(n, int) and math.isclose(count, n, rel_tol=1e-6) for n in counts):
                 return "Div", leaf(SUM, scaled[0]), leaf(SUM, count)
         if node.op in TRANSPARENT:
             return "Identity", node.operands[0]

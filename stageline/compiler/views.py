@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from stageline.ir.graph import Node, Shape, Value
+from stageline.ir.sizes import Sizes
+from stageline.ir.slices import slice_ranges
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ class View:
         axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
         return 0 in self.shape or all(size == 1 or stride == dense for size, stride, dense in axes)
 
+    def at(self, sizes: Sizes) -> View:
+        """With numbers for all that is open."""
+        return View(self.base, sizes.shape(self.shape), sizes.shape(self.strides), sizes(self.offset))
+
     def is_inside(self, count: int) -> bool:
         """Whether all that it addresses is among the first `count` elements of its base."""
         reach = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
@@ -45,8 +51,8 @@ class View:
                 return self.transposed(node.attrs["perm"])
         shape, strides, offset = list(self.shape), list(self.strides), self.offset
         for axis, taken in slice_ranges(self.shape, node.inputs[1:]).items():
-            offset += taken.start * strides[axis] if taken else 0
-            shape[axis], strides[axis] = len(taken), strides[axis] * taken.step if len(taken) > 1 else 0
+            offset += 0 if taken.count == 0 else taken.start * strides[axis]
+            shape[axis], strides[axis] = taken.count, 0 if taken.count in (0, 1) else strides[axis] * taken.step
         assert tuple(shape) == node.output.shape, f"{node} gives {node.output}, and its view {shape}"
         return View(self.base, tuple(shape), tuple(strides), offset)
 
@@ -67,7 +73,7 @@ class View:
         for size in reversed(shape):  # each new axis must lie within one evenly spaced run
             if left == 1 and size != 1:
                 left, step = sizes.pop(), steps.pop()
-            if left % size:
+            if left % size != 0:  # of open sizes: unless it always divides
                 return None
             strides.insert(0, step)
             left, step = left // size, step * size
@@ -95,20 +101,3 @@ def coalesce(shape: Shape, operands: Sequence[Sequence[int]]) -> tuple[list[int]
         for steps, strides in pairs:
             steps.append(strides[axis])
     return sizes, merged
-
-
-def slice_ranges(shape: Shape, bounds: Sequence[Value | None]) -> dict[int, range]:
-    """The positions that ONNX's Slice takes along each axis that it names, given its other inputs as constants."""
-    numbers = [None if bound is None or bound.const is None else bound.const.tolist() for bound in bounds]
-    starts, ends, axes, steps = [*numbers, None, None][:4]
-    assert starts is not None and ends is not None
-    ranges = {}
-    for axis, start, end, step in zip(
-        axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True
-    ):
-        size = shape[axis]
-        start, end = (bound + size if bound < 0 else bound for bound in (start, end))
-        last = size if step > 0 else size - 1
-        taken = range(min(max(start, 0), last), min(max(end, 0 if step > 0 else -1), last), step)
-        ranges[axis % len(shape)] = taken
-    return ranges

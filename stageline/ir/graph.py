@@ -13,9 +13,10 @@ import numpy as np
 import onnx
 
 from stageline.ir.dtypes import short_name
-from stageline.ir.parts import Parts
+from stageline.ir.parts import Panels, Parts
+from stageline.ir.sizes import room
 
-# In the builder a size may be a name or None. After import every size is an int.
+# In the builder a size may be a name or None. After import it is an int, or a `Size` if it is open until run time.
 Shape = tuple[Any, ...]
 Domains = tuple[tuple[str, int], ...]  # the version of each operator set but the standard one
 
@@ -59,6 +60,7 @@ class Value:
     # Python object, which only ONNX Runtime opens. So is a tensor with a size that the data decides.
     opaque: bytes | None = None
     parts: Parts | None = None  # of a variable on a mesh, whose shape is then one shard's
+    panels: Panels | None = None  # of a weight that is stored packed, which only products read
 
     @property
     def size(self) -> int:
@@ -66,12 +68,18 @@ class Value:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        """The most that it takes, at any size that its plan serves."""
+        return room(self.size) * self.dtype.itemsize
+
+    @property
+    def holds_sizes(self) -> bool:
+        """Whether it is a constant whose numbers follow from open sizes. `const` is then an array of objects."""
+        return self.const is not None and self.const.dtype.hasobject and not self.dtype.hasobject
 
     @property
     def number(self) -> Any:
         """The number in a constant of one element, or else None."""
-        return self.const.item() if self.const is not None and self.size == 1 else None
+        return self.const.item() if self.const is not None and self.size == 1 and not self.holds_sizes else None
 
     @property
     def is_variable(self) -> bool:

@@ -12,6 +12,7 @@ from stageline.ir.errors import Error
 from stageline.ir.graph import Shape
 from stageline.ir.machine import control_groups
 from stageline.ir.printing import format_bytes
+from stageline.ir.sizes import capacity
 
 MOST_NODES = 1_000_000  # with functions and calls inlined, and loops unrolled
 DEEPEST_SUBGRAPH = 16
@@ -27,13 +28,17 @@ MOST_DEVICES = 16_384  # that are planned for; likewise replicas
 MOST_WORKERS = 1024  # devices that one process runs, with their replicas and shards
 
 
+class OutOfRoom(Error):
+    """Something would take more memory than there is."""
+
+
 def too_many_nodes() -> Error:
     return Error(f"With its functions and calls inlined, the model has more than {MOST_NODES:,} nodes.")
 
 
 def check_shape(owner: object, shape: Shape, held_here: bool) -> None:
     """A broadcast takes no memory, but one with more elements than memory has bytes would take for ever to walk."""
-    elements = math.prod(filter(None, shape))
+    elements = math.prod(filter(None, map(capacity, shape)))
     if len(shape) > MOST_AXES or elements > MOST_ELEMENTS:
         raise Error(f"A tensor may have {MOST_AXES} axes and 2^48 elements, and {owner} has the shape {list(shape)}.")
     if held_here and elements > machine_memory():
@@ -61,7 +66,7 @@ def check_memory(what: str, size: int, advice: str = "") -> None:
     """The system grants memory that it does not have, and kills the process that then uses it."""
     if size > machine_memory():
         needed, present = format_bytes(min(size, 10**30)), format_bytes(machine_memory())
-        raise Error(f"{what} would take {needed}, beyond this machine's memory of {present}. {advice}".strip())
+        raise OutOfRoom(f"{what} would take {needed}, beyond this machine's memory of {present}. {advice}".strip())
 
 
 def declared_bytes(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> int:

@@ -13,6 +13,7 @@ from stageline.ir.dtypes import FLOAT32, UINT32, is_float, widened
 from stageline.ir.errors import Error, whole_number
 from stageline.ir.graph import Shape, Value
 from stageline.ir.parts import Parts, Sharing, Split, local_shape
+from stageline.ir.sizes import is_known, same
 
 DOMAIN = "stageline"
 VERSION = 1
@@ -36,14 +37,14 @@ def operator(name: str) -> Callable[[Callable[..., Types]], str]:
 def agree(first: Shape, second: Shape) -> bool:
     """Whether two shapes can be equal, once their named sizes are known."""
     return len(first) == len(second) and all(
-        a == b or not (isinstance(a, int) and isinstance(b, int)) for a, b in zip(first, second, strict=True)
+        a == b or not is_known((a, b)) or same(a, b) for a, b in zip(first, second, strict=True)
     )
 
 
 def stretches(shape: Shape, to: Shape) -> bool:
     """Whether `shape` can be broadcast to `to`."""
     pairs = zip(reversed(shape), reversed(to), strict=False)
-    return len(shape) <= len(to) and all(a == 1 or agree((a,), (b,)) for a, b in pairs)
+    return len(shape) <= len(to) and all(a == 1 or agree((a,), (b,)) or same(a, 1) for a, b in pairs)
 
 
 @operator("Attention")
@@ -55,8 +56,11 @@ def ATTENTION(
     segments: Value | None = None,
     key: Value | None = None,
     numbers: Value | None = None,
+    query_places: Value | None = None,
+    key_places: Value | None = None,
     *,
     heads: int,
+    padded: Shape | None = None,
     saves: int = 0,
     causal: int = 0,
     ratio: float = 0.0,
@@ -67,6 +71,9 @@ def ATTENTION(
 
     In a shard, `numbers`, [batch, heads], says which of the whole tensor's rows and heads these are. For a backend
     whose gradient needs them, it `saves` so many numbers for each softmax, such as the logarithm of its total.
+
+    Packed, q, k and v are one row of live tokens. Their `places` count through a batch that is `padded` to so many
+    rows, queries and keys. The bias and dropout's mask are those of the padded batch.
     """
     whole_number("heads", heads)
     if causal not in (0, 1) or isinstance(causal, float) or not 0 <= ratio < 1 or not math.isfinite(scale or 0):
@@ -79,7 +86,8 @@ def ATTENTION(
         )
     if not (agree(q.shape[::2], k.shape[::2]) and agree(k.shape[:2], v.shape[:2])):
         raise Error("Keys must have the batch and width of the queries, and the batch and length of the values.")
-    scores = (q.shape[0], heads, q.shape[1], k.shape[1])
+    batch, queries, keys = padded or (*q.shape[:2], k.shape[1])
+    scores = (batch, heads, queries, keys)
     if bias and not (bias.dtype in (q.dtype, widened(q.dtype)) and stretches(bias.shape, scores)):
         raise Error(f"The bias must have the queries' type and broadcast to the scores, {list(scores)}.")
     if segments and not (segments.dtype.kind in "iu" and all(agree(segments.shape, x.shape[:2]) for x in (q, k))):
@@ -128,6 +136,7 @@ def DROP(x: Value, key: Value, numbers: Value | None = None, *, ratio: float, st
 @operator("CrossEntropy")
 def CROSS_ENTROPY(logits: Value, labels: Value, *, ignore: int | None) -> Types:
     """The loss (0 where the label is `ignore`), largest logit and log-sum-exp less that, each with a last axis of 1."""
+    assert agree(logits.shape[:-1], labels.shape), (logits, labels)
     return [(logits.dtype, (*labels.shape, 1))] * 3
 
 

@@ -99,3 +99,21 @@ def pieces(source: Parts, target: Parts) -> list[Piece]:
 
 def _within(inner: Box, outer: Box) -> Index:
     return *(slice(a.start - b.start, a.stop - b.start) for a, b in zip(inner, outer, strict=True)), ...
+
+
+@dataclass(frozen=True)
+class Panels:
+    """A matrix, or its transpose, stored as strips of so many columns, one after the other."""
+
+    width: int
+    transposed: bool
+
+    def packed(self, matrix: np.ndarray) -> np.ndarray:
+        """The same elements in the same shape, but in that order."""
+        plain = matrix.T if self.transposed else matrix
+        return plain.reshape(len(plain), -1, self.width).swapaxes(0, 1).reshape(matrix.shape)
+
+    def unpacked(self, stored: np.ndarray) -> np.ndarray:
+        rows = stored.shape[self.transposed]
+        plain = stored.reshape(-1, rows, self.width).swapaxes(0, 1).reshape(rows, -1)
+        return np.ascontiguousarray(plain.T if self.transposed else plain)

@@ -15,6 +15,7 @@ from stageline.ir.dtypes import OBJECT, as_dtype, onnx_type
 from stageline.ir.errors import Error
 from stageline.ir.graph import Domains, Node, Value
 from stageline.ir.operators import MICROSOFT
+from stageline.ir.sizes import Size
 
 _UNTYPED = onnx.TypeProto(denotation="unknown").SerializeToString()
 # What converters write for a size that has no name. Shape inference numbers its own afresh in each call.
@@ -34,7 +35,9 @@ def copied(message: Any) -> Any:
 def type_proto(value: Value) -> onnx.TypeProto:
     if value.opaque:
         return onnx.TypeProto.FromString(value.opaque)
-    return helper.make_tensor_type_proto(onnx_type(value.dtype), value.shape)
+    return helper.make_tensor_type_proto(
+        onnx_type(value.dtype), [None if isinstance(x, Size) else x for x in value.shape]
+    )
 
 
 def value_info(name: str, value: Value) -> onnx.ValueInfoProto:

@@ -27,6 +27,18 @@ def checked_array(kind: str, content: Any, name: str, dtype: np.dtype) -> np.nda
     return converted
 
 
+def micro_batch(feed: np.ndarray | list[np.ndarray], number: int) -> np.ndarray:
+    """A feed is a list if its micro-batches differ in shape."""
+    return feed[number] if isinstance(feed, list) else feed[number, ...]
+
+
+def shapes_of(feeds: Mapping[str, Any], count: int) -> list[tuple[tuple[str, Shape], ...]]:
+    """Of each micro-batch, or of just one if all are alike."""
+    if list not in map(type, feeds.values()):
+        return [tuple((name, array.shape[1:]) for name, array in feeds.items())]
+    return [tuple((name, micro_batch(feed, n).shape) for name, feed in feeds.items()) for n in range(count)]
+
+
 def check_names(given: Any, declared: Mapping[str, Value], needed: Collection[str]) -> None:
     if not isinstance(given, Mapping):
         raise Error(f"Expected a dict keyed by the model's inputs ({listed(declared)}), not {type(given).__name__}.")
@@ -52,7 +64,8 @@ class Reader:
         if kinds == self._last:
             return {name: feeds[name][None] if self._bare else feeds[name] for name in self._needed}, self._bare
         arrays, bare = _read_feeds(feeds, self._declared, self._needed, self._count)
-        check_shapes({name: array.shape[1:] for name, array in arrays.items()}, self._declared)
+        for shapes in shapes_of(arrays, self._count):
+            check_shapes(dict(shapes), self._declared)
         if None not in kinds and all(OBJECT != x.dtype == feeds[name].dtype for name, x in arrays.items()):
             self._last, self._bare = kinds, bare
         return arrays, bare
@@ -64,7 +77,8 @@ def _read_feeds(
     """The needed feeds, each shaped [count, *micro-batch], and whether the caller left that first axis off."""
     check_names(feeds, declared, needed)
     boxed = [name for name in needed if declared[name].opaque and declared[name].dtype == OBJECT]
-    arrays = {x: checked_array("feed", feeds[x], x, declared[x].dtype) for x in needed if x not in boxed}
+    ragged = {x: each for x in needed if x not in boxed and (each := _ragged(feeds[x], declared[x], count))}
+    arrays = {x: checked_array("feed", feeds[x], x, declared[x].dtype) for x in needed if x not in (*boxed, *ragged)}
     bare = count == 1 and all(
         declared[name].opaque or x.ndim <= len(declared[name].shape) for name, x in arrays.items()
     )
@@ -75,7 +89,17 @@ def _read_feeds(
             reason += " It may be left off, but then off every feed." if count == 1 and not bare else ""
             raise Error(f"The feed {name!r} has shape {list(array.shape)}, and should have {list(wanted)}.{reason}")
     arrays = {name: array[None] if bare else array for name, array in arrays.items()}
-    return arrays | {name: _boxes(name, [feeds[name]] if bare else feeds[name], count) for name in boxed}, bare
+    boxes = {name: _boxes(name, [feeds[name]] if bare else feeds[name], count) for name in boxed}
+    found: dict[str, Any] = arrays | boxes | ragged
+    return {name: found[name] for name in needed}, bare
+
+
+def _ragged(content: Any, feed: Value, count: int) -> list[np.ndarray] | None:
+    """The micro-batches, if they are given as a list and differ in shape."""
+    if not isinstance(content, list | tuple) or not 1 < len(content) == count:
+        return None
+    arrays = [checked_array("feed", each, feed.name, feed.dtype) for each in content]
+    return arrays if len({array.shape for array in arrays}) > 1 else None
 
 
 def _boxes(name: str, contents: Any, count: int) -> np.ndarray:

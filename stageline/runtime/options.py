@@ -9,7 +9,7 @@ import numpy as np
 
 from stageline.backends.base import Backend
 from stageline.compiler.hyperparameters import Optimizer
-from stageline.compiler.plan import AUTO, OFFLOADS, Request
+from stageline.compiler.plan import AUTO, OFFLOADS, PADDINGS, Request
 from stageline.compiler.precision import PRECISIONS
 from stageline.compiler.reading.obstacles import check_not_quantised
 from stageline.compiler.reading.source import Source
@@ -42,12 +42,15 @@ def purpose(
     trainable: Names | None,
     freeze: Names,
     precision: str = "float32",
+    padding: str | None = None,
 ) -> Request:
     """What is to be computed. With a `loss`, that is training."""
     if reduction not in (None, *_REDUCTIONS):
         raise unknown("reduction", reduction, _REDUCTIONS)
     if precision not in list(PRECISIONS):
         raise unknown("precision", precision, PRECISIONS)
+    if padding not in (None, *PADDINGS):
+        raise unknown("padding", padding, PADDINGS)
     tensors = {name: tensor_of(name, source) for name in modes}
     frozen = set(source.chosen(freeze or (), "freeze"))
     trained = [name for name in source.chosen(trainable, "trainable") if name not in frozen]
@@ -67,6 +70,7 @@ def purpose(
         warnings=[*source.warnings, *doubts] if loss else [],
         reduction=reduction,
         precision=PRECISIONS[precision],
+        padding=padding,
     )
 
 

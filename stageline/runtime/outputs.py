@@ -1,7 +1,8 @@
 """Collecting a run's outputs, each in the mode that was asked for."""
 
+import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from stageline.ir.dtypes import HALVES, INT64, widened
 from stageline.ir.errors import Error, as_names, unknown
 from stageline.ir.graph import Value
 from stageline.ir.limits import check_memory
+from stageline.ir.sizes import FIXED, Sizes, is_open
+from stageline.runtime.feeds import micro_batch
 from stageline.runtime.world import World
 
 Mode = str | int
@@ -42,8 +45,10 @@ def tensor_of(output: str, source: Source) -> str:
     return output if output in source.names else output.removeprefix(GRADIENT)
 
 
-def presented(source: Source, name: str, array: np.ndarray) -> np.ndarray:
-    """An output in its declared type, and likewise each array in one of boxes."""
+def presented(source: Source, name: str, array: Any) -> Any:
+    """An output in its declared type, and likewise each array in a list, or in an array of boxes."""
+    if isinstance(array, list):
+        return [presented(source, name, each) for each in array]
     declared = source.declared_types.get(tensor_of(name, source), array.dtype)
     if array.dtype.hasobject and declared in HALVES:
         for index in np.ndindex(array.shape):
@@ -52,17 +57,36 @@ def presented(source: Source, name: str, array: np.ndarray) -> np.ndarray:
 
 
 class Outputs:
-    def __init__(self, modes: Mapping[str, Mode], values: Mapping[str, Value], count: int, replicas: int = 1) -> None:
+    """`sizes` are those of each micro-batch, if the plan has open axes."""
+
+    def __init__(
+        self,
+        modes: Mapping[str, Mode],
+        values: Mapping[str, Value],
+        count: int,
+        replicas: int = 1,
+        sizes: Sequence[Sizes] = (),
+    ) -> None:
         self._modes, self._count = modes, count
-        self.arrays: dict[str, np.ndarray] = {}  # a sum has a row for each replica, until `results`
+        # A sum has a row for each replica, until `results`. Rows that differ in shape are a list.
+        self.arrays: dict[str, Any] = {}
         for name, mode in modes.items():
             value = values[name]
             if mode == "sum" and value.dtype.hasobject:
                 raise Error(f"{name!r} cannot be summed: it holds strings, or the data decides its shape.")
             rows = replicas if mode == "sum" else 1 if isinstance(mode, str) else count // mode
             dtype = INT64 if mode == "sum" and value.dtype.kind in "biu" and value.dtype.itemsize < 8 else value.dtype
-            check_memory(f"{rows:,} results for {name!r}", rows * value.size * dtype.itemsize, "Fetch only the last.")
-            self.arrays[name] = np.zeros((rows, *value.shape), dtype)
+            period = 1 if mode == "sum" else count if isinstance(mode, str) else mode
+            kept = sizes[period - 1 :: period] if is_open(value.shape) else [FIXED]
+            shapes = [each.shape(value.shape) for each in kept]
+            size = rows * max(map(math.prod, shapes)) * dtype.itemsize
+            check_memory(f"{rows:,} results for {name!r}", size, "Fetch only the last.")
+            if len(set(shapes)) == 1:
+                self.arrays[name] = np.zeros((rows, *shapes[0]), dtype)
+            elif mode == "sum":
+                raise Error(f"{name!r} cannot be summed over micro-batches in which its shape differs.")
+            else:
+                self.arrays[name] = [np.zeros(shape, dtype) for shape in shapes]
 
     def deliver(self, name: str, micro: int, replica: int, array: np.ndarray) -> None:
         mode, rows = self._modes[name], self.arrays[name]
@@ -70,7 +94,7 @@ class Outputs:
             with np.errstate(all="ignore"):
                 rows[replica, ...] += array
         elif (micro + 1) % (period := self._count if isinstance(mode, str) else mode) == 0:
-            rows[micro // period, ...] = array
+            micro_batch(rows, micro // period)[...] = array
 
     def exchange(self, world: World, rank_of: Callable[[str, int], int], replica_of: Callable[[int], int]) -> None:
         """Every rank gets the rows that others made. `rank_of` takes an output and a replica."""
@@ -79,6 +103,10 @@ class Outputs:
             period = self._count if isinstance(mode, str) else mode
             replicas = [row if mode == "sum" else replica_of((row + 1) * period - 1) for row in range(len(rows))]
             ranks = np.array([rank_of(name, replica) for replica in replicas])
+            if isinstance(rows, list):
+                for row, rank in zip(rows, ranks.tolist(), strict=True):
+                    world.broadcast(row, rank)
+                continue
             for rank in np.unique(ranks).tolist():
                 world.broadcast(part := rows[ranks == rank], rank)
                 rows[ranks == rank] = part

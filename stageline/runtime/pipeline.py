@@ -4,6 +4,7 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -15,7 +16,7 @@ from stageline.compiler.plan import Instruction, Plan
 from stageline.compiler.targets import TYPICAL_CPU, core_shares
 from stageline.ir.errors import Error
 from stageline.ir.graph import Shape
-from stageline.ir.limits import MOST_WORKERS, check_memory
+from stageline.ir.limits import MOST_WORKERS, OutOfRoom, check_memory
 from stageline.ir.printing import format_bytes
 from stageline.runtime.interrupts import interrupts_deferred
 from stageline.runtime.transport import Address, Ranks, Routes, Stopped, Transport, Wire, addresses
@@ -36,7 +37,7 @@ class Pipeline:
         self._host: Worker | None = None
         self._wire = Wire(self.ranks)
         self._routes: weakref.WeakKeyDictionary[Plan, Routes] = weakref.WeakKeyDictionary()
-        self._brief: weakref.WeakKeyDictionary[Plan, Worker] = weakref.WeakKeyDictionary()
+        self._alone: weakref.WeakKeyDictionary[Plan, tuple[Worker, float]] = weakref.WeakKeyDictionary()
         self._nowhere = Transport(Routes())  # for a worker that is on its own
         self._lasting: dict[int, tuple[dict[Any, int], int]] = {}  # each device's variables, and its other bytes
 
@@ -62,8 +63,8 @@ class Pipeline:
             self._wire = self._open_wire()
         for address in here:
             self._workers[address][0].load(plan)
-        if len(here) == self.ranks.workers == world.size == 1 and _is_brief(plan):
-            self._brief[plan] = self._workers[here[0]][0]
+        if len(here) == self.ranks.workers == world.size == 1 and (seconds := _seconds_alone(plan)) is not None:
+            self._alone[plan] = self._workers[here[0]][0], seconds
         if plan.prelude:
             self._host = self._host or Worker(Address(), 1, self._backend(opset, 1), self._variables)
             self._host.load(plan.prelude)
@@ -87,14 +88,14 @@ class Pipeline:
         lasting = dict(self._lasting)
         for number, (device, chip) in enumerate(zip(plan.devices, plan.chips, strict=True)):
             variables, rest = lasting.get(number, ({}, 0))
-            own = {(value.name, value.parts): value.nbytes for value in device.variables if value not in plan.keepers}
+            own = {(x.name, x.parts or x.panels): x.nbytes for x in device.variables if x not in plan.keepers}
             if plan.keepers:  # all state stands under one name, as much of it as any one replica has
                 own["", None] = (
                     device.memory.weights + device.memory.gradients + device.memory.optimizer - sum(own.values())
                 )
             variables, rest = lasting[number] = variables | own, max(rest, device.memory.total - sum(own.values()))
             if (total := sum(variables.values()) + rest) > chip.memory:
-                raise Error(
+                raise OutOfRoom(
                     f"Beside what device {number} already holds, this would take {format_bytes(total)} of its "
                     f"{format_bytes(chip.memory)}. Use a smaller batch, or a session of its own."
                 )
@@ -110,7 +111,7 @@ class Pipeline:
     def replay(self, plan: Plan, streams: Streams, updated: Callable[[], None] = lambda: None) -> None:
         """The passes can be stopped. Once they are through, the update is made whole, and `updated` is called."""
         self._variables.serve(plan, self.ranks, self._zeros)
-        if (worker := self._brief.get(plan)) and not streams.stopwatch:
+        if (worker := self._if_brief(plan, streams)) and not streams.stopwatch:
             try:
                 worker.replay(plan.devices[0].passes, streams, self._nowhere)
             except Exception as error:
@@ -119,7 +120,7 @@ class Pipeline:
         transport = Transport(self._routes[plan], self._wire)
         here = {x: plan.devices[x.device] for x in self._addresses(plan)}
         for address in (address for address in here if streams.stopwatch and not (address.replica or address.shard)):
-            self._workers[address][0].take_apart(here[address].instructions)
+            self._workers[address][0].take_apart(here[address].instructions, streams)
         self._wire.prepare(plan, self._routes[plan], len(streams.batches))
         with self._wire.carrying(plan, len(streams.batches), update=False):
             self._together(plan, {address: device.passes for address, device in here.items()}, streams, transport)
@@ -128,6 +129,13 @@ class Pipeline:
                 with self._wire.carrying(plan, len(streams.batches), update=True):
                     self._together(plan, {address: x.update for address, x in here.items()}, streams, transport)
             return updated()
+
+    def _if_brief(self, plan: Plan, streams: Streams) -> Worker | None:
+        """Then waking a thread would take much of the time, and Ctrl-C can wait: the caller runs the plan itself."""
+        worker, seconds = self._alone.get(plan, (None, 0.0))
+        if plan.open and streams.sizes:  # the estimate is for its capacity
+            seconds *= max(x.fullness for x in streams.sizes)
+        return worker if seconds < _BRIEF else None
 
     def _together(
         self, plan: Plan, lists: dict[Address, list[Instruction]], streams: Streams, transport: Transport
@@ -172,11 +180,12 @@ class Pipeline:
         self._workers, self._host = {}, None
 
 
-def _is_brief(plan: Plan) -> bool:
-    """Then waking a thread would take a good part of the time, and Ctrl-C can wait: the caller runs the plan itself."""
+def _seconds_alone(plan: Plan) -> float | None:
+    """An estimate for one device, if the plan changes no weight and is sure to end."""
     if plan.devices[0].update or any(node.is_dynamic or node.bodies for node in plan.graph.nodes):
-        return False
-    return plan.micro_batches * sum(program_seconds(x, TYPICAL_CPU.chips[0]) for x in plan.programs) < _BRIEF
+        return None
+    with plan.open.at_capacity() if plan.open else nullcontext():
+        return plan.micro_batches * sum(program_seconds(x, TYPICAL_CPU.chips[0]) for x in plan.programs)
 
 
 def _failure(worker: Worker, error: BaseException) -> Error:

@@ -8,16 +8,17 @@ import onnx
 from stageline.backends import find_backend
 from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.optimizers import AdamW
-from stageline.compiler.passes import no_collection
+from stageline.compiler.passes import no_collection, read
 from stageline.compiler.plan import Plan
 from stageline.compiler.planning.planner import compile_plan
 from stageline.compiler.reading.importer import NeedsValues
 from stageline.compiler.reading.source import Source
+from stageline.compiler.rows.liveness import find_live_rows, verdict
 from stageline.compiler.samples import sample_feeds, sample_shapes
 from stageline.ir import annotations, protos
 from stageline.ir.errors import whole_number
 from stageline.ir.files import PathLike, as_path
-from stageline.ir.graph import Place
+from stageline.ir.graph import Place, Shape
 from stageline.ir.limits import MOST_MICRO_BATCHES
 from stageline.ir.meshes import write_sharding
 from stageline.runtime.arrangement import Count, Meshes, Rules, arrangement
@@ -55,6 +56,7 @@ def plan(
     backend: str | None = None,
     precision: str = "float32",
     annotated: PathLike | None = None,
+    padding: str | None = None,
 ) -> Report:
     """The report of a session with these arguments, on micro-batches of these `shapes`.
 
@@ -68,7 +70,7 @@ def plan(
     source = Source(model, hollow=annotated is None)
     check_training(source, loss, optimizer)
     modes = read_modes(outputs, source, count, bool(loss))
-    request = purpose(source, modes, kind, loss, None, trainable, freeze, precision)
+    request = purpose(source, modes, kind, loss, None, trainable, freeze, precision, padding)
     sample = sample_shapes(source, shapes)
     check_shapes(sample, source.feeds)
     sample = {name: sample[name] for name in source.feeds_for([*request.outputs, *request.gradients, loss or ""])}
@@ -89,6 +91,14 @@ def plan(
         if annotated is not None:
             _annotate(source, made, annotated)
         return make_report(made, request, kind.name, compiles=1)
+
+
+def padding_verdict(model: PathLike, shapes: Mapping[str, Shape]) -> str:
+    """What `Report.padding` would say of the model's outputs on large batches. It measures and builds nothing."""
+    source = Source(model, hollow=True)
+    request = purpose(source, dict.fromkeys(source.outputs, 1), find_backend("native", False), None, None, None, ())
+    needed = {name: shapes[name] for name in source.feeds_for(source.outputs)}
+    return verdict(find_live_rows(read(replace(request, shapes=needed)).graph))
 
 
 def _annotate(source: Source, made: Plan, path: PathLike) -> None:

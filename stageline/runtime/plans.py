@@ -1,16 +1,28 @@
-"""The plans for one request: one for each shape of the feeds, and for each value of those feeds that decide a shape."""
+"""The plans for one request, and when to compile another.
 
-from collections.abc import Callable, Hashable, Mapping
+The first is for exactly the first shapes. Once an axis has had two sizes it is opened, and a plan then serves every
+size up to a capacity. A feed whose content decides a shape needs a plan for each content.
+"""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from stageline.compiler.plan import Plan, Request
+from stageline.compiler.planning.open_sizes import Axis, Shapes, StaysClosed, compile_open, sizes_of
 from stageline.compiler.planning.planner import compile_plan
 from stageline.compiler.reading.importer import NeedsValues
-from stageline.ir.errors import Error
+from stageline.ir.errors import Error, printable
+from stageline.ir.limits import machine_memory
 
 _MOST_PLANS = 32
+_PATIENCE = 4  # compiles that an open axis would have saved, before the user is told
+_SPARE_SHARE = 1 / 16  # of the machine's memory. An arena that stays below it gets much room to grow.
 
 
 class Plans:
@@ -19,39 +31,132 @@ class Plans:
         self._plans: dict[Hashable, Plan] = {}  # the most recently used comes last
         self._deciding: list[str] = []
         self._last: tuple[Hashable, Plan | None] = None, None
+        self._seen: dict[Axis, tuple[int, int]] = {}  # the least and the greatest size
+        self._closed: dict[Axis, str] = {}  # the axes that cannot be opened, and why
+        self._forced = 0  # compiles, by those
+        self.sizes = functools.lru_cache(1024)(sizes_of)
 
     def again(self, wish: Hashable) -> Plan | None:
         """The last plan, if it was found for the same `wish`."""
         return self._last[1] if self._last[0] == wish and not self._deciding else None
 
-    def find(self, request: Request, feeds: Mapping[str, np.ndarray] | None, wish: Hashable) -> Plan:
-        """A plan that is ready to run. Without `feeds`, one that needs their values cannot be made."""
+    def find(
+        self, request: Request, shapes: Sequence[Shapes], feeds: Mapping[str, Any] | None, wish: Hashable, exact: bool
+    ) -> Plan:
+        """A plan that is ready to run micro-batches of all these shapes.
+
+        Without `feeds`, one that needs their values cannot be made.
+        """
+        seen = self._seen_with(shapes)
         while True:
             deciding = {name: feeds[name] for name in self._deciding} if feeds else {}
             varying = tuple(name for name, array in deciding.items() if _varies(array))
             if varying and request.optimizer:
                 raise Error(f"The feed {varying[0]!r} decides a shape, so it must be the same in every micro-batch.")
-            values = {name: array[0, ...].copy() for name, array in deciding.items() if name not in varying}
+            values = {name: np.array(array[0]) for name, array in deciding.items() if name not in varying}
             contents = tuple((name, array.tobytes()) for name, array in values.items())
-            structure = request.optimizer and request.optimizer.structure
-            key = (tuple(request.shapes.values()), request.micro_batches, contents, structure)
+            kind = (request.micro_batches, contents, request.optimizer and request.optimizer.structure)
             try:
-                plan = self._plans.pop(key, None) or self._compile(replace(request, values=values, varying=varying))
+                key = self._key(kind, shapes, exact)
+                plan = self._plans.pop(key, None)
+                if plan is None:
+                    plan = self._compile(replace(request, values=values, varying=varying), shapes, seen, exact)
+                    key = kind, tuple(plan.shapes.items())
             except NeedsValues as need:
                 if not feeds:
                     raise
                 self._deciding += need.feeds
             else:
+                if len(self._plans) >= _MOST_PLANS:
+                    del self._plans[next(iter(self._plans))]
                 self._plans[key], self._last = plan, (wish, plan)
+                self._seen = seen
                 return plan
 
-    def _compile(self, request: Request) -> Plan:
-        plan = compile_plan(request)
-        self._load(plan)
-        if len(self._plans) >= _MOST_PLANS:
-            del self._plans[next(iter(self._plans))]
+    def _key(self, kind: Hashable, shapes: Sequence[Shapes], exact: bool) -> Hashable:
+        """Of the plan that is for exactly these shapes, or else of the latest that serves them."""
+        if len(shapes) == 1 and (exact or (kind, shapes[0]) in self._plans):
+            return kind, shapes[0]
+        candidates: Any = reversed(self._plans.items())
+        for key, plan in candidates:
+            if key[0] == kind and all(self.sizes(plan.open, key[1], each) for each in shapes):
+                return key
+        return None
+
+    def _seen_with(self, shapes: Sequence[Shapes]) -> dict[Axis, tuple[int, int]]:
+        seen = dict(self._seen)
+        for axis, size in (((name, n), x) for each in shapes for name, shape in each for n, x in enumerate(shape)):
+            least, most = seen.get(axis, (size, size))
+            seen[axis] = min(least, size), max(most, size)
+        return seen
+
+    def _compile(
+        self, request: Request, shapes: Sequence[Shapes], seen: Mapping[Axis, tuple[int, int]], exact: bool
+    ) -> Plan:
+        largest = max(shapes, key=_elements)
+        request = replace(request, shapes=dict(largest))
+        changing = [(name, n) for name, shape in largest for n in range(len(shape)) if len(set(seen[name, n])) > 1]
+        plan = None if exact or not changing else self._opened(request, shapes, {x: seen[x][1] for x in changing})
+        if plan is None:
+            if len(shapes) > 1:
+                raise Error(
+                    f"The micro-batches of a run differ in shape, but {self._reason(changing)}. Pad them alike."
+                )
+            self._load(plan := compile_plan(request))
+        self._forced += any(axis in self._closed for axis in changing)
+        if self._forced == _PATIENCE:
+            self._forced += 1
+            advice = "Pad the batches to a few sizes."
+            warnings.warn(printable(f"Each new size compiles again: {self._reason(changing)}. {advice}"), stacklevel=7)
         return plan
 
+    def _opened(self, request: Request, shapes: Sequence[Shapes], greatest: Mapping[Axis, int]) -> Plan | None:
+        """It takes its layout from the latest plan, so the planner never meets an open size."""
+        usable = {axis: size for axis, size in greatest.items() if axis not in self._closed}
+        if not usable or any(0 in shape for each in shapes for _, shape in each):
+            return None
+        latest = next(reversed(self._plans.values()), None)
+        for planned in (latest, None) if latest and len(shapes) > 1 else (latest,):
+            planned = planned or compile_plan(request)
+            for capacities in _capacities(request, planned, usable, shapes):
+                try:
+                    plan = compile_open(request, shapes, capacities, planned.layout, self._load, self._closed)
+                except StaysClosed:
+                    return None
+                if plan:
+                    return plan
+        return None
 
-def _varies(array: np.ndarray) -> bool:
-    return any(each.tobytes() != array[:1].tobytes() for each in np.split(array, len(array))[1:])
+    def _reason(self, changing: Sequence[Axis]) -> str:
+        for name, number in (axis for axis in changing if axis in self._closed):
+            return f"axis {number} of {name!r} must be fixed for {self._closed[name, number]}"
+        return "no one plan serves them all within the memory"
+
+
+def _capacities(
+    request: Request, planned: Plan, greatest: Mapping[Axis, int], shapes: Sequence[Shapes]
+) -> Iterator[dict[Axis, int]]:
+    """The roomiest first. The system provides only those pages of an arena that are used, so room costs little."""
+
+    def elements(sizes: Mapping[Axis, int]) -> int:
+        feeds = request.shapes.items()
+        return _elements([(name, tuple(sizes.get((name, n), x) for n, x in enumerate(each))) for name, each in feeds])
+
+    doubled = {axis: 1 << (size - 1).bit_length() for axis, size in greatest.items()}
+    roomy = {axis: max(4 * size, 64) for axis, size in doubled.items()}
+    present = {(name, n): max(dict(each)[name][n] for each in shapes) for name, n in greatest}
+    before = [(name, planned.open.capacity.shape(x) if planned.open else x) for name, x in planned.shapes.items()]
+    arena = sum(device.memory.arena for device in planned.devices) * planned.replicas
+    spare = arena * elements(roomy) <= _SPARE_SHARE * machine_memory() * _elements(before)
+    options = [*[roomy] * (spare and not request.target.is_limited), doubled, dict(greatest), present]
+    yield from (option for number, option in enumerate(options) if option not in options[:number])
+
+
+def _elements(shapes: Sequence[tuple[str, tuple[int, ...]]]) -> int:
+    """Of the largest feed."""
+    return max((math.prod(shape) for _, shape in shapes), default=1)
+
+
+def _varies(batches: Any) -> bool:
+    first, *others = (np.asarray(each) for each in batches)
+    return any(each.shape != first.shape or each.tobytes() != first.tobytes() for each in others)

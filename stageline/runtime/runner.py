@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from stageline.backends.base import Backend
 from stageline.compiler import updates
 from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.plan import KEY, NORM, Layout, Plan, Request
+from stageline.compiler.planning.open_sizes import Shapes
 from stageline.compiler.reading.importer import NeedsValues
 from stageline.compiler.reading.scores import Scores
 from stageline.compiler.sparse import rows_name
@@ -22,6 +24,7 @@ from stageline.ir.graph import Shape
 from stageline.runtime import feeds as checks
 from stageline.runtime import loss_scaling
 from stageline.runtime.checkpoint import Progress
+from stageline.runtime.live_rows import with_live_rows
 from stageline.runtime.outputs import Mode, Outputs
 from stageline.runtime.pipeline import Pipeline
 from stageline.runtime.plans import Plans
@@ -69,42 +72,49 @@ class Runner:
         each = -(-micro_batches // self.request.target.replicas)
         return replace(self.request, shapes=shapes, micro_batches=each, optimizer=optimizer, earlier=self.shared.layout)
 
-    def plan(
-        self, shapes: Mapping[str, Shape], micro_batches: int, arrays: Mapping[str, np.ndarray] | None = None
+    def plan(self, shapes: Mapping[str, Shape], micro_batches: int, arrays: Mapping[str, Any] | None = None) -> Plan:
+        return self._plan([tuple(shapes.items())], micro_batches, arrays)
+
+    def _plan(
+        self, shapes: Sequence[Shapes], micro_batches: int, arrays: Mapping[str, Any] | None, exact: bool = False
     ) -> Plan:
         optimizer = self.shared.optimizer if self.request.loss else None
-        key = tuple(shapes.values()), micro_batches, optimizer and optimizer.structure
+        shapes = tuple(dict.fromkeys(shapes))
+        key = shapes, micro_batches, optimizer and optimizer.structure, exact
         try:
-            plan = self.plans.again(key) or self.plans.find(self.ask(shapes, micro_batches), arrays, key)
+            plan = self.plans.again(key) or self.plans.find(self.ask({}, micro_batches), shapes, arrays, key, exact)
         except NeedsValues:
             raise
         except Error:  # sizes of one name that differ are the likeliest cause, and the plainest
-            checks.check_shapes(shapes, self.feeds, strict=True)
+            for each in shapes:
+                checks.check_shapes(dict(each), self.feeds, strict=True)
             raise
         if self.request.loss or not self.shared.optimizer:
             self.shared.latest = plan
         return plan
 
     def run(
-        self, feeds: Mapping[str, np.ndarray], steps: int, accumulation: int, stopwatch: Stopwatch | None = None
-    ) -> tuple[Plan, dict[str, np.ndarray]]:
-        """Takes checked feeds, each shaped [steps * accumulation, *micro-batch]."""
+        self, feeds: Mapping[str, Any], steps: int, accumulation: int, stopwatch: Stopwatch | None = None
+    ) -> tuple[Plan, dict[str, Any]]:
+        """Takes checked feeds, each shaped [steps * accumulation, *micro-batch] or else a list of micro-batches."""
         count, progress = steps * accumulation, self.shared.progress
-        shapes, world = {name: array.shape[1:] for name, array in feeds.items()}, self.shared.pipeline.ranks.world
+        shapes, world = checks.shapes_of(feeds, count), self.shared.pipeline.ranks.world
         with world.working():
-            plan = self.plan(shapes, accumulation if self.request.loss else count, feeds)
+            exact = bool(stopwatch) and len(shapes) == 1  # a profile stands beside a prediction for these very sizes
+            plan = self._plan(shapes, accumulation if self.request.loss else count, feeds, exact)
+            shown = [*map(dict, shapes)] if len(shapes) > 1 else dict(shapes[0])
             world.agree(
-                "a run", lambda: {"feeds' shapes": (shapes, count), "step": progress.step, **self._outline(plan)}
+                "a run", lambda: {"feeds' shapes": (shown, count), "step": progress.step, **self._outline(plan)}
             )
             if self._doubtful:
                 self._warn_of_probabilities(feeds)
-            arrays = dict(feeds)
+            arrays, sizes = dict(feeds), self._sizes(plan, shapes) * (count // len(shapes))
             if plan.draws:
                 arrays[KEY] = checks.random_keys(progress.seed, progress.step, steps, accumulation)
             modes = {name: 1 for name in plan.graph.outputs if name != NORM} if self.modes is None else self.modes
-            outputs = Outputs(modes, plan.graph.outputs, count, plan.replicas)
+            outputs = Outputs(modes, plan.graph.outputs, count, plan.replicas, sizes)
             with self.shared.backend.running():
-                self._replay(plan, Streams(arrays, outputs.deliver, {}, range(count), stopwatch), accumulation)
+                self._replay(plan, Streams(arrays, outputs.deliver, {}, range(count), stopwatch, sizes), accumulation)
             if world.size > 1:
                 period = accumulation if self.request.loss else count
                 outputs.exchange(world, functools.partial(self._rank_of, plan), lambda n: n % period % plan.replicas)
@@ -112,6 +122,9 @@ class Runner:
             self.shared.doubtful = [scores for scores in self.shared.doubtful if scores not in self._doubtful]
             self._doubtful = []
         return plan, outputs.results()
+
+    def _sizes(self, plan: Plan, shapes: Sequence[Shapes]) -> list[Any]:
+        return [self.plans.sizes(plan.open, tuple(plan.shapes.items()), each) for each in shapes] if plan.open else []
 
     def _warn_of_probabilities(self, feeds: Mapping[str, np.ndarray]) -> None:
         """Runs the first micro-batch as far as the scores that a loss takes for logits, and looks at them."""
@@ -137,7 +150,11 @@ class Runner:
 
     def _replay(self, plan: Plan, streams: Streams, accumulation: int) -> None:
         began, count = time.perf_counter(), len(streams.batches)
-        found = self._screen(plan, streams.feeds, count, accumulation if self.request.loss else count)
+        own = self.shared.pipeline.ranks.micro_batches(count, accumulation if self.request.loss else count)
+        found = self._screen(plan, streams, own)
+        if plan.packings:
+            streams = with_live_rows(plan, streams, found, own)
+        found = {name: found[name] for name in (*(each.name for each in plan.counts), *map(rows_name, plan.sparse))}
         if streams.stopwatch:
             streams.stopwatch.prelude = (time.perf_counter() - began) * (
                 accumulation / count if self.request.loss else 1
@@ -148,33 +165,32 @@ class Runner:
             known = {name: array[first : first + accumulation] for name, array in found.items()}
             self._update(plan, replace(streams, batches=range(first, first + accumulation)), known, accumulation)
 
-    def _screen(self, plan: Plan, arrays: Mapping[str, np.ndarray], count: int, period: int) -> dict[str, np.ndarray]:
+    def _screen(self, plan: Plan, given: Streams, own: Sequence[int]) -> dict[str, Any]:
         """Runs the prelude on the whole run, so that a bad index is refused before any weight changes."""
         if not plan.prelude:
             return {}
         values = plan.prelude.graph.outputs
-        found = Outputs(dict.fromkeys(values, 1), values, count)
+        found = Outputs(dict.fromkeys(values, 1), values, len(given.batches), sizes=given.sizes)
         ranks, failure = self.shared.pipeline.ranks, None
-        own = ranks.micro_batches(count, period)
         try:
             for micro in own:
-                streams = Streams(arrays, found.deliver, batches=range(micro, micro + 1))
+                streams = Streams(given.feeds, found.deliver, batches=range(micro, micro + 1), sizes=given.sizes)
                 self.shared.pipeline.run_prelude(plan, streams)
         except Error as error:
             failure = str(error)
         if not ranks.all_read_everything:
-            mine = {name: array[own].tolist() for name, array in found.arrays.items()}
+            shared = found.arrays.keys() - {name for each in plan.packings for name in (each.live, each.among)}
+            mine = {name: [found.arrays[name][micro].tolist() for micro in own] for name in shared}
             for batches, rows, reason in ranks.world.gather([own, mine, failure]):
                 failure = failure or reason
-                for name, array in found.arrays.items() if batches else ():
-                    array[batches] = rows[name]
+                for name in rows:
+                    for micro, row in zip(batches, rows[name], strict=True):
+                        found.deliver(name, micro, 0, row)
         if failure:
             raise Error(failure)
         for bounds in plan.bounds:
             checks.check_bounds(bounds, found.arrays[f"{bounds.name}/min"], found.arrays[f"{bounds.name}/max"])
-        return {
-            name: found.arrays[name] for name in (*(each.name for each in plan.counts), *map(rows_name, plan.sparse))
-        }
+        return found.arrays
 
     def _update(self, plan: Plan, streams: Streams, known: Mapping[str, np.ndarray], accumulation: int) -> None:
         shared, progress, norm = self.shared, self.shared.progress, np.zeros(())

@@ -78,6 +78,7 @@ class Session:
         backend: str | None = None,
         precision: str = "float32",
         seed: int = 0,
+        padding: str | None = None,
     ) -> None:
         self._world = world()
         self._accumulation = whole_number("accumulation", accumulation) * fixed("replicas", replicas)  # of all replicas
@@ -92,12 +93,14 @@ class Session:
         where = arrangement(
             source, find_target(target).with_memory(memory), replicas, shards, mesh, sharding, max_devices
         )
+        trained = loss if optimizer else None
         request = replace(
-            purpose(source, self._modes, kind, loss if optimizer else None, reduction, trainable, freeze, precision),
+            purpose(source, self._modes, kind, trained, reduction, trainable, freeze, precision, padding),
             **wishes(source, where["target"], devices, schedule, recompute, offload),
             **where,
             shard_optimizer=bool(shard_optimizer),
             held_here=kind.shares_host_memory,
+            serves_only=optimizer is None,
         )
         counts = {"accumulation": accumulation, "batches_per_step": batches_per_step, "seed": seed}
         how = {"backend": self._backend, "outputs": self._modes, "optimizer": type(optimizer).__name__}

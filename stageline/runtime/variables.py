@@ -12,7 +12,7 @@ from stageline.backends.base import Array, aligned
 from stageline.compiler.autodiff import is_accumulator
 from stageline.compiler.plan import Plan
 from stageline.ir.graph import Shape, Value
-from stageline.ir.parts import Parts, pieces
+from stageline.ir.parts import Panels, Parts, pieces
 from stageline.runtime.transport import Address, Ranks, addresses
 
 Zeros = Callable[[Address, Shape, np.dtype], Array]  # in a worker's memory
@@ -21,16 +21,18 @@ Zeros = Callable[[Address, Shape, np.dtype], Array]  # in a worker's memory
 class _Home(NamedTuple):
     address: Address
     parts: Parts
+    panels: Panels | None = None
 
     @staticmethod
     def of(address: Address, value: Value) -> "_Home":
-        return _Home(address, value.parts or Parts(value.shape))
+        return _Home(address, value.parts or Parts(value.shape), value.panels)
 
     @property
     def is_whole(self) -> bool:
         return tuple(map(len, self.parts.box(self.address.shard))) == self.parts.whole
 
     def fill(self, array: Array, whole: np.ndarray) -> None:
+        whole = self.panels.packed(whole) if self.panels else whole
         for piece in pieces(Parts(self.parts.whole), self.parts):
             if piece.target == self.address.shard:
                 array[piece.placed] = whole[piece.taken]
@@ -53,8 +55,10 @@ class Variables:
         return name in self._current
 
     def read(self, name: str) -> np.ndarray:
-        """The live array, or one that is put together from the ranks and the shards that have it."""
-        first, parts = home = self._current[name][0]
+        """The live array, or one that is unpacked, or put together from the ranks and the shards that have it."""
+        first, parts, panels = home = self._current[name][0]
+        if panels:
+            return panels.unpacked(self._fetch(name, home))
         if home.is_whole:
             return self._fetch(name, home)
         whole = np.empty(parts.whole, self._types[name])
@@ -111,7 +115,7 @@ class Variables:
         for home in (home for home in homes if self._ranks.is_here(home.address)):
             if home not in copies:
                 copies[home] = zeros(home.address, home.parts.shape, value.dtype)
-                if unplaced is not None and home.is_whole and isinstance(copies[home], np.ndarray):
+                if unplaced is not None and home.is_whole and not home.panels and isinstance(copies[home], np.ndarray):
                     copies[home], unplaced = unplaced, None
             if latest is not None and latest is not copies[home]:
                 home.fill(copies[home], latest)

@@ -15,6 +15,7 @@ import numpy as np
 from stageline.backends.base import Array, Backend, Storage, in_turn
 from stageline.compiler.plan import (
     COORDINATE,
+    Extent,
     Fetch,
     Instruction,
     Kernel,
@@ -31,7 +32,9 @@ from stageline.compiler.plan import (
 from stageline.compiler.simulation import Span
 from stageline.ir.graph import Node, Role, Shape, Value
 from stageline.ir.parts import Piece, coordinates, pieces
+from stageline.ir.sizes import FIXED, Sizes
 from stageline.runtime.collectives import Group, exchange, share
+from stageline.runtime.feeds import micro_batch
 from stageline.runtime.transport import Address, Link, Routes, Stopped, Transport
 from stageline.runtime.variables import Variables
 
@@ -51,21 +54,33 @@ class Stopwatch:
 class Streams:
     """The host's side of one replay."""
 
-    feeds: Mapping[str, np.ndarray]  # each with a first axis over micro-batches
+    feeds: Mapping[str, Any]  # each has an array for each micro-batch
     deliver: Callable[[str, int, int, np.ndarray], None]  # an output's name, micro-batch and replica; a borrowed array
     settings: Mapping[str, Any] = field(default_factory=dict)
     batches: range = range(1)  # the replay's micro-batches, which the replicas take in turn
     stopwatch: Stopwatch | None = None
+    sizes: Sequence[Sizes] = ()  # of each micro-batch, if the plan has open axes
 
 
 @dataclass
 class _Binding:
     """A program and the arrays at its edges, for one slot."""
 
-    run: Callable[[], None]
-    arrays: dict[Value, Array]
     storage: Storage
+    constants: dict[Value, np.ndarray]  # those that hold sizes
+    run: Callable[[], None] = lambda: None
+    arrays: dict[Value, Array] = field(default_factory=dict)
     kernels: Sequence[Callable[[], None]] = ()
+
+    def resize(self, sizes: Sizes) -> None:
+        self.storage.sizes, self.arrays = sizes, {}
+        for value, array in self.constants.items():
+            array[...] = sizes.array(np.asarray(value.const), value.dtype)
+
+    def array(self, value: Value) -> Array:
+        if value not in self.arrays:
+            self.arrays[value] = self.storage(value)
+        return self.arrays[value]
 
     def run_timed(self, program: Program, watch: Stopwatch, backend: Backend) -> None:
         for kernel, run in zip(program.kernels, self.kernels, strict=True):
@@ -82,8 +97,9 @@ class Worker:
         self._arena: Array = np.empty(0, np.uint8)  # shared by every plan, as only one runs at a time
         self._objects: dict[tuple[int, Shape], np.ndarray] = {}  # strings and boxes, by their place in the arena
         self._bindings: weakref.WeakKeyDictionary[Program, dict[int, _Binding]] = weakref.WeakKeyDictionary()
-        self._mesh: tuple[int, ...] = ()  # these two are the present replay's
+        self._mesh: tuple[int, ...] = ()  # these three are the present replay's
         self._transport = Transport(Routes())
+        self._sizes: Sequence[Sizes] = ()  # of its micro-batches
 
     def load(self, plan: Plan) -> None:
         self.backend.load([program for program in plan.programs if program.device == self.number])
@@ -97,7 +113,13 @@ class Worker:
         self, instructions: Sequence[Instruction], streams: Streams, transport: Transport, mesh: tuple[int, ...] = ()
     ) -> None:
         self._transport, self._mesh = transport, mesh
+        self._take_sizes(streams)
         self.backend.replay(lambda: self._follow(instructions, streams))
+
+    def _take_sizes(self, streams: Streams) -> None:
+        self._sizes = (
+            [streams.sizes[n] for n in streams.batches[self.replica :: self.replicas]] if streams.sizes else ()
+        )
 
     def _follow(self, instructions: Sequence[Instruction], streams: Streams) -> None:
         watch = None if self.replica or self.shard else streams.stopwatch
@@ -121,7 +143,7 @@ class Worker:
         """Returns when it stopped waiting, if it may have had to."""
         match instruction:
             case Load(program, micro, value) if value.role is Role.FEED:
-                content = streams.feeds[value.name][batches[micro], ...]
+                content = micro_batch(streams.feeds[value.name], batches[micro])
                 self.backend.feed(value, self._array(program, micro, value), content)
             case Load(program, micro, value):
                 self.backend.feed(value, self._array(program, micro, value), self._setting(value.name, streams))
@@ -174,10 +196,11 @@ class Worker:
         exchange(Group(self._transport, peers, me), x, y, node.attrs["source"], node.attrs["target"])
 
     def _array(self, program: Program, micro: int, value: Value) -> Array:
-        return self.variables.on(self.address, value) if value.is_variable else self._bind(program, micro).arrays[value]
+        return self.variables.on(self.address, value) if value.is_variable else self._bind(program, micro).array(value)
 
-    def take_apart(self, instructions: Sequence[Instruction]) -> None:
+    def take_apart(self, instructions: Sequence[Instruction], streams: Streams) -> None:
         """Binds the kernels one by one, so that they can be timed."""
+        self._take_sizes(streams)
         for program, bound in (
             (x.program, self._bind(x.program, x.micro)) for x in instructions if x.program.replica in (None, 0)
         ):
@@ -186,22 +209,33 @@ class Worker:
 
     def _bind(self, program: Program, micro: int) -> _Binding:
         slots, slot = self._bindings.get(program) or self._bindings.setdefault(program, {}), micro % program.slots
-        if slot not in slots:
-            extents = program.extents  # a binding that held the program itself would keep both alive for good
+        sizes = self._sizes[micro] if micro < len(self._sizes) else FIXED
+        if (bound := slots.get(slot)) is None:
+            bound = self._storage(program.extents, slot, sizes)
+            bound.run = self._runnable(program, bound.storage)
+            slots[slot] = bound
+        if bound.storage.sizes is not sizes and program.phase.repeats:
+            bound.resize(sizes)
+        return bound
 
-            def storage(value: Value) -> Array:
-                if value.const is not None:
-                    return np.require(value.const, requirements=["C", "A"])
-                if value.is_variable:
-                    return self.variables.on(self.address, value)
-                start = extents[value].start(slot)
-                if value.dtype.hasobject:
-                    return self._objects.setdefault((start, value.shape), np.empty(value.shape, object))
-                return self._arena[start : start + value.nbytes].view(value.dtype).reshape(value.shape)
+    def _storage(self, extents: Mapping[Value, Extent], slot: int, sizes: Sizes) -> _Binding:
+        """It must not hold the program itself, which would keep both alive for good."""
+        constants: dict[Value, np.ndarray] = {}
 
-            edges = {value: storage(value) for value in (*program.inputs, *program.outputs)}
-            slots[slot] = _Binding(self._runnable(program, storage), edges, storage)
-        return slots[slot]
+        def find(value: Value) -> Array:
+            if value.holds_sizes:
+                return constants.setdefault(value, storage.sizes.array(np.asarray(value.const), value.dtype))
+            if value.const is not None:
+                return np.require(value.const, requirements=["C", "A"])
+            if value.is_variable:
+                return self.variables.on(self.address, value)
+            start, shape = extents[value].start(slot), storage.sizes.shape(value.shape)
+            if value.dtype.hasobject:
+                return self._objects.setdefault((start, shape), np.empty(shape, object))
+            return self._arena[start : start + math.prod(shape) * value.dtype.itemsize].view(value.dtype).reshape(shape)
+
+        storage = Storage(find, sizes)
+        return _Binding(storage, constants)
 
     def _runnable(self, program: Program, storage: Storage) -> Callable[[], None]:
         """The backend runs what lies between the exchanges."""

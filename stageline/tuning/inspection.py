@@ -21,6 +21,7 @@ from stageline.ir.files import PathLike
 from stageline.ir.graph import Shape, Value
 from stageline.runtime.batches import fixed_size
 from stageline.runtime.feeds import check_shapes
+from stageline.runtime.planning import padding_verdict
 from stageline.runtime.session import Session
 from stageline.tuning.losses import LOSS, float_outputs, with_loss
 from stageline.tuning.predicting import paired
@@ -41,6 +42,7 @@ class Inspection:
     shapes: dict[str, Shape]  # that training was tried with
     obstacle: str | None  # why it cannot be trained at those shapes
     undecided: bool = False  # whether that may only be because sizes were guessed wrongly
+    padding: str = ""  # whether inference skips it, and if not why
 
 
 def inspect(path: PathLike, shapes: Mapping[str, Sequence[int]], arrays: Mapping[str, np.ndarray]) -> Inspection:
@@ -65,7 +67,14 @@ def inspect(path: PathLike, shapes: Mapping[str, Sequence[int]], arrays: Mapping
         shapes=sample,
         obstacle=obstacle,
         undecided=undecided,
+        padding=_padding(path, sample),
     )
+
+
+def _padding(path: PathLike, shapes: Mapping[str, Shape]) -> str:
+    with suppress(Error), warnings.catch_warnings(action="ignore"):
+        return padding_verdict(path, shapes)
+    return ""
 
 
 def one_batch(source: Source, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -57,6 +57,7 @@ class Recipe:
     precision: str = "float32"
     loss_scaling: float | None = None
     seed: int = 0
+    padding: str | None = None
 
 
 class _Recorder(Callback):
@@ -110,6 +111,7 @@ def fine_tune(
         backend=recipe.backend,
         precision=recipe.precision,
         seed=recipe.seed,
+        padding=recipe.padding,
     ) as session:
         del model  # the session has its own copy of the weights
         micro_batch = -(-size // accumulation)

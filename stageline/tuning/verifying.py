@@ -25,7 +25,7 @@ from stageline.tuning.predicting import paired
 
 Arrays = dict[str, np.ndarray]
 _PLAIN = {"devices": 1, "mesh": {}, "backend": "onnxruntime"}
-_SHARED = ("trainable", "freeze", "seed", "reduction", "precision")  # arguments that change the result
+_SHARED = ("trainable", "freeze", "seed", "reduction", "precision", "padding")  # arguments that change the result
 _NORM = "the gradients' norm"
 _NOISE = 1e-3  # of the largest change of any weight: a change below it is rounding, as in a gradient that should be 0
 

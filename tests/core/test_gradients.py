@@ -10,7 +10,7 @@ from gradient_cases.case import builder
 from oracles import BACKENDS, assert_close, normal
 
 import stageline as sl
-from stageline.compiler import autodiff
+from stageline.compiler import autodiff, recognition
 from stageline.compiler.gradients import DECOMPOSITIONS, GRADIENTS
 from stageline.ir.operators import DROP, TAP, WITH_GRADIENT
 
@@ -49,6 +49,8 @@ def test_values_and_gradients(case, backend):
 def test_every_rule_has_a_case(monkeypatch):
     seen, apply_rule = set(), autodiff._Walk.apply_rule
     monkeypatch.setattr(autodiff._Walk, "apply_rule", lambda walk, node: seen.add(node.op) or apply_rule(walk, node))
+    for op in ("Attention", "RotaryEmbedding"):  # whose usual forms are otherwise rewritten before they have a gradient
+        monkeypatch.delitem(recognition._PATTERNS, op)
     for case in CASES:
         session_for(case, "onnxruntime").close()
     # PyTorch cannot replay our masks, and only the compiler's own nodes reach the other rules. Each has its own test.

@@ -68,7 +68,7 @@ def test_a_new_shape_keeps_the_weights_and_the_placement():
         placements.add(tuple(stage.weights for stage in sessions[1].report().stages))
     assert_all_close(*(session.weights() for session in sessions))
     assert len(placements) == 1
-    assert sessions[1].report().compiles == 3
+    assert sessions[1].report().compiles == 2  # one for the first size, and one for all others
 
 
 def test_stashes_follow_the_schedule_and_shrink_with_recomputation():

@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 import os
-import struct
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -11,14 +10,13 @@ import numpy as np
 
 from stageline.backends.base import Backend, Storage, aligned, in_turn, out_of_range
 from stageline.backends.native import blas
-from stageline.backends.native.calls import Call
+from stageline.backends.native.calls import Call, Table
 from stageline.backends.native.loops import loop_calls
 from stageline.backends.native.lowering import LOWERING
 from stageline.backends.native.templates import TEMPLATES, transposing
 from stageline.backends.native.toolchain import c_file, find_toolchain
 from stageline.backends.onnxruntime import OnnxRuntimeBackend
 from stageline.compiler.plan import Kernel, Kind, Program
-from stageline.compiler.views import View
 
 _POINTER, _INT = ctypes.c_void_p, ctypes.c_int64
 
@@ -75,29 +73,17 @@ class NativeBackend(Backend):
         return in_turn(steps)
 
     def _bind_calls(self, calls: list[tuple[Kernel, Call]], storage: Storage) -> Callable[[], None]:
-        arrays = []
-
-        def word(argument: int | float | View) -> int:
-            if isinstance(argument, View):
-                arrays.append(storage(argument.base))
-                assert argument.is_inside(arrays[-1].size), f"a view of {argument.base} reaches outside it"
-                return arrays[-1].ctypes.data + argument.offset * arrays[-1].itemsize
-            return struct.unpack("q", struct.pack("d", argument))[0] if isinstance(argument, float) else argument
-
-        words = [np.array([word(argument) for argument in call.arguments], np.int64) for _, call in calls]
         functions = [getattr(self._toolchain.library(call.source), call.function) for _, call in calls]
-        rows = [
-            (ctypes.cast(function, _POINTER).value, arguments.ctypes.data, call.threads)
-            for function, arguments, (_, call) in zip(functions, words, calls, strict=True)
-        ]
-        table, bad_index = np.array(rows, np.int64), _INT()
-        start = (self._team, table.ctypes.data, len(table))
+        table, bad_index = Table([call for _, call in calls], functions, storage), _INT()
+        start = (self._team, table.address, len(calls))
 
-        def run(_keep_alive: object = (arrays, words, table)) -> None:
+        def run() -> None:
+            if storage.sizes is not table.sizes:
+                table.resize(storage.sizes)
             spaces = self._workspaces
             failed = self._run(*start, spaces.ctypes.data, spaces.shape[1], ctypes.byref(bad_index))
             if failed >= 0:
-                raise out_of_range(calls[failed][0].nodes[0], bad_index.value)
+                raise out_of_range(calls[failed][0].nodes[0], bad_index.value, storage.sizes)
 
         return run
 

@@ -51,7 +51,7 @@ def is_faster(source: str) -> bool:
         x, y, z, room = np.ones((4, _PROBE * _PROBE), FLOAT32)
         kernel, share = toolchain.library(source).matmul, np.array([0, 1, room.ctypes.data, 0, 0])
         matrices = [word for matrix in (x, y, z) for word in (matrix.ctypes.data, _PROBE, 0)]
-        choices = [np.array([gemm, *[_PROBE] * 3, 0, *matrices, 0, 0, 0, 0]) for gemm in (0, gemm_address(FLOAT32))]
+        choices = [np.array([gemm, *[_PROBE] * 3, 0, 0, *matrices, 0, 0, 0, 0]) for gemm in (0, gemm_address(FLOAT32))]
         calls = [
             functools.partial(kernel, *(ctypes.c_void_p(x.ctypes.data) for x in (each, share))) for each in choices
         ]

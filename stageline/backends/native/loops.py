@@ -12,12 +12,13 @@ import numpy as np
 from stageline.backends.native.calls import C_TYPES, Call, threads_for
 from stageline.backends.native.expressions import expression
 from stageline.compiler.cost import PER_ELEMENT
-from stageline.compiler.fusion import Form, domain, form
+from stageline.compiler.fusion import Form, domain, form, widest_domain
 from stageline.compiler.plan import Kernel, Program
 from stageline.compiler.views import View, coalesce
 from stageline.ir.dtypes import BOOL
 from stageline.ir.graph import Node, Value, readers
 from stageline.ir.operators import ASSIGN, EFFECTS, RANDOM_BITS
+from stageline.ir.sizes import computed, room
 
 _RUN, _RUN_ROWS = 1024, 256  # a float sum is carried over to a double after this many columns, or rows
 _COMBINE = {"ReduceSum": "Add", "ReduceMax": "Max", "ReduceMin": "Min"}
@@ -33,6 +34,11 @@ def loop_calls(kernel: Kernel, program: Program, threads: int) -> list[Call]:
         finishers = threads_for(loop.columns * loop.threads * PER_ELEMENT, threads)
         calls.append(Call(source, "finish", loop.arguments, finishers if loop.column_sums else 1, size))
     return calls
+
+
+def _grain(rows: int, columns: int, threads: int) -> int:
+    """Threads share out whole rows, if there are enough."""
+    return max(columns, 1) if rows >= 16 * threads else 64
 
 
 def _register(dtype: np.dtype) -> str:
@@ -65,7 +71,7 @@ def _indent(lines: list[str]) -> list[str]:
 class _Loop:
     def __init__(self, kernel: Kernel, program: Program, available: int) -> None:
         self.nodes, self.program, self.outputs = kernel.nodes, program, set(kernel.outputs)
-        self.shape = max(map(domain, self.nodes), key=math.prod)
+        self.shape = widest_domain(self.nodes)
         self.forms = {node: form(node) for node in self.nodes}
         self.narrow = {node for node in self.nodes if domain(node) != self.shape}  # computed once for a row
         self.partials = [node for node in self.nodes if self.forms[node] in (Form.COLUMN, Form.TOTAL)]
@@ -91,7 +97,7 @@ class _Loop:
         self.rows = math.prod(self.sizes)
 
         self.threads = threads_for(self.rows * self.columns * (PER_ELEMENT + len(self.nodes)), available)
-        grain = max(self.columns, 1) if whole_rows or self.rows >= 16 * self.threads else 64
+        grain = (self.columns or 1) if whole_rows else computed(_grain, self.rows, self.columns, self.threads)
         self.arguments: list[int | float | View] = [self.rows, self.columns, grain, self.threads]
         self.workspace_bytes = 0
         self.setup = ["const i64 rows = a[0], columns = a[1], grain = a[2], threads = a[3];"]
@@ -120,7 +126,7 @@ class _Loop:
     def reserve(self, count: int) -> str:
         """The offset of room in each thread's workspace for `count` numbers."""
         offset = self.argument(self.workspace_bytes)
-        self.workspace_bytes += -(-count // 8) * 64
+        self.workspace_bytes += -(-room(count) // 8) * 64
         return offset
 
     def scratch_row(self) -> str:

@@ -7,16 +7,18 @@ import numpy as np
 from stageline.backends.looping import LOOP_RULES, is_settled, reduces_in_a_loop
 from stageline.backends.native.calls import C_TYPES
 from stageline.backends.native.expressions import has_expression
-from stageline.backends.native.templates import TEMPLATES
-from stageline.builder.definitions import DEFINITIONS
+from stageline.backends.native.templates import TEMPLATES, panel_width
+from stageline.builder.definitions import DEFINITIONS, counting
 from stageline.builder.rules import Rules
 from stageline.builder.tensor import Tensor
 from stageline.compiler.fusion import REDUCTIONS, Form, domain, form
 from stageline.compiler.plan import Kernel, Kind, Lowering
 from stageline.compiler.rewriting import defined
 from stageline.compiler.simplify import SIMPLIFY
+from stageline.ir.dtypes import HALVES
 from stageline.ir.graph import Node
 from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, EFFECTS, RANDOM_BITS, VIEWS
+from stageline.ir.sizes import room
 
 rule = RULES = Rules()
 
@@ -31,6 +33,16 @@ def attention_without_template(y: Tensor, *inputs: Any, **attrs: Any) -> Any:
     if len(inputs) > at and inputs[at] is not None and inputs[at].dtype != np.int64:
         return y.builder.call(node.op, *inputs[:at], inputs[at].astype(np.int64), *inputs[at + 1 :], **attrs)
     return DEFINITIONS[node.op](*inputs, **attrs)
+
+
+@rule("Trilu")
+def triangle(y: Tensor, x: Tensor, diagonal: Tensor | None = None, *, upper: int = 1) -> Tensor | None:
+    if x.dtype not in C_TYPES or x.dtype in HALVES or not x.value.size:
+        return None
+    rows, columns = (counting(x, size) for size in x.shape[-2:])
+    above = columns - rows[:, None]
+    limit = 0 if diagonal is None else diagonal.reshape([])
+    return x.op.Where(above >= limit if upper else above <= limit, x, np.zeros((), x.dtype))
 
 
 def kind(node: Node) -> Kind:
@@ -51,7 +63,7 @@ def workspace(kernel: Kernel) -> int:
         return TEMPLATES[kernel.nodes[0].op].workspace(kernel.nodes[0])
     forms = [form(node) for node in kernel.nodes] if kernel.kind is Kind.LOOP else []
     rows = 2 * forms.count(Form.COLUMN) + (len(forms) if Form.ROW in forms else 0)
-    columns = max((size for node in kernel.nodes for size in domain(node)[-1:]), default=1) if rows else 0
+    columns = max((room(size) for node in kernel.nodes for size in domain(node)[-1:]), default=1) if rows else 0
     return rows * (8 * columns + 64) + 64 * forms.count(Form.TOTAL)
 
 
@@ -66,4 +78,7 @@ LOWERING = Lowering(
     reads=lambda node, position, view: TEMPLATES[node.op].reads(node, position, view),
     absorbs=lambda template, node: TEMPLATES[template.op].absorbs(template, node),
     workspace=workspace,
+    takes_open_sizes=True,
+    takes_packed_rows=True,
+    panel_width=panel_width,
 )

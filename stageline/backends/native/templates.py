@@ -1,5 +1,6 @@
 """The kernels that are written out in c/: which nodes each takes, which strides it reads, and its arguments."""
 
+import ctypes
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,14 +10,15 @@ import numpy as np
 
 from stageline.backends.native.blas import LARGE, gemm_address, is_faster
 from stageline.backends.native.calls import C_TYPES, Call, threads_for
-from stageline.backends.native.toolchain import c_file
+from stageline.backends.native.toolchain import c_file, find_toolchain
 from stageline.builder.definitions import attention_scale, drop_threshold
-from stageline.compiler.cost import PER_ELEMENT, multiply_adds
+from stageline.compiler.cost import PER_ELEMENT
 from stageline.compiler.plan import Kernel, Program
 from stageline.compiler.views import View, coalesce
-from stageline.ir.dtypes import FLOAT32, FLOAT64, INT64
+from stageline.ir.dtypes import FLOAT32, FLOAT64, HALVES, INT64
 from stageline.ir.graph import Node
 from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, PUT, STORE, TAKE
+from stageline.ir.sizes import capacity, computed, is_open, room
 
 _BLAS_LIMIT = 2**31
 _WORTH_TRANSPOSING = 4096  # elements
@@ -41,6 +43,13 @@ def products_source() -> str:
     return _source(FLOAT32, "blas.h", "product.h", "matmul.c", "attention.c", "transposing.c")
 
 
+def panel_width() -> int:
+    """In columns. It follows from this processor's vectors."""
+    toolchain = find_toolchain()
+    assert toolchain
+    return ctypes.c_int64.in_dll(toolchain.library(products_source()), "panel_width").value
+
+
 def _panels(depth: int, columns: int) -> int:
     """No fewer floats than c/product.h packs a matrix into."""
     return (depth + 2) * (columns + _WIDEST_PANEL) + 16
@@ -48,10 +57,8 @@ def _panels(depth: int, columns: int) -> int:
 
 def _product_workspace(node: Node) -> int:
     """A block of one operand, and one of the other's rows. A transposed result swaps the two."""
-    depth, longer = (
-        min(node.operands[0].shape[-1], 256),
-        max(node.output.size // max(node.output.shape[-1], 1), node.output.shape[-1]),
-    )
+    *rows, columns = map(room, node.output.shape)
+    depth, longer = min(room(node.operands[0].shape[-1]), 256), max(math.prod(rows), columns)
     return 4 * (_panels(depth, min(longer, 192)) + (depth + 3) * (min(longer, 1026) + 12))
 
 
@@ -68,10 +75,27 @@ def _matrix(view: View) -> list[Any] | None:
         [(rows, columns, down, across), (columns, rows, across, down)]
     ):
         if not rows * columns or count == 1:
-            lead = max(length, 1)
+            lead = length or 1
         if (step == 1 or length == 1 or not rows * columns) and length <= lead < _BLAS_LIMIT:
             return [view, lead, transposed]
     return None
+
+
+def _takes_product(node: Node) -> bool:
+    return node.output.dtype in (FLOAT32, FLOAT64) and max(room(x.size) for x in node.operands) < _BLAS_LIMIT
+
+
+def _gemm(dtype: np.dtype, sizes: tuple[int, ...]) -> int:
+    """The address of BLAS's product, or 0 for our own tiles."""
+    if dtype != FLOAT32 or sizes[-1] == 0:
+        return gemm_address(dtype)
+    if min(map(capacity, sizes)) < LARGE or not is_faster(products_source()):
+        return 0
+    return computed(_if_large, gemm_address(dtype), *sizes)
+
+
+def _if_large(address: int, *sizes: int) -> int:
+    return address if min(sizes) >= LARGE else 0
 
 
 def _matmul(kernel: Kernel, program: Program, threads: int) -> Call:
@@ -92,12 +116,12 @@ def _matmul(kernel: Kernel, program: Program, threads: int) -> Call:
 
     sizes, strides = coalesce(batch, [view.strides[:-2] for view in (x, y, z, addend)])
     dtype, sizes_of_one = node.output.dtype, (*z.shape[-2:], x.shape[-1])
-    tiled = dtype == FLOAT32 and x.shape[-1] and not (min(sizes_of_one) >= LARGE and is_faster(products_source()))
-    arguments = [0 if tiled else gemm_address(dtype), *sizes_of_one, accumulate]
+    packed = y.base.panels is not None
+    arguments = [0 if packed else _gemm(dtype, sizes_of_one), *sizes_of_one, accumulate, packed]
     arguments += [part for view in (x, y, z) for part in _matrix(view) or ()]
     arguments += [addend if last.op == "Add" else 0, *addend.strides[-2:], len(sizes)]
     arguments += [number for axis in zip(sizes, *strides, strict=True) for number in axis]
-    work = multiply_adds(node) + PER_ELEMENT * node.operands[1].size
+    work = node.output.size * x.shape[-1] + PER_ELEMENT * node.operands[1].size
     source = products_source() if dtype == FLOAT32 else _source(dtype, "blas.h", "matmul.c")
     return Call(source, "matmul", arguments, threads_for(work, threads), _product_workspace(node))
 
@@ -109,10 +133,10 @@ def transposing(kernel: Kernel, program: Program, threads: int) -> Call | None:
         return None
     source, (target, accumulate) = program.view(node.operands[-1]), _target(kernel, program)
     sizes, (reads, writes) = coalesce(source.shape, [source.strides, target.strides])
-    if node.operands[0].size < _WORTH_TRANSPOSING or 1 not in reads or 1 not in writes or 0 in writes:
+    if capacity(node.operands[0].size) < _WORTH_TRANSPOSING or 1 not in reads or 1 not in writes or 0 in writes:
         return None
     column, row = reads.index(1), writes.index(1)
-    if row == column or min(sizes[row], sizes[column]) < 4:
+    if row == column or min(capacity(sizes[row]), capacity(sizes[column])) < 4:
         return None
     batch = [axis for n, axis in enumerate(zip(sizes, reads, writes, strict=True)) if n not in (row, column)]
     arguments: list[Any] = [
@@ -130,8 +154,14 @@ def transposing(kernel: Kernel, program: Program, threads: int) -> Call | None:
 
 
 def _attention_inputs(node: Node) -> list[Any]:
-    """q, k, v, bias, segments, key and numbers."""
-    return [*node.inputs[node.op == ATTENTION_GRAD :], *[None] * 4][:7]
+    """q, k, v, bias, segments, key, numbers, and the places of packed queries and keys."""
+    return [*node.inputs[node.op == ATTENTION_GRAD :], *[None] * 6][:9]
+
+
+def _padded(node: Node) -> tuple[int, ...]:
+    """The rows of the batch, and the queries and keys in each."""
+    q, k, *_ = _attention_inputs(node)
+    return node.attrs.get("padded") or (*q.shape[:2], k.shape[1])
 
 
 def _attention_reads(node: Node, position: int, view: View) -> bool:
@@ -141,36 +171,45 @@ def _attention_reads(node: Node, position: int, view: View) -> bool:
 
 def _attention(kernel: Kernel, program: Program, threads: int) -> Call:
     (node,), backward = kernel.nodes, kernel.nodes[0].op == ATTENTION_GRAD
-    q, k, v, bias, segments, key, numbers = (value and program.view(value) for value in _attention_inputs(node))
+    q, k, v, bias, segments, key, numbers, *places = (
+        value and program.view(value) for value in _attention_inputs(node)
+    )
     heads, ratio = node.attrs["heads"], node.attrs.get("ratio", 0.0)
-    (batch, queries, width), keys = q.shape, k.shape[1]
+    (batch, queries, keys), width = _padded(node), q.shape[2]
     arguments = [batch, heads, queries, keys, width // heads, v.shape[2] // heads]
     arguments += [node.attrs.get("causal", 0), _query_block(node)]
     arguments += [float(attention_scale(width, heads, node.attrs.get("scale"))), 1 / (1 - ratio) if key else 1.0]
     arguments += [drop_threshold(ratio), node.attrs.get("stream", 0), key or 0, numbers or 0, segments or 0]
+    arguments += [places[0] or 0, places[1] or 0, q.shape[1], k.shape[1]]
     arguments += [bias, *bias.broadcast((batch, heads, queries, keys)).strides] if bias else [0] * 5
     for view in (q, k, v, *map(program.view, node.operands[:backward]), *map(View.of, node.outputs)):
         arguments += [view, view.strides[0], max(view.strides[1], view.shape[2])]
     function, workspace = "attention_gradient" if backward else "attention", _attention_workspace(node)
-    threads = threads_for(multiply_adds(node), min(threads, batch * heads))
+    work = q.shape[0] * q.shape[1] * keys * (width + v.shape[2]) * (2 + 3 * backward) // 2
+    threads = threads_for(work, computed(min, threads, batch * heads))
     return Call(products_source(), function, arguments, threads, workspace)
 
 
 def _query_block(node: Node) -> int:
     """Whole tiles of rows: as many as keep the scores in the cache, and few where a block skips what it cannot see."""
-    return 132 if _attention_inputs(node)[1].shape[1] <= 256 and not node.attrs.get("causal") else 66
+    return 66 if node.attrs.get("causal") else computed(_block_for, _padded(node)[2])
+
+
+def _block_for(keys: int) -> int:
+    return 132 if keys <= 256 else 66
 
 
 def _attention_workspace(node: Node) -> int:
     _, k, v, *_ = _attention_inputs(node)
-    keys, size, block = k.shape[1], max(k.shape[2], v.shape[2]) // node.attrs["heads"], _query_block(node)
+    keys, size = room(_padded(node)[2]), max(k.shape[2], v.shape[2]) // node.attrs["heads"]
+    block = _block_for(1) if is_open(_padded(node)[2:]) else _query_block(node)
     scores = (2 * block + 1) * (keys + _WIDEST_PANEL + 32) + block + 16
     return 4 * (scores + 2 * _panels(size, keys) + _panels(keys, size) + _panels(block, size))
 
 
 def _takes_attention(node: Node) -> bool:
     q, k, v, _, segments, *_ = _attention_inputs(node)
-    sized = all(x.size and max(x.shape) < _BLAS_LIMIT for x in (q, k, v))
+    sized = all(x.size and max(map(room, x.shape)) < _BLAS_LIMIT for x in (q, k, v))
     return q.dtype == FLOAT32 and sized and (segments is None or segments.dtype == INT64)
 
 
@@ -208,6 +247,31 @@ def _store(kernel: Kernel, program: Program, threads: int) -> Call:
     return Call(_source(table.base.dtype, "indexing.c"), "store", arguments, 1)
 
 
+def _concat(kernel: Kernel, program: Program, threads: int) -> Call:
+    (node,) = kernel.nodes
+    result, axis = View.of(node.output), node.attrs["axis"]
+    parts = [program.view(value) for value in node.operands if value.size]
+    arguments: list[Any] = [len(parts)]
+    for part in parts:
+        target = replace(result, shape=part.shape)
+        sizes, steps = coalesce(part.shape, [part.strides, target.strides])
+        axes = list(zip(sizes, *steps, strict=True)) or [(1, 1, 1)]
+        arguments += [part, target, len(axes), *(number for each in axes for number in each)]
+        result = replace(result, offset=result.offset + part.shape[axis] * result.strides[axis])
+    work = PER_ELEMENT * node.output.size
+    return Call(_source(node.output.dtype, "joining.c"), "concat", arguments, threads_for(work, threads))
+
+
+def _running_sum(kernel: Kernel, program: Program, threads: int) -> Call:
+    (node,) = kernel.nodes
+    x, y, shape = program.view(node.operands[0]), View.of(node.output), node.output.shape
+    axis = node.operands[1].number % len(shape)
+    arguments: list[Any] = [x, y, math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])]
+    arguments += [node.attrs.get("exclusive", 0), node.attrs.get("reverse", 0)]
+    work = PER_ELEMENT * node.output.size
+    return Call(_source(node.output.dtype, "joining.c"), "running_sum", arguments, threads_for(work, threads))
+
+
 _ATTENTION = Template(_takes_attention, _attention_reads, _attention, workspace=_attention_workspace)
 _INDEXING = Template(
     takes=lambda node: node.output.dtype in C_TYPES,
@@ -217,7 +281,7 @@ _INDEXING = Template(
 )
 TEMPLATES = {
     "MatMul": Template(
-        takes=lambda node: node.output.dtype in (FLOAT32, FLOAT64) and max(x.size for x in node.operands) < _BLAS_LIMIT,
+        takes=_takes_product,
         reads=lambda node, position, view: _matrix(view) is not None,
         call=_matmul,
         absorbs=lambda product, node: (
@@ -227,6 +291,12 @@ TEMPLATES = {
     ),
     ATTENTION: _ATTENTION,
     ATTENTION_GRAD: _ATTENTION,
+    "Concat": Template(lambda node: True, lambda node, position, view: True, _concat),
+    "CumSum": Template(
+        takes=lambda node: node.operands[1].number is not None and node.output.dtype not in HALVES,
+        reads=lambda node, position, view: False,
+        call=_running_sum,
+    ),
     TAKE: _INDEXING,
     PUT: _INDEXING,
     STORE: Template(lambda node: True, lambda node, position, view: False, _store),

@@ -119,7 +119,7 @@ class TorchBackend(Backend):
         read = [base for x in kernel.inputs if (base := program.base(x)).const is None]
         arrays = {x: storage(x) for x in (*read, *changed)}
         copies = {x: array if x.dtype.hasobject else aligned(x.shape, x.dtype) for x, array in arrays.items()}
-        call = self._fallback.bind_kernel(kernel, program, lambda x: copies[x] if x in copies else storage(x))
+        call = self._fallback.bind_kernel(kernel, program, Storage(lambda x: copies[x] if x in copies else storage(x)))
 
         def run() -> None:
             for x in (x for x in read if not x.dtype.hasobject):

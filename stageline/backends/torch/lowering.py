@@ -3,21 +3,19 @@
 import functools
 from typing import Any
 
-from stageline.backends.looping import LOOP_RULES, is_settled, reduces_in_a_loop
+from stageline.backends.looping import LOOP_RULES, decomposed, is_settled, reduces_in_a_loop
 from stageline.backends.torch.attention import Fused, use_fused_kernels
 from stageline.backends.torch.loops import can_compute, has_formula
 from stageline.backends.torch.templates import TEMPLATES, absorbs, backward_ranges, takes_conv
 from stageline.builder.definitions import DEFINITIONS
 from stageline.builder.rules import Rules
 from stageline.builder.tensor import Tensor
-from stageline.compiler.autodiff import call_rule
 from stageline.compiler.fusion import REDUCTIONS
-from stageline.compiler.gradients import DECOMPOSITIONS, Unsupported
 from stageline.compiler.plan import Kernel, Kind, Lowering
 from stageline.compiler.rewriting import defined
 from stageline.compiler.simplify import SIMPLIFY
 from stageline.compiler.views import View
-from stageline.ir.dtypes import FLOAT32, HALVES, is_addressable, is_float
+from stageline.ir.dtypes import FLOAT32, HALVES, is_addressable
 from stageline.ir.graph import Node
 from stageline.ir.operators import ACCUMULATE, ASSIGN, ATTENTION, ATTENTION_GRAD, PUT, RANDOM_BITS, TAKE, VIEWS
 
@@ -25,22 +23,12 @@ rule = RULES = Rules()
 
 # Made of others, as the backward pass makes them, rather than taken to the host and back.
 DECOMPOSED = (
-    *("Attention", "RotaryEmbedding", "Einsum", "Mish", "Pad", "SpaceToDepth", "ConvTranspose"),
+    *("Einsum", "Mish", "SpaceToDepth", "ConvTranspose"),
     *("GroupNormalization", "InstanceNormalization", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"),
 )
 
 
-@rule(*DECOMPOSED)
-def decompose(y: Tensor, *inputs: Any, **attrs: Any) -> Any:
-    node = y.value.producer
-    assert node
-    if not is_float(y.dtype) or not all(x.size for x in (*node.operands[:1], *node.outputs)):
-        return None
-    try:
-        results = call_rule(DECOMPOSITIONS[node.op], y, *inputs, **attrs)
-    except Unsupported:
-        return None
-    return results if len(node.outputs) <= (1 if isinstance(results, Tensor) else len(results)) else None
+rule(*DECOMPOSED)(decomposed)
 
 
 @rule(ATTENTION, ATTENTION_GRAD)

@@ -13,10 +13,10 @@ from stageline.backends.torch import attention
 from stageline.backends.torch.arrays import has_arithmetic, torch_type
 from stageline.backends.torch.calls import FAULT, Calls
 from stageline.compiler.plan import Kernel
-from stageline.compiler.views import slice_ranges
 from stageline.ir.dtypes import is_float
 from stageline.ir.graph import Node
 from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, PUT, STORE, TAKE
+from stageline.ir.slices import slice_ranges
 
 Emit = Callable[..., Any]
 
@@ -105,7 +105,7 @@ def _has_rows(node: Node) -> bool:
 
 def backward_ranges(node: Node) -> dict[int, range] | None:
     """Of a Slice that runs backwards along some axis, which no strides of PyTorch's can say."""
-    ranges = slice_ranges(node.operands[0].shape, node.inputs[1:])
+    ranges = {axis: x.positions() for axis, x in slice_ranges(node.operands[0].shape, node.inputs[1:]).items()}
     return ranges if any(taken.step < 0 for taken in ranges.values()) else None
 
 

@@ -1,7 +1,6 @@
 """What a forward pass may change, saved so that it can be put back: a module's state and the random generators."""
 
 import contextlib
-import pickle
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +12,7 @@ from torch import nn
 _GENERATORS: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {
     "Python": (random.getstate, random.setstate),
     "NumPy": (np.random.get_state, np.random.set_state),
-    "PyTorch": (lambda: torch.get_rng_state().numpy(), lambda state: torch.set_rng_state(torch.from_numpy(state))),
+    "PyTorch": (lambda: [torch.get_rng_state().numpy()], lambda state: torch.set_rng_state(torch.from_numpy(state[0]))),
 }
 
 
@@ -26,7 +25,7 @@ def generators_kept() -> Iterator[list[str]]:
         yield advanced
     finally:
         for name, (read, write) in _GENERATORS.items():
-            if pickle.dumps(read()) != pickle.dumps(before[name]):
+            if not all(map(np.array_equal, read(), before[name])):
                 advanced.append(name)
                 write(before[name])
 

@@ -21,13 +21,13 @@ def attention(dy: Tensor, y: Tensor, *inputs: Any, **attrs: Any) -> tuple[Tensor
     return *gradients, definitions.AttentionParts(*inputs, **attrs).score_gradient(dy)
 
 
-def _by_head(x: Tensor, heads: int) -> Tensor:
+def by_head(x: Tensor, heads: int) -> Tensor:
     """[batch, head, length, width], which a tensor of rank 4 is already."""
     return x if x.ndim == 4 else x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
 
 
 def _like(x: Tensor, y: Tensor) -> Tensor:
-    """Undoes `_by_head`."""
+    """Undoes `by_head`."""
     return x if y.ndim == 4 else x.swapaxes(1, 2).reshape(y.shape)
 
 
@@ -50,7 +50,7 @@ def standard_attention(
     qk_matmul_output_mode: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     op = y.op
-    q, k, v = _by_head(q, q_num_heads), _by_head(k, kv_num_heads), _by_head(v, kv_num_heads)
+    q, k, v = by_head(q, q_num_heads), by_head(k, kv_num_heads), by_head(v, kv_num_heads)
     past = 0 if past_k is None else past_k.shape[2]
     if past:
         k, v = op.Concat(past_k, k, axis=2), op.Concat(past_v, v, axis=2)
@@ -64,7 +64,8 @@ def standard_attention(
             raise Unsupported("its mask is shorter than its keys")
         scores = op.Where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask.astype(q.dtype)
     if is_causal:
-        scores = op.Where(np.tri(q.shape[2], k.shape[2], past, BOOL), scores, -math.inf)
+        rows, columns = (definitions.counting(y, x.shape[2]) for x in (q, k))
+        scores = op.Where(rows[:, None] + past >= columns, scores, -math.inf)
     blind = scores.max(-1, keepdims=True) == -math.inf
     weights = op.Where(blind, 0, op.Softmax(op.Where(blind, 0, scores)))
     return _like(weights @ values, y), k, v
@@ -82,7 +83,7 @@ def rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Tensor:
-    x = _by_head(x, num_heads)
+    x = by_head(x, num_heads)
     width = rotary_embedding_dim or x.shape[3]
     cos, sin = ((table if positions is None else table[positions])[:, None, :, : width // 2] for table in (cos, sin))
     if interleaved:

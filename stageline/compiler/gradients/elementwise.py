@@ -32,7 +32,7 @@ GRADIENTS.update(
         "LeakyRelu": lambda dy, y, x, alpha=0.01: x.op.Where(x > 0, dy, dy * alpha),
         "Where": lambda dy, y, chosen, a, b: (None, y.op.Where(chosen, dy, 0), y.op.Where(chosen, 0, dy)),
         "Cast": lambda dy, y, x, **_: dy.astype(x.dtype),
-        DROP: lambda dy, y, x, key, **attrs: y.builder.call(DROP, dy, key, **attrs),
+        DROP: lambda dy, y, x, *drawn, **attrs: y.builder.call(DROP, dy, *drawn, **attrs),
         "Tan": lambda dy, y, x: dy * (1 + y * y),
         "Asin": lambda dy, y, x: dy / x.op.Sqrt(1 - x * x),
         "Acos": lambda dy, y, x: -dy / x.op.Sqrt(1 - x * x),

@@ -41,10 +41,14 @@ def _positions(x: Tensor) -> Tensor:
 def gather_nd(y: Tensor, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     if indices.shape[:batch_dims] != x.shape[:batch_dims]:
         raise Unsupported("its batch axes are broadcast")
+    if indices.shape[-1] == 1:
+        raise Unsupported("it picks nothing, or from what holds no numbers")
     end = batch_dims + indices.shape[-1]
     sizes = x.shape[batch_dims:end]
     strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
-    rows = (x.op.Where(indices < 0, indices + sizes, indices) * strides).sum(-1, keepdims=True)
+    places = x.op.Where(indices < 0, indices + sizes, indices)
+    outside = (places < 0) | (places >= sizes)  # on one axis, which must not pass for a place on another
+    rows = x.op.Where(outside, math.prod(sizes), places * strides).sum(-1, keepdims=True)
     table = x.reshape(*x.shape[:batch_dims], math.prod(sizes), *x.shape[end:])
     return x.op.GatherND(table, rows, batch_dims=batch_dims)
 

@@ -4,9 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from stageline.builder.definitions import inverse_rms, mean_from, response_norm
+from stageline.builder.definitions import counting, inverse_rms, mean_from, response_norm
 from stageline.builder.tensor import Tensor
 from stageline.compiler.gradients.reductions import nonzero, p_norm
 from stageline.compiler.gradients.tables import decomposition, gradient
@@ -32,7 +30,7 @@ def cross_entropy(
     op, (_, top, log_total), label = logits.op, ys, labels[..., None]
     dy = dys[0] if ignore is None else op.Where(label == ignore, 0, dys[0])
     chance = op.Exp(logits - top - log_total)
-    return op.Where(label.astype(INT32) == np.arange(logits.shape[-1], dtype=INT32), chance - 1, chance) * dy
+    return op.Where(label.astype(INT32) == counting(logits, logits.shape[-1], INT32), chance - 1, chance) * dy
 
 
 @gradient("LayerNormalization")
@@ -69,7 +67,9 @@ def group_norm(
     y: Tensor, x: Tensor, gain: Tensor, shift: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
     groups = x.reshape(x.shape[0], num_groups, math.prod(x.shape[1:]) // num_groups)
-    unit, *_ = x.op.LayerNormalization(groups, np.ones(groups.shape[-1]), epsilon=epsilon, outputs=3)
+    unit, *_ = x.op.LayerNormalization(
+        groups, expand(x.builder.constant(1, x.dtype), groups.shape[-1:]), epsilon=epsilon, outputs=3
+    )
     return unit.reshape(x.shape) * per_channel(gain, x) + per_channel(shift, x)
 
 

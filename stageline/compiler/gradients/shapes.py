@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from stageline.builder.definitions import counting
 from stageline.builder.tensor import Tensor
 from stageline.compiler.gradients.tables import GRADIENTS, decomposition, gradient, known
 from stageline.compiler.simplify import expand, full
-from stageline.compiler.views import slice_ranges
-from stageline.ir.dtypes import INT64
 from stageline.ir.operators import PUT, TAP
+from stageline.ir.slices import slice_ranges
 
 GRADIENTS.update(
     {
@@ -32,10 +32,8 @@ def passed_on(dy: Tensor, *_: Any, **__: Any) -> Tensor:
 def slice_(dy: Tensor, y: Tensor, x: Tensor, *bounds: Tensor | None) -> Tensor:
     for axis, taken in slice_ranges(x.shape, [None if each is None else each.value for each in bounds]).items():
         before, after = dy.shape[:axis], dy.shape[axis + 1 :]
-        rows = dy.reshape(math.prod(before), len(taken), math.prod(after))
-        indices = expand(
-            y.builder.constant(taken.start + taken.step * np.arange(len(taken), dtype=INT64)), rows.shape[:2]
-        )
+        rows = dy.reshape(math.prod(before), taken.count, math.prod(after))
+        indices = expand(counting(y, taken.count) * taken.step + taken.start, rows.shape[:2])
         dy = y.builder.call(PUT, rows, indices, size=x.shape[axis]).reshape(*before, x.shape[axis], *after)
     return dy
 

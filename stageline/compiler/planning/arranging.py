@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from stageline.compiler.plan import REPLICAS, SHARDS, Request
+from stageline.compiler.plan import REPLICAS, SHARDS, Layout, Request
 from stageline.ir.meshes import MODEL
 
 _SHARD_COUNTS = (1, 2, 4, 8)  # beyond which a device's links no longer reach all of its mesh
@@ -20,10 +20,14 @@ def arranged(request: Request, replicas: int, shards: int | None) -> Request:
     return replace(request, target=target, micro_batches=batches, choices=frozenset())
 
 
+def arranged_as(request: Request, layout: Layout) -> Request:
+    return arranged(request, layout.replicas, layout.meshes[0].get(MODEL) if layout.meshes else None)
+
+
 def arrangements(request: Request, seconds: Callable[[Request], float]) -> list[Request]:
     """The fastest first, by estimate, and last the leanest. `seconds` is infinite for one that does not fit."""
-    if earlier := request.earlier:
-        return [arranged(request, earlier.replicas, earlier.meshes[0].get(MODEL) if earlier.meshes else None)]
+    if request.earlier:
+        return [arranged_as(request, request.earlier)]
     if not request.choices:
         return [request]
     target, batches = request.target, request.micro_batches

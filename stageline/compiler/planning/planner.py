@@ -17,6 +17,7 @@ from stageline.compiler.planning.arranging import arrangements
 from stageline.compiler.planning.chain import make_chain
 from stageline.compiler.planning.proposals import Option, Proposal, Proposer, Singles
 from stageline.compiler.planning.shortfall import Shortfall, fits, fullness, refusal
+from stageline.compiler.planning.skipping import build_skipping
 from stageline.compiler.simulation import simulate
 from stageline.ir.errors import Error
 
@@ -40,8 +41,10 @@ def compile_plan(request: Request, dump: Dump | None = None) -> Plan:
                 break
         else:
             plan = _Search(start, request := last, singles).plan()
-        plan = build(start, request, plan.layout, dump) if dump else plan
+        plan = build_skipping(start, request, plan.layout, dump) if dump else plan
         plan.layout = named_in_full(start.graph, plan.layout)
+        if plan.open:
+            plan.open.settled = True
         return plan
 
 
@@ -109,10 +112,11 @@ class _Search:
             again = frozenset(range(len(self.settled.devices)) if request.recompute and request.optimizer else ())
             schedule = "1f1b" if request.schedule == AUTO else request.schedule
             layout = replace(self.settled, schedule=schedule, recomputed=again, pieces=bool(again))
-            plan = build(self.start, request, replace(layout, offloaded=request.offload or frozenset()))
+            plan = build_skipping(self.start, request, replace(layout, offloaded=request.offload or frozenset()))
             if fits(plan):
                 return plan
-        return self.improved(*self.fitting())
+        padded = self.improved(*self.fitting())
+        return build_skipping(self.start, request, padded.layout, padded=padded)
 
     def build(self, proposal: Proposal) -> Plan:
         self.built.add(proposal)

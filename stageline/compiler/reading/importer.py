@@ -29,7 +29,7 @@ from stageline.compiler.reading.usual_forms import USUAL_FORMS
 from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
 from stageline.compiler.simplify import batch_moments, expand
 from stageline.ir import limits, modes, protos
-from stageline.ir.dtypes import OBJECT, UINT32, widened
+from stageline.ir.dtypes import FLOAT64, OBJECT, UINT32, widened
 from stageline.ir.errors import MISFITS, Error, listed, misfit
 from stageline.ir.graph import Graph, Place, Role, Value, ancestors, describe
 from stageline.ir.operators import ATTENTION, CHECKPOINT, DETACH, MICROSOFT, ML, TAP, WRITTEN
@@ -326,7 +326,7 @@ class _Importer:
         mean, variance = batch_moments(x)
         count = x.value.size // x.shape[1]
         if self.source.from_pytorch and count > 1:  # whose running variance is the unbiased one, unlike ONNX's
-            variance = variance * (count / (count - 1))
+            variance = variance * (self.b.constant(count, FLOAT64) / (count - 1)).astype(variance.dtype)
         for name, moment in zip(names, (mean, variance), strict=True):
             statistic = Statistic(name, f"stageline/moment{len(self.plan.statistics)}", momentum)
             self.plan.statistics.append(statistic)

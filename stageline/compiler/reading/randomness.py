@@ -3,10 +3,8 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from stageline.builder.definitions import kept
-from stageline.builder.tensor import Tensor
+from stageline.builder.tensor import Tensor, as_shape
 from stageline.ir.dtypes import FLOAT32, as_dtype
 from stageline.ir.errors import Error
 from stageline.ir.operators import DROP, RANDOM_BITS
@@ -31,7 +29,7 @@ def dropout(
     if not 0 <= share < 1:
         raise Error(f"The dropout ratio of {x.name} must be at least 0 and below 1, not {share}.")
     if share == 0:
-        return x, b.op.Expand(True, np.array(x.shape, np.int64))
+        return x, b.op.Expand(True, as_shape(x.shape))
     return b.call(DROP, x, key, ratio=share, stream=stream), kept(key, x.shape, share, stream)
 
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from stageline.builder.rules import Rules
-from stageline.compiler.views import slice_ranges
 from stageline.ir.dtypes import FLOAT64, is_addressable, is_float
 from stageline.ir.graph import Node, Value
 from stageline.ir.operators import (
@@ -23,6 +22,7 @@ from stageline.ir.operators import (
     TAP,
 )
 from stageline.ir.parts import BROADCAST, PARTIAL, Sharing, Split, Wish
+from stageline.ir.slices import slice_ranges
 
 ELEMENTWISE = (
     *("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Abs", "Sign", "Max", "Min", "Clip", "Where", "Cast", "Identity"),
@@ -160,7 +160,7 @@ def part(node: Node, x: Value, *bounds: Value | None) -> Iterable[Way]:
     if any(bound and bound.const is None for bound in bounds):
         return ()
     taken = slice_ranges(x.shape, bounds)
-    return _along(node, _others(x, *(dim for dim in taken if taken[dim] != range(x.shape[dim]))), inputs=1)
+    return _along(node, _others(x, *(dim for dim in taken if taken[dim] != (0, x.shape[dim], 1))), inputs=1)
 
 
 @way(EXCHANGE)

@@ -17,6 +17,7 @@ from stageline.ir.files import PathLike, atomic
 from stageline.ir.graph import Node, Phase, Role, Value
 from stageline.ir.operators import EXCHANGE
 from stageline.ir.parts import PARTIAL, Split
+from stageline.ir.sizes import Size, capacity
 from stageline.runtime.reports import page, text, trace
 from stageline.runtime.worker import Stopwatch
 
@@ -82,6 +83,8 @@ class Report:
     _plan: Plan = field(repr=False)
     _timelines: dict[str, Timeline] = field(repr=False)
     _stopwatch: Stopwatch | None = field(repr=False)
+    padding: str = ""  # whether it is skipped, and if not why, for a model that has some
+    capacities: dict[str, int] = field(default_factory=dict)  # of the feeds' open axes. All figures are for these.
 
     @property
     def idle_share(self) -> float:
@@ -101,6 +104,11 @@ class Report:
     def write_trace(self, path: PathLike) -> None:
         """The predicted step and any measured one, for Perfetto."""
         _write(path, trace.render(self, self._plan, self._timelines, self._stopwatch))
+
+
+def _capacities(plan: Plan) -> dict[str, int]:
+    sizes = (size for shape in plan.shapes.values() for size in shape if isinstance(size, Size))
+    return {str(size): capacity(size) for size in sizes if size.axis is not None}
 
 
 def _write(path: PathLike, content: str) -> None:
@@ -145,6 +153,8 @@ def make_report(plan: Plan, request: Request, backend: str, compiles: int, watch
         _plan=plan,
         _timelines=timelines,
         _stopwatch=watch,
+        padding=plan.padding,
+        capacities=_capacities(plan),
     )
 
 

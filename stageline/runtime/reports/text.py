@@ -37,6 +37,10 @@ def layout(report: Report) -> str:
         summary += f", training {_count(len(report.trainable), 'weight')}"
     summary += _meshes(report)
     summary += "\nWide products and their losses take a few rows at a time." * report.pieces
+    summary += f"\nPadding is {one_line(report.padding)}." * bool(report.padding)
+    sizes = ", ".join(f"{one_line(name)} {size:,}" for name, size in report.capacities.items())
+    summary += f"\nIt serves every size up to {sizes}, and the figures below are for those." * bool(sizes)
+    summary += f"\nThe session has compiled {report.compiles} plans." * (report.compiles > 1)
     kept = " and ".join(_OFFLOADED[name] for name in report.offloaded)
     return summary + f"\nThe host keeps {kept}." * bool(kept)
 

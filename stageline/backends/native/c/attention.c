@@ -9,19 +9,70 @@ typedef struct {
     i64 threshold, stream;
     const uint32_t *key, *numbers;
     const i64 *segments;
+    /* If only live tokens are there, one after the other: the place of each in the padded batch, and how many there are. */
+    const i64 *query_places, *key_places;
+    i64 live_queries, live_keys;
     const float *bias;
     i64 bias_batch, bias_head, bias_row, bias_column;
     Rows q, k, v, y, dq, dk, dv; /* for the gradient, y is dy */
 } Attention;
 
+/* The queries or the keys of one row of the batch: where they start in their tensor, and how many they are.
+ * Number i is at position `places[i] - offset` in the padded row, or with no places at `i - offset`. */
+typedef struct { i64 first, count, offset; const i64 *places; } Tokens;
+
 /* Queries [row, row + rows) of one head, and the keys [column, column + columns) that they may see.
  * Later blocks of a causal head go on to see `reach` keys from that column. */
-typedef struct { i64 batch, head, row, rows, column, columns, reach; } Block;
+typedef struct { i64 batch, head; Tokens queries, keys; i64 row, rows, column, columns, reach; } Block;
 
 enum { FEWEST_ROWS = 16 };
 
-INLINE Matrix head_of(Rows x, Block block, i64 size, i64 row) {
-    return (Matrix){x.data + block.batch * x.batch + row * x.row + block.head * size, x.row, 0};
+INLINE i64 position(Tokens tokens, i64 i) { return (tokens.places ? tokens.places[i] : i) - tokens.offset; }
+
+/* How many of these rising numbers are below `limit`. */
+static i64 count_below(const i64 *numbers, i64 count, i64 limit) {
+    i64 low = 0;
+    while (low < count) {
+        i64 middle = (low + count) / 2;
+        if (numbers[middle] < limit) low = middle + 1;
+        else count = middle;
+    }
+    return low;
+}
+
+static Tokens tokens_of(const i64 *places, i64 live, i64 batch, i64 length) {
+    if (!places) return (Tokens){0, length};
+    i64 first = count_below(places, live, batch * length), count = count_below(places, live, (batch + 1) * length) - first;
+    int gapless = count && places[first + count - 1] - places[first] == count - 1;
+    return gapless ? (Tokens){first, count, batch * length - places[first]} : (Tokens){first, count, batch * length, places + first};
+}
+
+/* How many keys a causal query sees. */
+INLINE i64 keys_up_to(Block block, i64 query) {
+    i64 after = position(block.queries, query) + 1 + block.keys.offset;
+    return block.keys.places ? count_below(block.keys.places, block.keys.count, after) : most(least(after, block.keys.count), 0);
+}
+
+/* The head's part of a tensor that has a row for each of these tokens, from a row on. */
+INLINE Matrix head_of(const Attention *p, Rows x, Block block, Tokens tokens, i64 size, i64 row) {
+    return (Matrix){x.data + (p->key_places ? 0 : block.batch * x.batch) + (tokens.first + row) * x.row + block.head * size, x.row, 0};
+}
+
+/* Moves on to the next head that this thread has, or returns 0. Threads get equal numbers of queries. */
+static int next_head(const Attention *p, const Share *share, Block *head) {
+    i64 total = p->heads * (p->query_places ? p->live_queries : p->batch * p->queries);
+    i64 begin = border(total, 1, share->thread, share->threads), end = border(total, 1, share->thread + 1, share->threads);
+    for (;;) {
+        if (++head->head == p->heads) head->head = 0, head->batch++;
+        if (head->batch == p->batch) return 0;
+        if (!head->head) {
+            head->queries = tokens_of(p->query_places, p->live_queries, head->batch, p->queries);
+            head->keys = tokens_of(p->key_places, p->live_keys, head->batch, p->keys);
+        }
+        i64 before = p->query_places ? head->queries.first : head->batch * p->queries;
+        i64 at = least(before * p->heads + head->head * head->queries.count, total - 1);
+        if (at >= begin) return at < end;
+    }
 }
 
 INLINE i64 rounded(i64 count, i64 grain) { return (count + grain - 1) / grain * grain; }
@@ -44,7 +95,7 @@ static void multiply(i64 m, Matrix x, Panels y, i64 depth, i64 n, int accumulate
 
 /* The block after `last`. It ends where a segment does, unless that would leave it tiny. */
 static Block next_block(const Attention *p, Block last) {
-    i64 row = last.row + last.rows, end = least(row + p->block, p->queries), low = 0, high = p->keys;
+    i64 row = last.row + last.rows, end = least(row + p->block, last.queries.count), low = 0, high = last.keys.count;
     if (p->segments && row < end) {
         const i64 *ids = p->segments + last.batch * p->keys;
         low = p->keys, high = 0;
@@ -60,7 +111,8 @@ static Block next_block(const Attention *p, Block last) {
             low = least(low, first), high = most(high, after);
         }
     }
-    return (Block){last.batch, last.head, row, end - row, low, (p->causal ? least(high, end) : high) - low, high - low};
+    i64 seen = p->causal && row < end ? least(high, keys_up_to(last, end - 1)) : high;
+    return (Block){last.batch, last.head, last.queries, last.keys, row, end - row, low, seen - low, high - low};
 }
 
 INLINE int needs_other_keys(Block block, Block last) { return block.column != last.column || block.reach != last.reach; }
@@ -102,16 +154,18 @@ static void score(const Attention *p, Block block, Matrix tile, float *restrict 
     const float scale = p->scale, hidden = -__builtin_inff();
     for (i64 i = block.row; i < block.row + block.rows; i++) {
         float *restrict scores = tile.data + (i - block.row) * tile.lead;
-        const float *restrict bias = p->bias + block.batch * p->bias_batch + block.head * p->bias_head + i * p->bias_row;
+        const float *restrict bias = p->bias + block.batch * p->bias_batch + block.head * p->bias_head
+                                     + position(block.queries, i) * p->bias_row;
+        const i64 start = block.column - block.keys.offset;
         if (!p->bias)
             for (i64 j = 0; j < whole; j++) scores[j] *= scale;
-        else if (p->bias_column == 1)
-            for (i64 j = 0; j < n; j++) scores[j] = scores[j] * scale + bias[block.column + j];
+        else if (p->bias_column == 1 && !block.keys.places)
+            for (i64 j = 0; j < n; j++) scores[j] = scores[j] * scale + bias[start + j];
         else
-            for (i64 j = 0; j < n; j++) scores[j] = scores[j] * scale + bias[(block.column + j) * p->bias_column];
+            for (i64 j = 0; j < n; j++) scores[j] = scores[j] * scale + bias[position(block.keys, block.column + j) * p->bias_column];
         if (ids)
             for (i64 j = 0; j < n; j++) scores[j] = ids[block.column + j] == ids[i] ? scores[j] : hidden;
-        for (i64 j = p->causal ? least(i + 1 - block.column, n) : n; j < whole; j++) scores[j] = hidden;
+        for (i64 j = p->causal ? least(keys_up_to(block, i) - block.column, n) : n; j < whole; j++) scores[j] = hidden;
         Vector top = (Vector){0} + hidden;
         for (i64 j = 0; j < whole; j += LANES) top = LARGER(*(Vector *)(scores + j), top);
         const float found = largest_lane(top);
@@ -135,36 +189,38 @@ static void exponentiate(Block block, Matrix tile, float *restrict tops) {
     for (i64 i = 0; i < block.rows; i++) tops[i] = tops[i] == 0 ? 0 : 1 / tops[i];
 }
 
-/* The number, among all scores, of the first in a row of the block. */
-INLINE uint32_t first_number(const Attention *p, Block block, i64 row) {
-    i64 task = block.batch * p->heads + block.head;
-    return ((p->numbers ? p->numbers[task] : task) * p->queries + block.row + row) * p->keys + block.column;
+/* Dropout's factors for a row of the block. They follow from each score's number in the padded batch. */
+INLINE void draw(const Attention *p, Block block, i64 row, float kept, float *restrict factors) {
+    const Stream stream = open_stream(p->key, p->stream);
+    const i64 task = block.batch * p->heads + block.head, *places = block.keys.places;
+    const i64 query = (p->numbers ? p->numbers[task] : task) * p->queries + position(block.queries, block.row + row);
+    const uint32_t first = query * p->keys - block.keys.offset + (places ? 0 : block.column), threshold = p->threshold;
+    if (places)
+        for (i64 j = 0; j < block.columns; j++) factors[j] = random_bits(stream, first + (uint32_t)places[j]) >= threshold ? kept : 0;
+    else
+        for (i64 j = 0; j < rounded(block.columns, LINE); j++) factors[j] = random_bits(stream, first + (uint32_t)j) >= threshold ? kept : 0;
 }
 
 KERNEL(attention) {
     const Attention *p = (const Attention *)a;
     float *room = workspace(share, share->thread), *scores = claim(&room, p->block * score_lead(p->keys));
-    float *factors = claim(&room, p->block);
+    float *factors = claim(&room, p->block), *kept = claim(&room, score_lead(p->keys));
     float *key_room = claim_panels(&room, p->size, p->keys), *value_room = claim_panels(&room, p->keys, p->value_size);
-    const Stream stream = p->key ? open_stream(p->key, p->stream) : (Stream){0};
-    const uint32_t threshold = p->threshold;
-    const i64 tasks = p->batch * p->heads, stop = border(tasks, 1, share->thread + 1, share->threads);
-    for (i64 task = border(tasks, 1, share->thread, share->threads); task < stop; task++) {
+    for (Block head = {0, -1}; next_head(p, share, &head);) {
         Panels keys = {0}, values = {0};
-        for (Block block, last = {task / p->heads, task % p->heads}; (block = next_block(p, last)).rows; last = block) {
+        for (Block block, last = head; (block = next_block(p, last)).rows; last = block) {
             if (needs_other_keys(block, last)) {
-                keys = pack(flip(head_of(p->k, block, p->size, block.column)), p->size, block.reach, key_room);
-                values = pack(head_of(p->v, block, p->value_size, block.column), block.reach, p->value_size, value_room);
+                keys = pack(flip(head_of(p, p->k, block, block.keys, p->size, block.column)), p->size, block.reach, key_room);
+                values = pack(head_of(p, p->v, block, block.keys, p->value_size, block.column), block.reach, p->value_size, value_room);
             }
-            const i64 n = block.columns, whole = rounded(n, LINE);
-            Matrix tile = {scores, score_lead(n), 0}, y = head_of(p->y, block, p->value_size, block.row);
-            multiply(block.rows, head_of(p->q, block, p->size, block.row), keys, p->size, rounded(n, COLUMNS), 0, tile);
+            const i64 n = block.columns;
+            Matrix tile = {scores, score_lead(n), 0}, y = head_of(p, p->y, block, block.queries, p->value_size, block.row);
+            multiply(block.rows, head_of(p, p->q, block, block.queries, p->size, block.row), keys, p->size, rounded(n, COLUMNS), 0, tile);
             score(p, block, tile, factors);
             exponentiate(block, tile, factors);
             for (i64 i = 0; p->key && i < block.rows; i++) {
-                float *restrict powers = scores + i * tile.lead;
-                const uint32_t first = first_number(p, block, i);
-                for (i64 j = 0; j < whole; j++) powers[j] *= random_bits(stream, first + (uint32_t)j) >= threshold ? 1.f : 0.f;
+                draw(p, block, i, 1, kept);
+                for (i64 j = 0; j < n; j++) scores[i * tile.lead + j] *= kept[j];
             }
             multiply(block.rows, tile, values, n, p->value_size, 0, y);
             for (i64 i = 0, size = p->value_size; i < block.rows; i++) {
@@ -184,12 +240,8 @@ static void clear(Matrix x, i64 rows, i64 columns) {
 INLINE void weigh_back(const Attention *p, Block block, i64 i, float inverse, float *restrict weights, float *restrict changes,
                        float *restrict factors) {
     const i64 n = block.columns, whole = rounded(n, LINE);
-    const float rescale = p->rescale, scale = p->scale;
-    if (p->key) {
-        const Stream stream = open_stream(p->key, p->stream);
-        const uint32_t first = first_number(p, block, i), threshold = p->threshold;
-        for (i64 j = 0; j < whole; j++) factors[j] = random_bits(stream, first + (uint32_t)j) >= threshold ? rescale : 0;
-    }
+    const float scale = p->scale;
+    if (p->key) draw(p, block, i, p->rescale, factors);
     for (i64 j = n; j < whole; j++) changes[j] = 0;
     Vector means = {0};
     for (i64 j = 0; j < whole; j += LANES)
@@ -205,22 +257,24 @@ KERNEL(attention_gradient) {
     float *across_room = claim_panels(&room, p->size, p->keys), *down_room = claim_panels(&room, p->keys, p->size);
     float *value_room = claim_panels(&room, p->value_size, p->keys), *inverses = claim(&room, p->block);
     for (i64 j = 0; j < score_lead(p->keys); j++) factors[j] = 1;
-    const i64 tasks = p->batch * p->heads, stop = border(tasks, 1, share->thread + 1, share->threads);
-    for (i64 task = border(tasks, 1, share->thread, share->threads); task < stop; task++) {
+    for (Block head = {0, -1}; next_head(p, share, &head);) {
         Panels across = {0}, down = {0}, values = {0};
-        for (Block block, last = {task / p->heads, task % p->heads}; (block = next_block(p, last)).rows; last = block) {
-            const i64 m = block.rows, n = block.columns, adds = block.row || n < p->keys;
-            if (!block.row && adds) {
-                clear(head_of(p->dk, block, p->size, 0), p->keys, p->size);
-                clear(head_of(p->dv, block, p->value_size, 0), p->keys, p->value_size);
-            }
+        const Block first = next_block(p, head);
+        const int reaches_all = first.rows && first.columns == head.keys.count; /* and so writes every key's gradient */
+        if (!reaches_all) {
+            clear(head_of(p, p->dk, head, head.keys, p->size, 0), head.keys.count, p->size);
+            clear(head_of(p, p->dv, head, head.keys, p->value_size, 0), head.keys.count, p->value_size);
+        }
+        for (Block block, last = head; (block = next_block(p, last)).rows; last = block) {
+            const i64 m = block.rows, n = block.columns, adds = block.row || !reaches_all;
             if (needs_other_keys(block, last)) {
-                Matrix keys = head_of(p->k, block, p->size, block.column);
+                Matrix keys = head_of(p, p->k, block, block.keys, p->size, block.column);
                 across = pack(flip(keys), p->size, block.reach, across_room);
                 down = pack(keys, block.reach, p->size, down_room);
-                values = pack(flip(head_of(p->v, block, p->value_size, block.column)), p->value_size, block.reach, value_room);
+                values = pack(flip(head_of(p, p->v, block, block.keys, p->value_size, block.column)), p->value_size, block.reach, value_room);
             }
-            Matrix q = head_of(p->q, block, p->size, block.row), dy = head_of(p->y, block, p->value_size, block.row);
+            Matrix q = head_of(p, p->q, block, block.queries, p->size, block.row);
+            Matrix dy = head_of(p, p->y, block, block.queries, p->value_size, block.row);
             Matrix weights = {scores, score_lead(n), 0}, d_scores = {changes, weights.lead, 0};
             multiply(m, q, across, p->size, rounded(n, COLUMNS), 0, weights);
             multiply(m, dy, values, p->value_size, rounded(n, COLUMNS), 0, d_scores);
@@ -228,9 +282,10 @@ KERNEL(attention_gradient) {
             exponentiate(block, weights, inverses);
             for (i64 i = 0; i < m; i++)
                 weigh_back(p, block, i, inverses[i], scores + i * weights.lead, changes + i * weights.lead, factors);
-            Matrix dk = head_of(p->dk, block, p->size, block.column), dv = head_of(p->dv, block, p->value_size, block.column);
+            Matrix dk = head_of(p, p->dk, block, block.keys, p->size, block.column);
+            Matrix dv = head_of(p, p->dv, block, block.keys, p->value_size, block.column);
             multiply(n, flip(weights), pack(dy, m, p->value_size, room), m, p->value_size, adds, dv);
-            multiply(m, d_scores, down, n, p->size, 0, head_of(p->dq, block, p->size, block.row));
+            multiply(m, d_scores, down, n, p->size, 0, head_of(p, p->dq, block, block.queries, p->size, block.row));
             multiply(n, flip(d_scores), pack(q, m, p->size, room), m, p->size, adds, dk);
         }
     }

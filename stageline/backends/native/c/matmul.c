@@ -5,6 +5,7 @@ typedef struct { i64 size, x, y, z, addend; } Axis;
 typedef struct {
     Gemm *gemm; /* or null, for our own tiles */
     i64 m, n, k, accumulate;
+    i64 packed; /* whether y is stored as panels of its whole depth */
     Matrix x, y, z;
     const real *addend;
     i64 addend_row, addend_column, rank;
@@ -37,8 +38,9 @@ static void piece(const Arguments *p, i64 entry, i64 row, i64 m, i64 column, i64
     if (tiled) {
         Start start = {p->accumulate || p->addend ? z.data : 0, z.lead};
         if (p->addend && direct) start = (Start){p->addend + addend, p->addend_row};
-        if (z.transposed) tiled_product(n, m, p->k, flip(y), flip(x), start, flip(z), room);
-        else tiled_product(m, n, p->k, x, y, start, z, room);
+        if (p->packed) y.data = p->y.data + column * p->k;
+        if (z.transposed) tiled_product(n, m, p->k, flip(y), flip(x), 0, start, flip(z), room);
+        else tiled_product(m, n, p->k, x, y, p->packed, start, z, room);
         return;
     }
 #endif
@@ -51,7 +53,7 @@ KERNEL(matmul) {
     for (i64 axis = 0; axis < p->rank; axis++) entries *= p->batch[axis].size;
     i64 parts = entries % share->threads && entries < 4 * share->threads ? share->threads : 1;
     /* Each thread packs all of y if they share out rows. But rows are what it wrote last, and still has in its cache. */
-    i64 by_rows = p->m >= least(p->n, 512 * parts), length = by_rows ? p->m : p->n, grain = by_rows ? 2 : 16;
+    i64 by_rows = p->m >= least(p->n, 512 * parts), length = by_rows ? p->m : p->n, grain = by_rows ? 2 : p->packed ? 64 : 16;
     i64 first = border(entries * parts, 1, share->thread, share->threads);
     i64 last = border(entries * parts, 1, share->thread + 1, share->threads);
     for (i64 task = first; task < last; task++) {

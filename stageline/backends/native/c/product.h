@@ -20,6 +20,8 @@
 
 enum { ROWS = 6, COLUMNS = LANES * VECTORS, DEPTH = 256, BLOCK_COLUMNS = 192, BLOCK_ROWS = 1026, LINE = 16 };
 
+const i64 panel_width = COLUMNS;
+
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef float Four __attribute__((vector_size(16), aligned(4)));
 #if defined(__clang__)
@@ -177,8 +179,9 @@ INLINE i64 even_part(i64 count, i64 limit, i64 grain) {
     return ((count + parts - 1) / parts + grain - 1) / grain * grain;
 }
 
-/* z = x y + start, where z is not transposed and k is above 0. `room` is as large as templates.py says. */
-static void tiled_product(i64 m, i64 n, i64 k, Matrix x, Matrix y, Start start, Matrix z, float *room) {
+/* z = x y + start, where z is not transposed and k is above 0. `room` is as large as templates.py says.
+ * A `packed` y is panels of its whole depth already, one after the other. */
+static void tiled_product(i64 m, i64 n, i64 k, Matrix x, Matrix y, int packed, Start start, Matrix z, float *room) {
     i64 deep = even_part(k, DEPTH, 1), wide = even_part(n, BLOCK_COLUMNS, COLUMNS), tall = even_part(m, BLOCK_ROWS, ROWS);
     float *panels = room, *runs = room + wide / COLUMNS * panel_stride(deep);
     for (i64 i = 0; i < m; i += tall)
@@ -193,9 +196,12 @@ static void tiled_product(i64 m, i64 n, i64 k, Matrix x, Matrix y, Start start, 
             }
             for (i64 j = 0; j < n; j += wide) {
                 i64 then_j = j + wide < n ? j + wide : 0, then_p = then_j ? p : later_p;
-                Ahead far = ahead_of(from(y, then_p, then_j), least(deep, k - then_p), least(wide, n - then_j));
+                i64 then_depth = least(deep, k - then_p), then_n = least(wide, n - then_j);
+                Ahead far = packed ? ahead_of((Matrix){y.data + then_j * k + then_p * COLUMNS, k * COLUMNS, 0}, then_n / COLUMNS, then_depth * COLUMNS)
+                                   : ahead_of(from(y, then_p, then_j), then_depth, then_n);
                 Start own = moved(p ? (Start){z.data, z.lead} : start, i, j);
-                Panels block = pack(from(y, p, j), depth, least(wide, n - j), panels);
+                Panels block = packed ? (Panels){y.data + j * k + p * COLUMNS, depth, least(wide, n - j), k * COLUMNS}
+                                      : pack(from(y, p, j), depth, least(wide, n - j), panels);
                 packed_product(rows, part, next, block, own, from(z, i, j), &near, &far);
             }
         }

@@ -1,0 +1,1 @@
+"""Doing no work on rows that no result reads, such as padded tokens."""

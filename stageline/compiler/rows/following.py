@@ -1,0 +1,107 @@
+"""Following a tensor's rows back through the nodes that treat each row on its own.
+
+A row is one token, or one example. Its number is spread over the tensor's axes as digits.
+In [batch, heads, length, size] they are the batch and the length. In [length, batch * heads, size] one shares an axis.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from stageline.compiler.sharding.ways import ELEMENTWISE, WAYS
+from stageline.compiler.views import dense_strides
+from stageline.ir.graph import Node, Shape
+from stageline.ir.operators import CROSS_ENTROPY, DROP
+
+STRETCHING = (*ELEMENTWISE, "Expand")  # an input may lack some of the digits
+_MAPPING = (
+    *(*STRETCHING, DROP, CROSS_ENTROPY, "MatMul", "Softmax", "LogSoftmax", "LayerNormalization", "RMSNormalization"),
+    *("Transpose", "Slice", "Concat", "ReduceSum", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin"),
+)
+
+
+class Digit(NamedTuple):
+    axis: int
+    size: Any
+    step: Any = 1  # between two of its values, in positions along the axis
+
+
+Rows = tuple[Digit, ...]  # the digit that changes fastest comes last
+
+
+def leading_rows(shape: Shape, axes: int) -> Rows:
+    """A row for each position along the first so many axes."""
+    return tuple(Digit(axis, size) for axis, size in enumerate(shape[:axes]) if size != 1)
+
+
+def row_count(rows: Rows) -> Any:
+    return math.prod(digit.size for digit in rows)
+
+
+def packed_shape(shape: Shape, rows: Rows, count: Any) -> Shape:
+    """With so many rows, all in the place of the last digit."""
+    sizes = list(shape)
+    for digit in rows:
+        sizes[digit.axis] //= digit.size
+    sizes[rows[-1].axis] *= count
+    return tuple(sizes)
+
+
+def rows_of_inputs(node: Node, rows: Rows) -> list[Rows] | None:
+    """The digits that each input has of the first result's rows, or None if the node mixes those rows."""
+    if node.is_dynamic or not all(x.size for x in (*node.operands, *node.outputs)):
+        return None
+    if node.op == "Reshape":
+        found = _before_reshape(node.operands[0].shape, node.output.shape, rows)
+        return (found and [found, ()]) or None
+    if node.op not in _MAPPING or (node.op == DROP and not is_leading(node.output.shape, rows)):
+        return None
+    rank = len(node.output.shape)
+    ways = {
+        dim % rank: list(way.inputs)
+        for way in WAYS[node.op](node, *node.inputs, **node.attrs)
+        if isinstance(dim := next(iter(way.outputs)), int)
+    }
+    if any(digit.axis not in ways for digit in rows):
+        return None
+    inputs = []
+    for position, x in enumerate(node.inputs):
+        dims: Any = (next(iter(ways[digit.axis][position:]), None) for digit in rows)
+        pairs = zip(rows, dims, strict=True)
+        inputs.append(tuple(d._replace(axis=dim % len(x.shape)) for d, dim in pairs if x and isinstance(dim, int)))
+    return inputs if node.op in STRETCHING or all(len(each) in (0, len(rows)) for each in inputs) else None
+
+
+def is_leading(shape: Shape, rows: Rows) -> bool:
+    """Whether the rows lie one after the other in memory, each in one piece."""
+    return _before_reshape((row_count(rows), math.prod(shape) // row_count(rows)), shape, rows) == (
+        Digit(0, row_count(rows)),
+    )
+
+
+def _before_reshape(before: Shape, after: Shape, rows: Rows) -> Rows | None:
+    """A digit keeps its stride in memory. It may have to be cut, where it runs over the end of an axis."""
+    found: list[Digit] = []
+    for digit in reversed(rows):
+        size, stride = digit.size, digit.step * dense_strides(after)[digit.axis]
+        while size != 1:
+            places = ((axis, stride // unit) for axis, unit in enumerate(dense_strides(before)) if stride % unit == 0)
+            axis, step = next(((a, s) for a, s in places if before[a] % s == 0 and before[a] != s), (None, None))
+            if axis is None:
+                return None
+            left = before[axis] // step
+            if (taken := size if left % size == 0 else left if size % left == 0 else None) is None:
+                return None
+            found.insert(0, Digit(axis, taken, step))
+            size, stride = size // taken, stride * taken
+    return _joined(found)
+
+
+def _joined(digits: Iterable[Digit]) -> Rows:
+    """Neighbours within one axis are one digit, so that equal rows are spelt alike."""
+    rows: list[Digit] = []
+    for digit in digits:
+        if rows and rows[-1].axis == digit.axis and rows[-1].step == digit.step * digit.size:
+            digit = digit._replace(size=rows.pop().size * digit.size)
+        rows.append(digit)
+    return tuple(rows)

@@ -1,0 +1,35 @@
+"""Turning the prelude's word on which rows are live into the feeds and the sizes of a plan that skips the others."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from stageline.compiler.plan import Plan
+from stageline.ir.sizes import Sizes, serves
+from stageline.runtime.worker import Streams
+
+
+def with_live_rows(plan: Plan, streams: Streams, found: Mapping[str, Any], own: Sequence[int]) -> Streams:
+    """`found` has the prelude's outputs for the micro-batches that this rank runs, which are its `own`."""
+    count = len(streams.batches)
+    feeds: dict[str, list[Any]] = {packing.feed: [None] * count for packing in plan.packings}
+    sizes = list(streams.sizes)
+    for micro in own:
+        counts = {}
+        for packing in plan.packings:
+            live = found[packing.live][micro]
+            places = np.flatnonzero(live[found[packing.among][micro]] if packing.among else live)
+            feeds[packing.feed][micro], counts[packing.axis] = places[None], len(places)
+        sizes[micro] = _extended(sizes[micro], tuple(counts.items()))
+    return replace(streams, feeds={**streams.feeds, **feeds}, sizes=sizes)
+
+
+@functools.lru_cache(1024)
+def _extended(given: Sizes, counts: tuple[tuple[int, int], ...]) -> Sizes:
+    """Sizes that recur are one object, whose formulas have been worked out already."""
+    sizes = Sizes(given.owner, given.axes | dict(counts))
+    assert serves(sizes, ()), "the plan does not serve so many live rows"
+    return sizes
