@@ -6,16 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from stageline.builder.emitter import Emitter
 from stageline.builder.tensor import Tensor
 from stageline.compiler.gradients import DECOMPOSITIONS, GRADIENTS, Unsupported
-from stageline.compiler.means import find_means
+from stageline.compiler.means import setting
 from stageline.compiler.plan import Plan, Request, grad
 from stageline.compiler.reading.importer import LOSS
 from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
 from stageline.compiler.simplify import SIMPLIFY, expand, full
 from stageline.ir import protos
-from stageline.ir.dtypes import FLOAT64, as_dtype, is_float
+from stageline.ir.dtypes import as_dtype, is_float
 from stageline.ir.errors import MISFITS, Error, listed, misfit
 from stageline.ir.graph import Graph, Node, Phase, Place, Role, Value
 from stageline.ir.operators import ACCUMULATE, DETACH
@@ -23,11 +22,6 @@ from stageline.ir.operators import ACCUMULATE, DETACH
 SEED = "stageline/seed"  # the gradient that each micro-batch's loss starts with
 UNSCALE = "stageline/unscale"  # undoes the loss scale
 _ACCUMULATOR = "stageline/gradient"
-
-
-def setting(b: Emitter, name: str) -> Tensor:
-    """A number that the host supplies for each update."""
-    return b.tensor(b.graph.inputs[name]) if name in b.graph.inputs else b.declare(name, FLOAT64, (), Role.SETTING)
 
 
 def accumulator_name(weight: str, device: int) -> str:
@@ -54,10 +48,7 @@ def differentiate(plan: Plan, request: Request) -> None:
         if not is_float(value.dtype):
             raise Error(f"{name!r} is {value.type}, and only floats have gradients.")
     walk = _Walk(graph, [graph.inputs[name] for name in request.trainable], list(wanted.values()))
-    loss = graph.outputs.pop(LOSS)
-    if plan.counts:
-        walk.counted = {mean.division: mean.count.name for mean in find_means(graph, loss) or []}
-    walk.run(loss)
+    walk.run(graph.outputs.pop(LOSS))
 
     if walk.unsupported:
         lines = [
@@ -82,7 +73,6 @@ class _Walk:
         self.trainable, self.wanted = set(trainable), set(wanted)
         self.totals: dict[Value, Tensor] = {}
         self.reached: set[Value] = set()
-        self.counted: dict[Node, str] = {}
         self.unsupported: dict[str, list[str]] = defaultdict(list)
         self.active = self.trainable | self.wanted
         self.activate(graph.nodes)
@@ -118,8 +108,6 @@ class _Walk:
     def apply_rule(self, node: Node) -> Sequence[Tensor | None]:
         inputs = [value and self.b.tensor(value) for value in node.inputs]
         dys, ys = [self.totals.get(value) for value in node.outputs], list(map(self.b.tensor, node.outputs))
-        if node in self.counted:  # the host divides by the whole update's count instead
-            return [self.totals[node.output] * setting(self.b, self.counted[node]).astype(node.output.dtype)]
         try:
             if node.is_dynamic:
                 raise Unsupported("the data decides the shape of its result")

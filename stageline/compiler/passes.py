@@ -10,6 +10,7 @@ from stageline.compiler.autodiff import differentiate
 from stageline.compiler.deferring import defer_weights
 from stageline.compiler.fusion import fuse
 from stageline.compiler.instructions import format_instruction, schedule
+from stageline.compiler.means import weigh_batches
 from stageline.compiler.memory import allocate
 from stageline.compiler.panels import keep_in_panels
 from stageline.compiler.partition import lower, partition
@@ -27,7 +28,6 @@ from stageline.compiler.rows.zeroing import zero_padding
 from stageline.compiler.sharding.shard import shard
 from stageline.compiler.simplify import simplify
 from stageline.compiler.simulation import check_deadlock
-from stageline.compiler.totals import split_totals
 from stageline.compiler.updates import add_updates
 from stageline.ir.graph import Graph, Role, Value
 from stageline.ir.printing import format_bytes, format_graph, format_node
@@ -35,7 +35,7 @@ from stageline.ir.printing import format_bytes, format_graph, format_node
 Pass = Callable[[Plan, Request], None]
 Dump = Callable[[str, str], object]  # is called after each pass, with its name and the plan as text
 
-READING: list[Pass] = [import_model, simplify, recognise, zero_padding, split_totals]
+READING: list[Pass] = [import_model, simplify, weigh_batches, recognise, zero_padding]
 TRAINING: list[Pass] = [add_prelude, pack_rows, cut_into_pieces, differentiate, recompute, defer_weights, add_updates]
 SCHEDULING: list[Pass] = [lower, keep_in_panels, partition, fuse, schedule, check_deadlock, allocate]
 BUILDING: list[Pass] = [place, *TRAINING, shard, narrow, *SCHEDULING]

@@ -36,7 +36,7 @@ def coordinate_name(axis: int) -> str:
     return f"{COORDINATE}{axis}"
 
 
-Step = tuple[Any, ...]  # an operator and the numbers of earlier steps, or else a leaf
+Step = tuple[Any, ...]  # an operator or a kind of leaf, the numbers of earlier steps, and any settings
 Formula = tuple[Step, ...]  # the last gives the result
 
 
@@ -297,15 +297,6 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Count:
-    """What a mean in the loss divides by: max(count, floor) + offset. The prelude gives the count under `name`."""
-
-    name: str
-    floor: float = -float("inf")
-    offset: float = 0.0
-
-
-@dataclass(frozen=True)
 class Bounds:
     """Where some indices must lie. The prelude gives their least and greatest under `name` + "/min" and "/max"."""
 
@@ -358,10 +349,12 @@ class Plan:
     statistics: list[Statistic] = field(default_factory=list)
     sparse: dict[str, int] = field(default_factory=dict)  # the rows of each such table that a micro-batch looks up
     formulas: dict[str, Formula] = field(default_factory=dict)  # of each scalar, if totals were asked for
-    terms: list[str | float] = field(default_factory=list)  # that they number: outputs' names, or fixed counts
+    # The terms that they number: an output's name or a constant, and the power to which it is raised.
+    terms: list[tuple[str | float, int]] = field(default_factory=list)
     groups: list[tuple[str, ...]] = field(default_factory=list)  # each set of the optimizer's globs that a weight has
     prelude: Plan | None = None  # runs on the host before the devices start, from the feeds alone
-    counts: list[Count] = field(default_factory=list)
+    counts: list[str] = field(default_factory=list)  # the prelude's outputs that the host adds up over an update
+    mixing: dict[str, str] = field(default_factory=dict)  # a warning for each result that depends on the micro-batch
     bounds: list[Bounds] = field(default_factory=list)
     programs: list[Program] = field(default_factory=list)
     devices: list[Device] = field(default_factory=list)

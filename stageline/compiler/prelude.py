@@ -1,13 +1,11 @@
 """The prelude: what the host needs to know about the feeds before any device starts."""
 
 from stageline.builder.definitions import heeded
-from stageline.compiler.means import beyond_feeds, find_means
+from stageline.compiler.means import beyond_feeds
 from stageline.compiler.plan import Bounds, Plan, Request
-from stageline.compiler.reading.importer import LOSS
 from stageline.compiler.rewriting import Rewriter, clone, drop_dead_nodes
 from stageline.compiler.simplify import SIMPLIFY
 from stageline.compiler.sparse import lookups, rows_name
-from stageline.ir.errors import Error
 from stageline.ir.graph import Graph, Place, Role, Value, ancestors, describe
 from stageline.ir.operators import CROSS_ENTROPY, TAKE
 from stageline.ir.sizes import room
@@ -16,7 +14,7 @@ from stageline.ir.sizes import room
 def add_prelude(plan: Plan, request: Request) -> None:
     """The prelude gives the counts of the loss's means, the rows of sparse tables, and the extremes of indices."""
     graph = plan.graph
-    counted = _choose_reduction(plan, request) if request.optimizer else {}
+    counted = {name: graph.outputs.pop(name) for name in plan.counts}
     unknown = beyond_feeds(graph)
     prelude = Graph(graph.opset, inputs=dict(graph.inputs), devices=[0], names=dict(graph.names))
     clones: dict[Value, Value] = {}
@@ -41,21 +39,5 @@ def add_prelude(plan: Plan, request: Request) -> None:
             rows = b.op.Concat(*(b.tensor(clones.get(x, x)).reshape(x.size) for x in found), axis=0).value
         prelude.outputs[rows_name(table_name)], plan.sparse[table_name] = rows, room(rows.size)
     drop_dead_nodes(prelude)
+    drop_dead_nodes(graph)
     plan.prelude = Plan(prelude) if prelude.outputs else None
-
-
-def _choose_reduction(plan: Plan, request: Request) -> dict[str, Value]:
-    """Settles how micro-batches combine. Returns what must be counted for it."""
-    loss = plan.graph.outputs[LOSS]
-    if loss.size != 1 or loss.dtype.kind != "f":
-        raise Error(f"The loss {request.loss!r} is {loss.type}, but must be a float scalar. Take its mean.")
-    means = find_means(plan.graph, loss)
-    if request.reduction == "weighted" and means is None:
-        raise Error(
-            f"reduction='weighted' needs a loss that is a sum of means whose counts follow from the feeds, "
-            f"and {request.loss!r} is not. Use 'mean' or 'sum'."
-        )
-    plan.reduction = request.reduction or ("mean" if means is None else "weighted")
-    weighted = means if means and plan.reduction == "weighted" else []
-    plan.counts = [mean.count for mean in weighted]
-    return {mean.count.name: mean.counted for mean in weighted}

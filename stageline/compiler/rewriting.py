@@ -92,15 +92,16 @@ def defined(*ops: str) -> Rules:
     return Rules({op: lambda _, *inputs, op=op, **attrs: DEFINITIONS[op](*inputs, **attrs) for op in ops})
 
 
-def rewrite(graph: Graph, *tables: Rules) -> None:
-    """No rule applies to any node, no two nodes of one place are equal, and every node is needed."""
+def rewrite(graph: Graph, *tables: Rules, merge: bool = True) -> None:
+    """No rule applies to any node, and every node is needed. With `merge`, no two nodes of one place are equal."""
     rewriter, replaced = Rewriter(graph, *tables), dict[Value, Value]()
     nodes, graph.nodes = graph.nodes, []
     for node in nodes:
         node.redirect(replaced)
         replaced.update(zip(node.outputs, rewriter._append(node), strict=True))
     graph.outputs = {name: replaced.get(value, value) for name, value in graph.outputs.items()}
-    merge_equal_nodes(graph)
+    if merge:
+        merge_equal_nodes(graph)
     drop_dead_nodes(graph)
 
 

@@ -24,7 +24,12 @@ rule = SIMPLIFY = Rules()
 
 def simplify(plan: Plan, request: Request) -> None:
     """Shapes change by Reshape, Transpose, Slice and Expand only, gathers are Takes, and reductions keep their axes."""
-    rewrite(plan.graph, SIMPLIFY)
+    if not (request.optimizer or request.totals):
+        rewrite(plan.graph, SIMPLIFY)
+        return
+    # The next passes look for sums and means over the batch, and must find the same nodes at any batch size.
+    # So a sum over one example stays, and so do nodes that are equal only at this size.
+    rewrite(plan.graph, Rules(SIMPLIFY | {"ReduceSum": functools.partial(reduce, keep=True)}), merge=False)
 
 
 def made_by(x: Tensor, op: str) -> Node | None:
@@ -177,13 +182,18 @@ def reduced_axes(x: Tensor, axes: Tensor | None, noop: int) -> list[int] | None:
 
 @rule("ReduceSum", "ReduceMax", "ReduceMin")
 def reduce(
-    y: Tensor, x: Tensor, axes: Tensor | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    y: Tensor,
+    x: Tensor,
+    axes: Tensor | None = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+    keep: bool = False,
 ) -> Tensor | None:
     chosen = reduced_axes(x, axes, noop_with_empty_axes)
     if chosen is None:
         return None
-    # A sum over a whole batch stays, even if the batch is one sample: it is how a mean in the loss is recognised.
-    if not chosen or (x.value.size != 1 and all(x.shape[axis] == 1 for axis in chosen)):
+    if not chosen or (not keep and x.value.size != 1 and all(x.shape[axis] == 1 for axis in chosen)):
         return x.reshape(y.shape)
     if keepdims and axes is not None and numbers(axes) == chosen:
         return None

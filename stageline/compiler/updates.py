@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from stageline.builder.tensor import Tensor
-from stageline.compiler.autodiff import SEED, UNSCALE, accumulated, is_accumulator, setting
+from stageline.compiler.autodiff import SEED, UNSCALE, accumulated, is_accumulator
 from stageline.compiler.hyperparameters import Optimizer
+from stageline.compiler.means import MICRO_BATCHES, setting, total_name
 from stageline.compiler.plan import NORM, OPTIMIZER, Plan, Request
 from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
 from stageline.compiler.simplify import SIMPLIFY, full
@@ -53,13 +54,11 @@ def settings(
     common = optimizer.settings(step)
     values: dict[str, Any] = {
         SEED: loss_scale / (1 if plan.reduction == "sum" else micro_batches),
+        MICRO_BATCHES: micro_batches,
         UNSCALE: 1 / loss_scale,
         _MAX_NORM: common.max_grad_norm or math.inf,
     }
-    for count in plan.counts:
-        total = float(known[count.name].sum(dtype=np.float64))
-        divisor = max(total, count.floor) + count.offset
-        values[count.name] = micro_batches / divisor if divisor and total else 0.0
+    values |= {total_name(name): known[name].sum(0, np.float64) for name in plan.counts}
     for name in plan.sparse:
         values |= row_settings(plan.graph, name, known[rows_name(name)])
     for momentum in {statistic.momentum for statistic in plan.statistics}:

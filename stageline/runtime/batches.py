@@ -84,12 +84,15 @@ def rows_of(batch: Arrays, rows: np.ndarray) -> dict[str, np.ndarray]:
     return {name: array[rows] if array.ndim else array for name, array in batch.items()}
 
 
-def in_parts(batch: Arrays, count: int) -> dict[str, np.ndarray]:
-    """The batch as `count` equal micro-batches."""
-    return {
-        name: array.reshape(count, len(array) // count, *array.shape[1:]) if array.ndim else np.full(count, array)
-        for name, array in batch.items()
-    }
+def in_parts(batch: Arrays, count: int) -> dict[str, Any]:
+    """The batch as `count` micro-batches, whose sizes differ by one at most. If they do, each feed is a list."""
+
+    def cut(array: np.ndarray) -> Any:
+        if len(array) % count:
+            return np.array_split(array, count)
+        return array.reshape(count, len(array) // count, *array.shape[1:])
+
+    return {name: cut(array) if array.ndim else np.full(count, array) for name, array in batch.items()}
 
 
 def _is_array(item: Any) -> bool:

@@ -6,13 +6,12 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stageline.compiler.reading.importer import NeedsValues
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
 from stageline.runtime import loop
@@ -44,6 +43,7 @@ class Fit:
     def __post_init__(self) -> None:
         self.fixed = fixed_size(self.runner.feeds)
         self.rigid = False  # whether the model turned out to need its declared size
+        self.refused: set[tuple[int, int]] = set()  # the examples and parts for which no plan could be made
         if self.data.whole and self.size % (self.fixed or self.accumulation):
             whole = f"micro-batches of {self.fixed}" if self.fixed else f"{self.accumulation} equal micro-batches"
             raise Error(f"A batch of {self.size} cannot be divided into {whole}.")
@@ -104,32 +104,54 @@ class Fit:
         return any(isinstance(answer, bool | np.bool_) and answer for answer in answers)
 
     def update(self, batch: loop.Arrays) -> tuple[Any, ...]:
-        """A batch of any size is cut into equal micro-batches, none larger than usual, so it is weighted exactly."""
+        count = size_of(batch)
+        parts = self.parts(batch)
+        if parts is None:
+            assert self.fixed
+            parts = math.ceil(count / self.fixed)
+            batch = rows_of(batch, np.arange(parts * self.fixed) % count)
+        sizes = np.array([len(rows) for rows in np.array_split(np.arange(size_of(batch)), parts)])
+        return *self.runner.run(in_parts(batch, parts), 1, parts), sizes, np.ones(parts)
+
+    def parts(self, batch: loop.Arrays) -> int | None:
+        """Into how many micro-batches to cut it. None if the model takes only its declared size, which does not fit."""
         count = size_of(batch)
         usual = self.fixed or math.ceil((self.size if self.data.whole else count) / self.accumulation)
-        divisors = [size for size in range(1, count + 1) if count % size == 0]
-        size = max(size for size in divisors if size <= usual)
-        if size == 1 < usual and self.runner.request.source.statistics:  # one example has no variance
-            size = divisors[min(1, len(divisors) - 1)]
-        if self.fixed and size != self.fixed and not self.takes(batch, size):
-            size, count = self.fixed, math.ceil(count / self.fixed) * self.fixed
-            batch = rows_of(batch, np.arange(count) % size_of(batch))
-        return *self.runner.run(in_parts(batch, count // size), 1, count // size), size, np.ones(count // size)
-
-    def takes(self, batch: loop.Arrays, size: int) -> bool:
-        """Most models that declare a batch size compile for another."""
+        parts = math.ceil(count / usual)
+        if count == parts * usual:
+            return parts
+        statistics = self.runner.request.source.statistics
+        if statistics and usual > 1:  # one example has no variance
+            parts = max(min(parts, count // 2), 1)
         if self.rigid:
-            return False
-        feeds = in_parts(batch, size_of(batch) // size)
-        with suppress(NeedsValues):
+            return None
+        if self.takes(batch, parts):
+            return parts
+        # The parts must be equal. Many small ones take no more memory than usual, but change a result that
+        # depends on the micro-batch. For that, few large ones come first.
+        equal = [number for number in range(1, count + 1) if count % number == 0]
+        few, many = max(x for x in equal if x <= parts), min(x for x in equal if x >= parts)
+        latest = self.runner.shared.latest
+        exact = not statistics and latest and latest.reduction == "weighted"
+        for parts in (many,) if exact else (few, many):
+            if self.takes(batch, parts):
+                return parts
+        if not self.fixed:
+            return many  # whose run says what is wrong
+        self.runner.plan({name: (self.fixed, *x.shape[1:])[: x.ndim] for name, x in batch.items()}, 1)
+        self.rigid = True
+        warnings.warn(
+            f"The model is built for {self.fixed} examples at a time, so a short batch is filled up with "
+            "repeats. To avoid that, make its batch size dynamic or pass drop_last=True.",
+            stacklevel=2,
+        )
+        return None
+
+    def takes(self, batch: loop.Arrays, parts: int) -> bool:
+        """Most models that declare a batch size compile for another. Some backends need micro-batches to be equal."""
+        if (key := (size_of(batch), parts)) not in self.refused:
             try:
-                self.runner.plan({name: x.shape[1:] for name, x in feeds.items()}, size_of(batch) // size, feeds)
+                self.runner.prepare(in_parts(batch, parts), parts)
             except Error:
-                self.runner.plan({x: (self.fixed, *y.shape[1:])[: y.ndim] for x, y in batch.items()}, 1)
-                self.rigid = True
-                warnings.warn(
-                    f"The model is built for {self.fixed} examples at a time, so a short batch is filled up with "
-                    "repeats. To avoid that, make its batch size dynamic or pass drop_last=True.",
-                    stacklevel=2,
-                )
-        return not self.rigid
+                self.refused.add(key)
+        return key not in self.refused

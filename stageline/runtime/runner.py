@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from stageline.compiler import updates
 from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.plan import KEY, NORM, Layout, Plan, Request
 from stageline.compiler.planning.open_sizes import Shapes
-from stageline.compiler.reading.importer import NeedsValues
+from stageline.compiler.reading.importer import LOSS, NeedsValues
 from stageline.compiler.reading.scores import Scores
 from stageline.compiler.sparse import rows_name
 from stageline.ir import protos
@@ -43,6 +43,7 @@ class Shared:
     doubtful: Sequence[Scores] = ()  # until data has shown whether they are probabilities
     gradient_norm: float = float("nan")
     compiles: int = 0
+    warned: set[str] = field(default_factory=set)
     layout: Layout | None = None  # of the first plan, so that weights stay where they are
     latest: Plan | None = None  # the one that was last used to train, or in an inference session to infer
 
@@ -106,6 +107,8 @@ class Runner:
             world.agree(
                 "a run", lambda: {"feeds' shapes": (shown, count), "step": progress.step, **self._outline(plan)}
             )
+            if accumulation > 1 and LOSS in plan.mixing:
+                self.warn_once(plan.mixing[LOSS])
             if self._doubtful:
                 self._warn_of_probabilities(feeds)
             arrays, sizes = dict(feeds), self._sizes(plan, shapes) * (count // len(shapes))
@@ -122,6 +125,15 @@ class Runner:
             self.shared.doubtful = [scores for scores in self.shared.doubtful if scores not in self._doubtful]
             self._doubtful = []
         return plan, outputs.results()
+
+    def prepare(self, feeds: Mapping[str, Any], accumulation: int) -> Plan:
+        """The plan with which `run` would make one update from these feeds."""
+        return self._plan(checks.shapes_of(feeds, accumulation), accumulation, feeds)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self.shared.warned:
+            self.shared.warned.add(message)
+            warnings.warn(printable(message), stacklevel=5)
 
     def _sizes(self, plan: Plan, shapes: Sequence[Shapes]) -> list[Any]:
         return [self.plans.sizes(plan.open, tuple(plan.shapes.items()), each) for each in shapes] if plan.open else []
@@ -154,7 +166,7 @@ class Runner:
         found = self._screen(plan, streams, own)
         if plan.packings:
             streams = with_live_rows(plan, streams, found, own)
-        found = {name: found[name] for name in (*(each.name for each in plan.counts), *map(rows_name, plan.sparse))}
+        found = {name: found[name] for name in (*plan.counts, *map(rows_name, plan.sparse))}
         if streams.stopwatch:
             streams.stopwatch.prelude = (time.perf_counter() - began) * (
                 accumulation / count if self.request.loss else 1

@@ -20,22 +20,31 @@ class Totals:
     """The model's scalars, as if all the examples so far had been one batch."""
 
     def __init__(self) -> None:
-        # By the plan's formulas, which a shape can change: the terms added up, weighted by examples, and the examples.
-        self._kept: dict[tuple[tuple[str, Formula], ...], np.ndarray] = {}
+        # By the plan's formulas, which a shape can change: the terms added up, and the same weighted by examples.
+        # The last term is 1, so it counts those.
+        self._kept: dict[tuple[tuple[str, Formula], ...], tuple[list[np.ndarray], list[np.ndarray]]] = {}
 
-    def add(self, plan: Plan, outputs: Arrays, examples: int, shares: np.ndarray) -> "Totals":
+    def add(self, plan: Plan, outputs: Arrays, examples: int | np.ndarray, shares: np.ndarray) -> "Totals":
         """Each micro-batch has so many `examples`, and counts as often as its share says."""
-        terms = [outputs[x].reshape(-1) @ shares if isinstance(x, str) else x * shares.sum() for x in plan.terms]
-        row, key = np.array([*terms, shares.sum()]), tuple(plan.formulas.items())
-        self._kept[key] = self._kept.get(key, 0) + np.stack([row, row * examples])
+        terms = [*plan.terms, (1.0, 1)]
+        sums, weighted = self._kept.setdefault(
+            tuple(plan.formulas.items()), ([np.zeros(())] * len(terms), [np.zeros(())] * len(terms))
+        )
+        with np.errstate(all="ignore"):
+            for number, (term, power) in enumerate(terms):
+                given = outputs[term] if isinstance(term, str) else np.full(len(shares), term)
+                rows = np.moveaxis(given.astype(np.float64) ** power, 0, -1)
+                sums[number] = sums[number] + rows @ shares
+                weighted[number] = weighted[number] + rows @ (shares * examples)
         return self
 
     def results(self) -> dict[str, float]:
         results: dict[str, float] = {}
         everything = sum(weighted[-1] for _, weighted in self._kept.values())
         for formulas, (sums, weighted) in self._kept.items():
+            means = [term / weighted[-1] for term in weighted]
             for name, formula in formulas:
-                own = worked_out(formula, sums, weighted / weighted[-1])
+                own = worked_out(formula, sums, means)
                 results[name] = results.get(name, 0) + own * float(weighted[-1] / everything)
         return results
 
@@ -86,9 +95,12 @@ def _runs(runner: Runner, parts: Iterator[_Part]) -> Iterator[tuple[list[_Part],
 
 
 def evaluate(runner: Runner, data: Data, size: int) -> dict[str, float]:
-    totals = Totals()
+    totals, parts = Totals(), 0
     for group, plan, outputs in _runs(runner, _parts(runner, data, size, cancel=True)):
         totals.add(plan, outputs, size_of(group[0].feeds), np.array([part.share for part in group]))
+        parts += len(group)
+        for message in plan.mixing.values() if parts > 1 else ():
+            runner.warn_once(message)
     return totals.results()
 
 

@@ -18,6 +18,8 @@ LOSSES = {
     "reciprocal": lambda op, e, mask, w: (e * mask).sum() * (1 / mask.sum()),
     "ratio of means": lambda op, e, mask, w: (e * mask).mean() / mask.mean(),
     "learnt factor on a fixed mean": lambda op, e, mask, w: op.Exp(w[0]) * e.mean(),
+    "learnt factor on a counted mean": lambda op, e, mask, w: op.Exp(w[0]) * ((e * mask).sum() / mask.sum()),
+    "weights in the numerator": lambda op, e, mask, w: ((e * mask).sum() + (w * w).sum()) / mask.sum(),
     "several terms": lambda op, e, mask, w: 2 * ((e * mask).sum() / mask.sum()) - e.mean() / 3 + (w * w).sum(),
 }
 
@@ -64,24 +66,43 @@ def test_an_update_with_no_labels_at_all_changes_nothing():
         assert_all_close(session.weights(), before, 0)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("batch", [1, 4])
 @pytest.mark.parametrize(
     "loss",
     [
-        lambda op, e, mask, w: e.sum(),
-        lambda op, e, mask, w: e.mean() + 0.1 * e.sum(),
-        lambda op, e, mask, w: op.Exp(w[0]) * ((e * mask).sum() / mask.sum()),
         lambda op, e, mask, w: (e * mask / mask.mean()).mean(),
-        lambda op, e, mask, w: ((e * mask).sum() + (w * w).sum()) / mask.sum(),
         lambda op, e, mask, w: e.sum() / op.Dropout(mask, 0.01, True).sum(),
         lambda op, e, mask, w: op.Sqrt(e.mean()),
         lambda op, e, mask, w: mask.sum() / e.sum(),
         lambda op, e, mask, w: e.sum() / mask.max(),
+        lambda op, e, mask, w: (e[:, None] * e).mean(),
+        lambda op, e, mask, w: (op.Softmax(e) * mask).sum(),
+        lambda op, e, mask, w: (op.CumSum(e, 0) * mask).mean(),
+        lambda op, e, mask, w: ((e - e[::-1]) ** 2).mean(),
+        lambda op, e, mask, w: (e * e[0]).mean(),
+        lambda op, e, mask, w: op.Einsum(e, e, equation="i,j->ij").mean(),
     ],
 )
-def test_other_losses_fall_back_to_the_mean(loss):
-    feeds = {"x": normal(4, 8), "mask": MASKS[0]}
-    with sl.Session(regression(loss), loss="loss", optimizer=sl.optim.SGD()) as session:
-        session.run(feeds)
+def test_a_loss_that_mixes_examples_is_not_weighted(loss, batch):
+    feeds = {"x": normal(2, batch, 8), "mask": np.ones((2, batch))}
+    options = {"loss": "loss", "optimizer": sl.optim.SGD(), "backend": "onnxruntime"}
+    with sl.Session(regression(loss), **options) as session:  # one micro-batch is the big batch
+        session.run({name: x[0] for name, x in feeds.items()})
         assert session.report().reduction == "mean"
-    with pytest.raises(sl.Error, match="sum of means"):
-        sl.Session(regression(loss), loss="loss", optimizer=sl.optim.SGD(), reduction="weighted").run(feeds)
+    with sl.Session(regression(loss), accumulation=2, **options) as session:
+        with pytest.warns(UserWarning, match="depends on the micro-batch"):
+            session.run(feeds)
+        session.run(feeds)
+    with pytest.raises(sl.Error, match="mixes the examples"):
+        sl.Session(regression(loss), accumulation=2, reduction="weighted", **options).run(feeds)
+
+
+def test_a_sum_is_averaged_over_micro_batches_unless_asked():
+    x, w = normal(2, 4, 8), torch.tensor(normal(8), requires_grad=True)
+    ((torch.tensor(x) @ w) ** 2).sum(1).mean().backward()
+    model = regression(lambda op, e, mask, w: e.sum())
+    with sl.Session(model, loss="loss", optimizer=sl.optim.SGD(1), accumulation=2) as session:
+        session.run({"x": x})
+        assert session.report().reduction == "mean"
+        assert_close(session.weights()["w"], w - w.grad)

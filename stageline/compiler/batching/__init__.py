@@ -1,0 +1,1 @@
+"""How results depend on the way that examples are divided into batches."""
