@@ -12,6 +12,7 @@ from stageline.ir.dtypes import HALVES
 from stageline.ir.graph import Node
 from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, EFFECTS, PUT, RANDOM_BITS, STORE, TAKE, VIEWS
 from stageline.ir.parts import BROADCAST, PARTIAL
+from stageline.ir.sizes import capacity
 
 # About how many multiply-adds of a matrix product take as long as one element of a pass over memory.
 PER_ELEMENT = 10
@@ -23,16 +24,17 @@ _RECURRENT = ("RNN", "GRU", "LSTM")
 
 
 def multiply_adds(node: Node) -> float:
-    """Of the matrix products within a node."""
+    """Of the matrix products within a node. An open size counts as its capacity."""
     if node.is_dynamic:
         return _GUESSED_ROWS * sum(value.size for value in node.operands if not value.producer)
     if node.op == "MatMul":
-        return node.output.size * node.operands[0].shape[-1]
+        return capacity(node.output.size * node.operands[0].shape[-1])
     if node.op in ("Conv", "ConvTranspose"):
         kernel = node.operands[1]
-        return (node.output if node.op == "Conv" else node.operands[0]).size * kernel.size / max(kernel.shape[0], 1)
+        image = node.output if node.op == "Conv" else node.operands[0]
+        return capacity(image.size * kernel.size) / max(capacity(kernel.shape[0]), 1)
     if node.op in _RECURRENT:
-        return math.prod(node.operands[0].shape[:2]) * (node.operands[1].size + node.operands[2].size)
+        return capacity(math.prod(node.operands[0].shape[:2]) * (node.operands[1].size + node.operands[2].size))
     if node.op in (ATTENTION, ATTENTION_GRAD):
         q, k, v = (value.shape[2] for value in node.operands[node.op == ATTENTION_GRAD :][:3])
         return _scores(node) / node.attrs["heads"] * (q + v if node.op == ATTENTION else q + 2 * k + 2 * v)
@@ -42,7 +44,7 @@ def multiply_adds(node: Node) -> float:
 def _scores(node: Node) -> float:
     """Causal attention skips most of one half. What packing lets it skip depends on the data, and is not counted."""
     q, k = node.operands[node.op == ATTENTION_GRAD :][:2]
-    batch, queries, keys = node.attrs.get("padded") or (*q.shape[:2], k.shape[1])
+    batch, queries, keys = map(capacity, node.attrs.get("padded") or (*q.shape[:2], k.shape[1]))
     seen = min(1, (1 + 64 / max(keys, 1)) / 2) if node.attrs.get("causal") else 1
     return batch * node.attrs["heads"] * queries * keys * seen
 

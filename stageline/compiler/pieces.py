@@ -13,6 +13,7 @@ from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
 from stageline.compiler.simplify import SIMPLIFY
 from stageline.ir.graph import Graph, Node, Value, readers, viewed_through
 from stageline.ir.operators import CROSS_ENTROPY, VIEWS
+from stageline.ir.sizes import Size, capacity, example
 
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Tanh", "Cast")
 _MOST_PIECES, _LEAST_ROWS = 16, 16
@@ -33,8 +34,8 @@ def heads(graph: Graph) -> Iterator[Head]:
     for product in graph.nodes:
         if product.op == "MatMul" and not product.is_dynamic and len(product.operands[1].shape) == 2:
             inner, width = product.operands[1].shape
-            rows = product.output.size // max(width, 1)
-            pieces = min(_MOST_PIECES, width // max(inner, 1), rows // _LEAST_ROWS)
+            rows = product.output.size // (width or 1)
+            pieces = min(_MOST_PIECES, capacity(width // (inner or 1)), capacity(rows) // _LEAST_ROWS, example(rows))
             nodes = _region(product, reading, fetched) if pieces > 1 else set()
             if any(node.op == CROSS_ENTROPY for node in nodes):
                 yield Head(sorted(nodes, key=order.__getitem__), rows, pieces)
@@ -66,8 +67,10 @@ def _is_last(axis: int, x: Value) -> bool:
 
 def cut_into_pieces(plan: Plan, request: Request) -> None:
     """With `pieces`, each head is a row of smaller ones, whose results are joined."""
-    graph = plan.graph
+    graph, live = plan.graph, {packing.axis for packing in plan.packings}
     for head in list(heads(graph)) if plan.layout.pieces else ():
+        if isinstance(head.rows, Size) and head.rows.axes & live:  # there may be too few of those for every piece
+            continue
         own, before = set(head.nodes), graph.nodes
         graph.nodes = []
         replaced = _in_pieces(plan, head)

@@ -5,13 +5,13 @@ What they compute is defined by standard operators in `stageline.builder.definit
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stageline.ir.dtypes import FLOAT32, UINT32, is_float, widened
 from stageline.ir.errors import Error, whole_number
-from stageline.ir.graph import Shape, Value
+from stageline.ir.graph import Node, Shape, Value
 from stageline.ir.parts import Parts, Sharing, Split, local_shape
 from stageline.ir.sizes import is_known, same
 
@@ -116,6 +116,26 @@ WRITTEN = (ATTENTION, DETACH, CHECKPOINT)
 def ATTENTION_GRAD(dy: Value, q: Value, k: Value, v: Value, *rest: Value | None, **_: Any) -> Types:
     """The gradients of attention's queries, keys and values. It reads its inputs, and last whatever it saves."""
     return [(x.dtype, x.shape) for x in (q, k, v)]
+
+
+class AttentionInputs(NamedTuple):
+    """As `ATTENTION` describes them. One that is left out is None."""
+
+    q: Any
+    k: Any
+    v: Any
+    bias: Any = None
+    segments: Any = None
+    key: Any = None
+    numbers: Any = None
+    query_places: Any = None
+    key_places: Any = None
+
+
+def attention_inputs(node: Node) -> AttentionInputs:
+    """Of attention, or of its gradient, less what that takes before and after them."""
+    inputs = node.inputs[node.op == ATTENTION_GRAD :]
+    return AttentionInputs(*inputs[: 7 if node.attrs.get("saves") else None])
 
 
 @operator("RandomBits")

@@ -8,6 +8,8 @@ from typing import Any, Final, Literal
 
 import numpy as np
 
+from stageline.ir.sizes import fix, is_open
+
 BROADCAST: Final = "broadcast"
 PARTIAL: Final = "partial"
 
@@ -19,6 +21,10 @@ class Split:
     dim: int
     size: int
     chunk: int
+
+    def __post_init__(self) -> None:
+        if is_open([self.size]):
+            fix([self.size])
 
     @staticmethod
     def even(shape: tuple[int, ...], dim: int, shards: int) -> "Split":
@@ -46,6 +52,10 @@ class Parts:
     whole: tuple[int, ...]
     mesh: tuple[int, ...] = ()
     sharings: tuple[Sharing, ...] = ()
+
+    def __post_init__(self) -> None:
+        if is_open(self.whole):
+            fix(self.whole)
 
     def then(self, shards: int, sharing: Sharing) -> "Parts":
         return Parts(self.whole, (*self.mesh, shards), (*self.sharings, sharing))

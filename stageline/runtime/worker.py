@@ -244,9 +244,11 @@ class Worker:
             if not ours:
                 steps.append(self.backend.bind(replace(program, kernels=list(kernels)), storage))
             for (node,) in (kernel.nodes for kernel in kernels) if ours else ():
-                arrays = self.backend.viewed(program, storage, node.operands[0]), storage(node.output)
-                steps.append(functools.partial(self._exchange, node, *arrays))
+                steps.append(functools.partial(self._exchange_in, replace(program, kernels=[]), storage, node))
         return in_turn(steps)
+
+    def _exchange_in(self, program: Program, storage: Storage, node: Node) -> None:
+        self._exchange(node, self.backend.viewed(program, storage, node.operands[0]), storage(node.output))
 
     def close(self) -> None:
         self._bindings.clear()

@@ -71,7 +71,7 @@ SHAPES = [(2, 5, 4), (3, 8, 4), (4, 4, 4), (1, 1, 4), (1, 7, 4), (5, 1, 4), (2, 
 BRANCHING = {"first three": 3, "branch": 3}  # a second plan has the sizes on the other side of a guard
 
 
-@pytest.mark.parametrize("step", [step for step in STEPS if step != "convolution"])
+@pytest.mark.parametrize("step", STEPS)
 def test_one_plan_trains_at_every_size(step):
     assert compare(model_of([step]), SHAPES) == BRANCHING.get(step, 2)
 
@@ -97,6 +97,41 @@ def test_inference_follows_onnx_runtime_also_with_no_rows(step):
             dropping = step == "dropout"
             expected = feeds["x"] * normal(4) if dropping else stock_onnxruntime(model, feeds)["y"]
             assert_close(session.run(feeds)["y"], expected, 1e-4)
+
+
+WINDOWS = {
+    "Conv": lambda x, w: x.op.Conv(x, w, strides=[2, 1], dilations=[1, 2], pads=[1, 2, 1, 3]),
+    "Conv, same": lambda x, w: x.op.Conv(x, w, strides=[2, 2], auto_pad="SAME_LOWER"),
+    "ConvTranspose": lambda x, w: x.op.ConvTranspose(x, w, strides=[2, 3], pads=[1, 0, 0, 1], output_padding=[1, 0]),
+    "MaxPool": lambda x, w: x.op.MaxPool(x * w[0, 0, 0, 0], kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
+    "AveragePool": lambda x, w: x.op.AveragePool(x * w[0, 0, 0, 0], kernel_shape=[3, 2], strides=[2, 2], ceil_mode=1),
+    "GlobalAveragePool": lambda x, w: x.op.GlobalAveragePool(x.op.Conv(x, w)),
+}
+
+
+@pytest.mark.parametrize("op", WINDOWS)
+def test_one_plan_trains_on_images_of_any_size(op):
+    b = sl.Builder()
+    x = b.input("x", "float32", ["batch", 2, "height", "width"]) * b.weight("gain", normal(2, 1, 1))
+    y = WINDOWS[op](x, b.weight("w", normal(2, 2, 3, 3, scale=0.3)))
+    shapes = [(2, 2, 5, 8), (3, 2, 9, 4), (1, 2, 4, 7), (2, 2, 12, 3)]
+    assert compare(b.model({"y": y, "loss": (y * y).mean()}), shapes) == 2
+
+
+@pytest.mark.parametrize(
+    ("layout", "compiles"), [({"shards": 2}, 2), ({"mesh": {"data": 2}, "sharding": {"batch": "data"}}, 4)]
+)
+def test_shards_leave_open_the_axes_that_they_do_not_divide(layout, compiles):
+    shapes = [(2, 5, 4), (4, 3, 4), (4, 7, 4), (3, 2, 4), (2, 9, 4)]
+    assert compare(model_of(["dense", "dense", "norm"]), shapes, **layout) == compiles
+
+
+def test_a_wide_product_is_cut_into_pieces_at_any_size():
+    b = sl.Builder()
+    x = b.input("x", "float32", ["batch", 4])
+    loss = b.op.SoftmaxCrossEntropyLoss(x @ b.weight("w", normal(4, 32)), b.op.ArgMax(x, axis=1, keepdims=0))
+    model = b.model({"y": x * 2, "loss": loss})
+    assert compare(model, [(40, 4), (50, 4), (9, 4), (61, 4)], recompute=True) == 2
 
 
 def test_images_of_any_size_pass_convolutions_and_a_skip_connection():

@@ -17,7 +17,7 @@ from stageline.compiler.plan import Kernel, Program
 from stageline.compiler.views import View, coalesce
 from stageline.ir.dtypes import FLOAT32, FLOAT64, HALVES, INT64
 from stageline.ir.graph import Node
-from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, PUT, STORE, TAKE
+from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, PUT, STORE, TAKE, attention_inputs
 from stageline.ir.sizes import capacity, computed, is_open, room
 
 _BLAS_LIMIT = 2**31
@@ -153,14 +153,9 @@ def transposing(kernel: Kernel, program: Program, threads: int) -> Call | None:
     return Call(products_source(), "transposing", arguments, threads_for(PER_ELEMENT * math.prod(sizes), threads))
 
 
-def _attention_inputs(node: Node) -> list[Any]:
-    """q, k, v, bias, segments, key, numbers, and the places of packed queries and keys."""
-    return [*node.inputs[node.op == ATTENTION_GRAD :], *[None] * 6][:9]
-
-
 def _padded(node: Node) -> tuple[int, ...]:
     """The rows of the batch, and the queries and keys in each."""
-    q, k, *_ = _attention_inputs(node)
+    q, k, *_ = attention_inputs(node)
     return node.attrs.get("padded") or (*q.shape[:2], k.shape[1])
 
 
@@ -171,9 +166,7 @@ def _attention_reads(node: Node, position: int, view: View) -> bool:
 
 def _attention(kernel: Kernel, program: Program, threads: int) -> Call:
     (node,), backward = kernel.nodes, kernel.nodes[0].op == ATTENTION_GRAD
-    q, k, v, bias, segments, key, numbers, *places = (
-        value and program.view(value) for value in _attention_inputs(node)
-    )
+    q, k, v, bias, segments, key, numbers, *places = (value and program.view(value) for value in attention_inputs(node))
     heads, ratio = node.attrs["heads"], node.attrs.get("ratio", 0.0)
     (batch, queries, keys), width = _padded(node), q.shape[2]
     arguments = [batch, heads, queries, keys, width // heads, v.shape[2] // heads]
@@ -200,7 +193,7 @@ def _block_for(keys: int) -> int:
 
 
 def _attention_workspace(node: Node) -> int:
-    _, k, v, *_ = _attention_inputs(node)
+    _, k, v, *_ = attention_inputs(node)
     keys, size = room(_padded(node)[2]), max(k.shape[2], v.shape[2]) // node.attrs["heads"]
     block = _block_for(1) if is_open(_padded(node)[2:]) else _query_block(node)
     scores = (2 * block + 1) * (keys + _WIDEST_PANEL + 32) + block + 16
@@ -208,7 +201,7 @@ def _attention_workspace(node: Node) -> int:
 
 
 def _takes_attention(node: Node) -> bool:
-    q, k, v, _, segments, *_ = _attention_inputs(node)
+    q, k, v, _, segments, *_ = attention_inputs(node)
     sized = all(x.size and max(map(room, x.shape)) < _BLAS_LIMIT for x in (q, k, v))
     return q.dtype == FLOAT32 and sized and (segments is None or segments.dtype == INT64)
 

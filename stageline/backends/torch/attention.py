@@ -19,7 +19,7 @@ from stageline.compiler.simplify import expand
 from stageline.compiler.views import View
 from stageline.ir.dtypes import FLOAT32, HALVES
 from stageline.ir.graph import Graph, Node, Value
-from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, VIEWS
+from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, VIEWS, attention_inputs
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,6 @@ class Fused:
     saving: Callable[[Emitter, Node], tuple[Any, ...]]  # emits the result, and whatever else the gradient reads
     gradient: Callable[..., Any]  # `(emitter, node, *those)` emits the gradients
     reads: Callable[[Node, int, View], bool]  # whether it can read an input through these strides
-
-
-def attention_inputs(node: Node) -> list[Any]:
-    """q, k, v, bias, segments, key and numbers."""
-    return [*node.inputs[node.op == ATTENTION_GRAD :], *[None] * 4][:7]
 
 
 def use_fused_kernels(graph: Graph, fused: Fused) -> None:
@@ -72,7 +67,7 @@ def _name(node: Node) -> Hashable:
 
 def _cpu_takes(node: Node) -> bool:
     """PyTorch's kernel for the CPU has no dropout."""
-    q, k, v, _, _, key, _ = attention_inputs(node)
+    q, k, v, _, _, key, *_ = attention_inputs(node)
     even = q.dtype in (FLOAT32, *HALVES) and q.shape[2] == v.shape[2] and q.size * k.size > 0
     return even and not (key and node.attrs.get("ratio"))
 
@@ -85,7 +80,7 @@ def _reads(node: Node, position: int, view: View) -> bool:
 
 def _saving(b: Emitter, node: Node) -> tuple[Any, ...]:
     """The result, the logarithm of each softmax's total, the mask, and which queries that blinds."""
-    q, k, v, bias, segments, _, _ = (x and b.tensor(x) for x in attention_inputs(node))
+    q, k, v, bias, segments, *_ = (x and b.tensor(x) for x in attention_inputs(node))
     mask, blind = _mask(q, k, bias, segments, node.attrs.get("causal", 0))
     y, totals = b.call(ATTENTION, q, k, v, mask, **_attributes(node, mask))
     return _blinded(y, blind, node), totals, mask, blind

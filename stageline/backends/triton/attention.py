@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import triton.language as tl
 
-from stageline.backends.torch.attention import Fused, attention_inputs
+from stageline.backends.torch.attention import Fused
 from stageline.backends.triton import attention_kernels as kernels
 from stageline.backends.triton.attention_kernels import Rows, Scores
 from stageline.backends.triton.launches import Launch, Scratch, is_huge, power_of_two, tiles
@@ -16,7 +16,7 @@ from stageline.compiler.plan import Program
 from stageline.compiler.views import View
 from stageline.ir.dtypes import FLOAT32, HALVES, INT32, INT64, UINT32
 from stageline.ir.graph import Node, Value
-from stageline.ir.operators import ATTENTION, ATTENTION_GRAD
+from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, attention_inputs
 
 _MOST_BYTES = 512  # of one head of one token. Tiles of wider ones do not fit in every GPU's shared memory.
 _BIAS = 3  # its position among the inputs
@@ -56,7 +56,7 @@ def reads(node: Node, position: int, view: View) -> bool:
 
 
 def _saving(b: Emitter, node: Node) -> tuple[Any, ...]:
-    q, k, v, bias, segments, key, numbers = (x and b.tensor(x) for x in attention_inputs(node))
+    q, k, v, bias, segments, key, numbers, *_ = (x and b.tensor(x) for x in attention_inputs(node))
     given = bias, None if segments is None else _spans(segments), key, numbers
     return *b.call(ATTENTION, q, k, v, *given, **node.attrs, saves=2), *given
 
@@ -108,7 +108,7 @@ def attention_launches(node: Node, program: Program) -> list[Launch]:
 
 
 def _scores(node: Node, program: Program, block: int) -> Scores:
-    q, k, _, bias, spans, key, numbers = attention_inputs(node)
+    q, k, _, bias, spans, key, numbers, *_ = attention_inputs(node)
     attrs, (batch, queries, width), keys = node.attrs, q.shape, k.shape[1]
     strides = program.view(bias).broadcast((batch, attrs["heads"], queries, keys)).strides if bias else (0,) * 4
     ratio = attrs.get("ratio", 0.0) if key else 0.0

@@ -6,18 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.definitions import mean_from
+from stageline.builder.definitions import counting, mean_from
 from stageline.builder.tensor import Tensor
 from stageline.compiler.gradients.indexing import add_at
 from stageline.compiler.gradients.reductions import p_norm
 from stageline.compiler.gradients.tables import Unsupported, decomposition, gradient, known
-from stageline.compiler.simplify import expand, per_channel
+from stageline.compiler.simplify import per_channel
 from stageline.ir.limits import check_memory
 from stageline.ir.operators import PUT
+from stageline.ir.sizes import fix, is_open
 
 
 class Windows:
     """Where a kernel lies on an image, at each point of a grid. The keywords are ONNX's attributes."""
+
+    # Each is [window, tap]. With `ceil_mode` a window may reach beyond the padding, and that part is not `counted`.
+    positions: Any
+    inside: Any
+    counted: Any
 
     def __init__(
         self,
@@ -47,6 +53,7 @@ class Windows:
             self.after = total - self.before
         self.points = starts[:, None] + offsets - self.before  # [window, tap, axis]
         self.inside = ((self.points >= 0) & (self.points < self.image)).all(-1)
+        self.counted, self.is_padded = (self.points < self.image + self.after).all(-1), not self.inside.all()
         # All padding is one more pixel, after the last.
         flat = np.ravel_multi_index(tuple(self.points.T), image, mode="clip").T
         self.positions = np.where(self.inside, flat, self.pixels)
@@ -54,13 +61,56 @@ class Windows:
     def read(self, x: Tensor) -> Tensor:
         """From an image to [batch, window, tap, channel]."""
         rows = _channels_last(x)
-        return (rows if self.inside.all() else x.op.Pad(rows, [0, 1], None, [1]))[:, self.positions]
+        return (x.op.Pad(rows, [0, 1], None, [1]) if self.is_padded else rows)[:, self.positions]
 
     def add_up(self, taps: Tensor, like: Tensor) -> Tensor:
         """The adjoint of `read`."""
-        rows = taps.reshape(like.shape[0], self.positions.size, like.shape[1])
-        positions = expand(like.builder.constant(self.positions.reshape(-1)), rows.shape[:2])
+        rows = taps.reshape(like.shape[0], math.prod(self.positions.shape), like.shape[1])
+        positions = like.op.Expand(self.positions.reshape(-1), list(rows.shape[:2]))
         return _channels_first(like.builder.call(PUT, rows, positions, size=self.pixels + 1)[:, :-1], like)
+
+
+class OpenWindows(Windows):
+    """The same for an image whose sizes are open, where the device works out the table of positions."""
+
+    def __init__(
+        self,
+        beside: Tensor,
+        image: Sequence[int],
+        grid: Sequence[int],
+        *,
+        kernel_shape: Sequence[int],
+        strides: Sequence[int] | None = None,
+        dilations: Sequence[int] | None = None,
+        pads: Sequence[int] | None = None,
+        auto_pad: str = "NOTSET",
+        output_padding: Sequence[int] | None = None,
+        ceil_mode: int = 0,
+    ) -> None:
+        rank, self.pixels = len(image), math.prod(image)
+        strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
+        self.is_padded = bool(any(pads) or ceil_mode or auto_pad.startswith("SAME"))
+        flat, inside, counted = (beside.builder.constant(x) for x in (0, True, True))
+        for axis, size in enumerate(image):
+            before, after = pads[axis], pads[axis + rank]
+            if auto_pad.startswith("SAME"):
+                reach = (kernel_shape[axis] - 1) * dilations[axis] + 1 + (output_padding or [0] * rank)[axis]
+                if (total := (grid[axis] - 1) * strides[axis] + reach - size) < 0:
+                    fix([size])
+                before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+                after = total - before
+            starts = counting(beside, grid[axis]).reshape(-1, *[1] * (2 * rank - axis - 1)) * strides[axis]
+            points = starts + (np.arange(kernel_shape[axis]) * dilations[axis]).reshape(-1, *[1] * (rank - axis - 1))
+            points = points - before
+            flat, inside = flat * size + points, inside & (points >= 0) & (points < size)
+            counted = counted & (points < size + after)
+        table = math.prod(grid), math.prod(kernel_shape)
+        self.inside, self.counted = inside.reshape(table), counted.reshape(table)
+        self.positions = beside.op.Where(inside, flat, self.pixels).reshape(table)
+
+
+def windows_on(beside: Tensor, image: Sequence[int], grid: Sequence[int], **attrs: Any) -> Windows:
+    return OpenWindows(beside, image, grid, **attrs) if is_open((*image, *grid)) else Windows(image, grid, **attrs)
 
 
 def _channels_last(x: Tensor) -> Tensor:
@@ -79,7 +129,7 @@ def _filters(w: Tensor, group: int) -> Tensor:
 @decomposition("Conv")
 def conv(y: Tensor, x: Tensor, w: Tensor, bias: Tensor | None = None, *, group: int = 1, **attrs: Any) -> Tensor:
     attrs["kernel_shape"] = w.shape[2:]
-    taps = Windows(x.shape[2:], y.shape[2:], **attrs).read(x)
+    taps = windows_on(x, x.shape[2:], y.shape[2:], **attrs).read(x)
     filters = _filters(w, group)
     rows = taps.reshape(-1, taps.shape[2], group, w.shape[1]).transpose(2, 0, 1, 3).reshape(group, -1, filters.shape[2])
     result = _channels_first((rows @ filters.swapaxes(1, 2)).swapaxes(0, 1), y)
@@ -95,7 +145,7 @@ def conv_transpose(
     if attrs.pop("output_shape", None) and attrs.get("auto_pad") != "SAME_UPPER":
         attrs["auto_pad"] = "SAME_LOWER"
     attrs["kernel_shape"] = w.shape[2:]
-    windows = Windows(y.shape[2:], x.shape[2:], **attrs)
+    windows = windows_on(x, y.shape[2:], x.shape[2:], **attrs)
     rows = _channels_last(x).reshape(-1, group, x.shape[1] // group).swapaxes(0, 1)
     taps = (rows @ _filters(w, group)).reshape(group, rows.shape[1], -1, w.shape[1]).transpose(1, 2, 0, 3)
     result = windows.add_up(taps, y)
@@ -120,15 +170,14 @@ def max_pool(dy: Any, y: Any, x: Tensor, *, storage_order: int = 0, **attrs: Any
 
 @decomposition("AveragePool")
 def average_pool(y: Tensor, x: Tensor, *, count_include_pad: int = 0, **attrs: Any) -> Tensor:
-    windows = Windows(x.shape[2:], y.shape[2:], **attrs)
-    # With `ceil_mode` a window may reach beyond the padding, and that part never counts.
-    counted = (windows.points < windows.image + windows.after).all(-1) if count_include_pad else windows.inside
-    return _channels_first(windows.read(x).sum(2) / np.maximum(counted.sum(1, keepdims=True), 1), y)
+    windows = windows_on(x, x.shape[2:], y.shape[2:], **attrs)
+    counts = (windows.counted if count_include_pad else windows.inside).astype(x.dtype).sum(1, keepdims=True)
+    return _channels_first(windows.read(x).sum(2) / x.op.Max(counts, x.builder.constant(1, x.dtype)), y)
 
 
 @decomposition("LpPool")
 def lp_pool(y: Tensor, x: Tensor, *, p: int = 2, **attrs: Any) -> Tensor:
-    return _channels_first(p_norm(Windows(x.shape[2:], y.shape[2:], **attrs).read(x), p, [2]), y)
+    return _channels_first(p_norm(windows_on(x, x.shape[2:], y.shape[2:], **attrs).read(x), p, [2]), y)
 
 
 @decomposition("GlobalAveragePool")

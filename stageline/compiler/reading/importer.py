@@ -32,7 +32,7 @@ from stageline.ir import limits, modes, protos
 from stageline.ir.dtypes import FLOAT64, OBJECT, UINT32, widened
 from stageline.ir.errors import MISFITS, Error, listed, misfit
 from stageline.ir.graph import Graph, Place, Role, Value, ancestors, describe
-from stageline.ir.operators import ATTENTION, CHECKPOINT, DETACH, MICROSOFT, ML, TAP, WRITTEN
+from stageline.ir.operators import ATTENTION, CHECKPOINT, DETACH, MICROSOFT, ML, TAP, WRITTEN, AttentionInputs
 
 LOSS = "stageline/loss"
 KEPT = "stageline/checkpoint"  # what the tap of a checkpoint is of
@@ -136,7 +136,7 @@ class _Importer:
         if op == ATTENTION and (len(inputs) > 5 or attrs.keys() - {"heads", "causal", "ratio", "scale"}):
             raise TypeError("in a file it takes five inputs at most, and heads, causal, ratio and scale.")
         if op == ATTENTION and attrs.get("ratio") and self.request.optimizer:
-            inputs, attrs["stream"] = [*[*inputs, None, None][:5], self.key], stream
+            inputs, attrs["stream"] = list(AttentionInputs(*inputs)._replace(key=self.key)), stream
         if self.request.optimizer and modes.keeps_statistics(node, self.source.statistics):
             self.track(node.input[3:], inputs[0], attrs.get("momentum", 0.9))
         if op in CUSTOM_GRADIENTS:

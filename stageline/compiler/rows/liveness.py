@@ -16,7 +16,7 @@ from stageline.compiler.rows.conditions import Condition
 from stageline.compiler.rows.following import Rows, leading_rows, row_count, rows_of_inputs
 from stageline.ir.dtypes import FLOAT32
 from stageline.ir.graph import Graph, Node, Role, Shape, Value, descendants, viewed_through
-from stageline.ir.operators import ATTENTION, CROSS_ENTROPY, TAKE, VIEWS
+from stageline.ir.operators import ATTENTION, CROSS_ENTROPY, TAKE, VIEWS, attention_inputs
 from stageline.ir.slices import slice_ranges
 
 SKIPPED = "skipped"
@@ -123,8 +123,7 @@ class _Walk:
         return Packed(live, [Live(x, live.conditions) if row_count(x) == row_count(live.rows) else x for x in inputs])
 
     def attention(self, node: Node, live: Live | None) -> Packed | None:
-        q, k, _, bias, segments = [*node.inputs, None, None][:5]
-        assert q and k
+        q, k, _, bias, segments, *_ = attention_inputs(node)
         mask = conditions.mask_in(bias, self.unknown) if bias else 0.0
         if mask is None or segments or node.is_dynamic:
             return None

@@ -22,7 +22,7 @@ from stageline.compiler.rows.liveness import SKIPPED, Live, Liveness, Packed, fi
 from stageline.compiler.simplify import SIMPLIFY, expand
 from stageline.ir.dtypes import INT64, UINT32
 from stageline.ir.graph import Graph, Node, Place, Role, Shape, Value, ancestors
-from stageline.ir.operators import ATTENTION, DROP, PUT, TAKE
+from stageline.ir.operators import ATTENTION, DROP, PUT, TAKE, AttentionInputs
 from stageline.ir.sizes import capacity, example, room
 from stageline.ir.slices import slice_ranges
 
@@ -73,7 +73,7 @@ class _Packer:
         graph.nodes.sort(key=lambda node: node.stage)
 
     def gains(self, node: Node) -> bool:
-        large = node.op == "MatMul" and capacity(multiply_adds(node)) >= self.worthwhile
+        large = node.op == "MatMul" and multiply_adds(node) >= self.worthwhile
         return large or any(x in self.packed for x in node.operands)
 
     def emit(self, node: Node, packed: Packed) -> Tensor:
@@ -115,9 +115,10 @@ class _Packer:
     def attention(self, node: Node, packed: Packed, inputs: list[Any]) -> Tensor:
         assert packed.mask
         sides: Any = packed.inputs
-        qkv = [x.reshape(1, -1, x.shape[2]) for x in inputs[:3]]
-        others = [*inputs[3:], None, None, None, None][:4]
-        y = self.b.call(ATTENTION, *qkv, *others, *map(self.places, sides[:2]), **node.attrs, padded=packed.mask[2])
+        qkv = (x.reshape(1, -1, x.shape[2]) for x in inputs[:3])
+        places = {"query_places": self.places(sides[0]), "key_places": self.places(sides[1])}
+        named = AttentionInputs._make([*qkv, *AttentionInputs(*inputs)[3:]])._replace(**places)
+        y = self.b.call(ATTENTION, *named, **node.attrs, padded=packed.mask[2])
         return y.reshape(self.shape(node.output.shape, packed.result))
 
     def element_numbers(self, shape: Shape, live: Live) -> Tensor:

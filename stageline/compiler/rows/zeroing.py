@@ -14,7 +14,7 @@ from stageline.compiler.rows.liveness import is_self_attention
 from stageline.compiler.simplify import SIMPLIFY
 from stageline.ir.dtypes import is_float
 from stageline.ir.graph import Node, Place, Value
-from stageline.ir.operators import ATTENTION
+from stageline.ir.operators import ATTENTION, attention_inputs
 
 
 def zero_padding(plan: Plan, request: Request) -> None:
@@ -32,7 +32,7 @@ def zero_padding(plan: Plan, request: Request) -> None:
     for name in (name for name in request.outputs if name in graph.outputs):
         y = graph.outputs[name]
         for node in _attention_before(y) if len(y.shape) >= 2 and (is_float(y.dtype) or y.dtype.kind in "iu") else ():
-            bias = [*node.inputs, None][3]
+            bias = attention_inputs(node).bias
             if bias and is_self_attention(node) and (mask := mask_in(bias, unknown)) is not None:
                 with b.at(y.producer.place if y.producer else Place(), name):
                     seen = visible(of, mask, bool(node.attrs.get("causal")), (*y.shape[:2], y.shape[1]))

@@ -13,7 +13,7 @@ import numpy as np
 
 from stageline.builder.emitter import Emitter
 from stageline.builder.rules import Rules
-from stageline.builder.tensor import Tensor
+from stageline.builder.tensor import Tensor, as_shape
 from stageline.compiler.plan import coordinate_name
 from stageline.compiler.sharding.propagation import Propagation
 from stageline.compiler.sharding.ways import Signature
@@ -134,7 +134,7 @@ def _still_good(made: Place, here: Place, cheap: bool) -> bool:
 
 @local("Reshape", "Expand")
 def with_shape(shard: Shard, node: Node, signature: Signature, x: Tensor, _: Tensor) -> Sequence[Tensor]:
-    return shard.b.emit(node.op, [x, np.array(local_shape(node.output.shape, signature.outputs[0]), INT64)], node.attrs)
+    return shard.b.emit(node.op, [x, as_shape(local_shape(node.output.shape, signature.outputs[0]))], node.attrs)
 
 
 @local("ReduceMax", "ReduceMin")

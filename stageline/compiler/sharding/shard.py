@@ -15,6 +15,7 @@ from stageline.ir.graph import Node, Place, Role, Value
 from stageline.ir.meshes import Wishes
 from stageline.ir.operators import MOVE, TAP
 from stageline.ir.parts import PARTIAL, Parts
+from stageline.ir.sizes import fix, is_open
 
 Mesh = tuple[int, ...]
 
@@ -37,6 +38,10 @@ def _check(plan: Plan, wishes: Wishes) -> None:
             culprit = "it" if op == node.op else f"its {op}"
             raise Error(f"{node} would draw other numbers in each shard. Give {culprit} a seed.")
     tapped = {node.attrs["of"]: node.output for node in graph.nodes if node.op == TAP}
+    for feed in graph.inputs_with(Role.FEED):  # an axis that is to be split cannot stay open
+        dims = [dim for dim in feed_wishes(feed, wishes).values() if isinstance(dim, int) and dim < len(feed.shape)]
+        if is_open(sizes := [feed.shape[dim] for dim in dims if dim >= -len(feed.shape)]):
+            fix(sizes)
     for name, x in ((name, x) for name, x in (tapped | graph.inputs).items() if name in wishes.tensors):
         for axis, wish in wishes.tensors[name].items():
             if isinstance(wish, int) and not -len(x.shape) <= wish < len(x.shape):

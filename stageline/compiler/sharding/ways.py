@@ -22,6 +22,7 @@ from stageline.ir.operators import (
     TAP,
 )
 from stageline.ir.parts import BROADCAST, PARTIAL, Sharing, Split, Wish
+from stageline.ir.sizes import is_open
 from stageline.ir.slices import slice_ranges
 
 ELEMENTWISE = (
@@ -91,11 +92,13 @@ way = WAYS = Rules()
 
 
 def signatures(node: Node, shards: int, sharing_of: Callable[[Value], Sharing]) -> Iterator[Signature]:
-    """For each way: with the chunks that its values have now, and with even ones."""
+    """For each way: with the chunks that its values have now, and with even ones. An open size is not divided."""
     divisible = all(x.size and is_addressable(x.dtype) for x in (*node.operands, *node.outputs))
     if node.op not in WAYS or node.is_dynamic or not divisible:
         return
-    for each in (each for each in WAYS[node.op](node, *node.inputs, **node.attrs) if each.size > 1):
+    for each in (
+        each for each in WAYS[node.op](node, *node.inputs, **node.attrs) if not is_open([each.size]) and each.size > 1
+    ):
         steps = []
         units = each.signature(node, 1)
         for x, unit in (*units.pairs(node), *zip(node.outputs, units.outputs, strict=True)):
@@ -177,11 +180,13 @@ def transpose(node: Node, x: Value, *, perm: tuple[int, ...]) -> Iterable[Way]:
 def reshape(node: Node, x: Value, *_: Any, **__: Any) -> Iterator[Way]:
     """Two dimensions go together if as many elements come before each."""
     old, new = (
-        {math.prod(shape[:dim]): dim for dim in range(len(shape)) if shape[dim] > 1}
+        {math.prod(shape[:dim]): dim for dim in range(len(shape)) if shape[dim] not in (0, 1)}
         for shape in (x.shape, node.output.shape)
     )
-    for before in sorted(old.keys() & new.keys()):
-        yield Way(math.gcd(x.shape[old[before]], node.output.shape[new[before]]), [old[before]], [new[before]])
+    for before in (each for each in old if each in new):
+        sizes = x.shape[old[before]], node.output.shape[new[before]]
+        if not is_open(sizes):
+            yield Way(math.gcd(*sizes), [old[before]], [new[before]])
 
 
 @way("ReduceSum", "ReduceMax", "ReduceMin")
