@@ -149,7 +149,8 @@ def attention_results(precision, target, queries=70, keys=70, heads=2, width=16,
     options = {name: b.constant(x) if isinstance(x, np.ndarray) else x for name, x in options.items()}
     y = b.attention(*qkv, heads=heads, **options)
     model = b.model({"y": y, "loss": (y * normal(*y.shape)).sum()})
-    with training(model, outputs=["y", *map(sl.grad, shapes)], precision=precision, target=target) as session:
+    how = {"outputs": ["y", *map(sl.grad, shapes)], "precision": precision, "target": target}
+    with sl.Session(model, loss="loss", optimizer=sl.optim.SGD(loss_scale=1), **how) as session:
         out = session.run({})
         assert target == "cpu" or "saves=2" in session.passes()["lower"]
     return out
@@ -164,7 +165,7 @@ def test_attention_and_its_gradients_are_the_native_backends(case, precision, to
     found, expected = (attention_results(precision, x, **ATTENTION[case]) for x in ("cuda", "cpu"))
     scale = max(np.abs(x).max() for x in expected.values())  # with one key, two of the gradients are 0
     for name, array in expected.items():
-        np.testing.assert_allclose(found[name], array, 0, tolerance * scale, err_msg=name)
+        np.testing.assert_allclose(found[name], array, 0, tolerance * scale, equal_nan=False, err_msg=name)
 
 
 def test_attention_keeps_the_share_that_was_asked_for_and_its_gradient_follows_the_mask():
