@@ -64,7 +64,8 @@ def script(folder, ranks, text, **settings):
 LAYOUTS = """
     layouts = [{}, {"devices": 2}, {"replicas": 2}, {"devices": 2, "replicas": 2, "shard_optimizer": True}]
     layouts += [{"devices": 2, "schedule": "interleaved", "offload": "optimizer"}]
-    results, data = {}, {name: array[0] for name, array in mlp_feeds(1, batch=21).items()}
+    # The short last batch has equal parts, so that every backend cuts it alike and drops out alike.
+    results, data = {}, {name: array[0] for name, array in mlp_feeds(1, batch=22).items()}
     for number, layout in enumerate(layouts):
         outputs = {"loss": "all", "logits": 3, "first": "sum", "second": "final"}
         with opened(batches_per_step=5, outputs=outputs, backend=os.getenv("BACKEND"), **layout) as session:
