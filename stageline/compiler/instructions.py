@@ -144,7 +144,8 @@ def _passes(plan: Plan, request: Request, routes: _Routes) -> list[Run]:
         for key, program in programs.items()
     }
     shared = len(lanes) > len(set(devices))
-    duration = {key: program_seconds(x, plan.chips[x.device]) if shared else 1.0 for key, x in programs.items()}
+    with plan.at_capacity():
+        duration = {key: program_seconds(x, plan.chips[x.device]) if shared else 1.0 for key, x in programs.items()}
     runs = [Run(programs[stage, phase], micro) for stage, phase, micro in take_turns(lanes, devices, needs, duration)]
     if shared:  # a sender that waited for room would keep its device from another stage's turn
         routes.make_room(runs)

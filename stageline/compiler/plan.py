@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -374,6 +375,10 @@ class Plan:
         """The device of each stage that micro-batches pass through. A host that only updates weights is no such."""
         last = max((node.stage for node in self.graph.nodes if node.place.phase.repeats), default=0)
         return self.graph.devices[: last + 1]
+
+    def at_capacity(self) -> AbstractContextManager[None]:
+        """Surrounds an estimate, for which each open size counts as its capacity."""
+        return self.open.at_capacity() if self.open else nullcontext()
 
     def chips_of(self, target: Target) -> list[Chip]:
         target = replace(target, replicas=self.replicas, meshes=self.layout.meshes)

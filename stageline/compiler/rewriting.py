@@ -44,7 +44,7 @@ class Rewriter(Emitter):
             return [_constant(value, array) for value, array in pairs]
         for value in node.outputs:
             if value.opaque or not is_known(value.shape):
-                _close_what_decides_the_shape(node)
+                close_sizes_behind(node.operands)
                 value.opaque = protos.type_proto(value).SerializeToString()
                 value.dtype, value.shape = OBJECT, ()
         for value in node.outputs:
@@ -79,9 +79,9 @@ def _constant(like: Value, array: np.ndarray) -> Value:
     return Value(like.name, like.dtype, array.shape, Role.CONSTANT, const=array)
 
 
-def _close_what_decides_the_shape(node: Node) -> None:
-    """An input that follows from open sizes alone would have been folded if they were fixed, and left no box."""
-    for value in (x for x in node.operands if x.producer and len(x.shape) <= 1 and not x.opaque):
+def close_sizes_behind(values: Sequence[Value]) -> None:
+    """For numbers that decide a shape or a loop's trips. If they follow from open sizes alone, those must be fixed."""
+    for value in (x for x in values if len(x.shape) <= 1 and not x.opaque):
         roots = [x for x in ancestors([value]) if not x.producer]
         if all(x.const is not None for x in roots) and (sizes := [x.const for x in roots if x.holds_sizes]):
             fix(size for each in sizes for size in np.asarray(each).flat)

@@ -4,7 +4,6 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -184,7 +183,7 @@ def _seconds_alone(plan: Plan) -> float | None:
     """An estimate for one device, if the plan changes no weight and is sure to end."""
     if plan.devices[0].update or any(node.is_dynamic or node.bodies for node in plan.graph.nodes):
         return None
-    with plan.open.at_capacity() if plan.open else nullcontext():
+    with plan.at_capacity():
         return plan.micro_batches * sum(program_seconds(x, TYPICAL_CPU.chips[0]) for x in plan.programs)
 
 

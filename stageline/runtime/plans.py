@@ -96,23 +96,27 @@ class Plans:
         largest = max(shapes, key=_elements)
         request = replace(request, shapes=dict(largest))
         changing = [(name, n) for name, shape in largest for n in range(len(shape)) if len(set(seen[name, n])) > 1]
-        plan = None if exact or not changing else self._opened(request, shapes, {x: seen[x][1] for x in changing})
+        closed, greatest = dict(self._closed), {axis: seen[axis][1] for axis in changing}
+        plan = None if exact else self._opened(request, shapes, greatest, closed)
         if plan is None:
             if len(shapes) > 1:
-                raise Error(
-                    f"The micro-batches of a run differ in shape, but {self._reason(changing)}. Pad them alike."
-                )
+                raise Error(f"The micro-batches differ in shape, but {_reason(changing, closed)}. Pad them alike.")
             self._load(plan := compile_plan(request))
+        self._closed = closed  # only now, since feeds that were refused have shown nothing
         self._forced += any(axis in self._closed for axis in changing)
         if self._forced == _PATIENCE:
             self._forced += 1
             advice = "Pad the batches to a few sizes."
-            warnings.warn(printable(f"Each new size compiles again: {self._reason(changing)}. {advice}"), stacklevel=7)
+            warnings.warn(
+                printable(f"Each new size compiles again: {_reason(changing, closed)}. {advice}"), stacklevel=7
+            )
         return plan
 
-    def _opened(self, request: Request, shapes: Sequence[Shapes], greatest: Mapping[Axis, int]) -> Plan | None:
+    def _opened(
+        self, request: Request, shapes: Sequence[Shapes], greatest: Mapping[Axis, int], closed: dict[Axis, str]
+    ) -> Plan | None:
         """It takes its layout from the latest plan, so the planner never meets an open size."""
-        usable = {axis: size for axis, size in greatest.items() if axis not in self._closed}
+        usable = {axis: size for axis, size in greatest.items() if axis not in closed}
         if not usable or any(0 in shape for each in shapes for _, shape in each):
             return None
         latest = next(reversed(self._plans.values()), None)
@@ -120,17 +124,18 @@ class Plans:
             planned = planned or compile_plan(request)
             for capacities in _capacities(request, planned, usable, shapes):
                 try:
-                    plan = compile_open(request, shapes, capacities, planned.layout, self._load, self._closed)
+                    plan = compile_open(request, shapes, capacities, planned.layout, self._load, closed)
                 except StaysClosed:
                     return None
                 if plan:
                     return plan
         return None
 
-    def _reason(self, changing: Sequence[Axis]) -> str:
-        for name, number in (axis for axis in changing if axis in self._closed):
-            return f"axis {number} of {name!r} must be fixed for {self._closed[name, number]}"
-        return "no one plan serves them all within the memory"
+
+def _reason(changing: Sequence[Axis], closed: Mapping[Axis, str]) -> str:
+    for name, number in (axis for axis in changing if axis in closed):
+        return f"axis {number} of {name!r} must be fixed for {closed[name, number]}"
+    return "no one plan serves them all, as one is empty or they would not fit in the memory"
 
 
 def _capacities(

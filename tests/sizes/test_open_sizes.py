@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 import pytest
-from oracles import assert_all_close, assert_close, normal, stock_onnxruntime, training
+from oracles import assert_all_close, assert_close, normal, parsed, stock_onnxruntime, training
 
 import stageline as sl
 
@@ -191,6 +191,30 @@ def test_a_session_that_must_keep_compiling_says_once_which_axis_and_node():
     assert len(said) == 1
     with pytest.raises(sl.Error, match="differ in shape, but axis 1 of 'x' must be fixed for stretch"):
         sl.Session(model, accumulation=2).run({"x": [normal(2, 3), normal(2, 4)]})
+
+
+def test_a_loop_over_an_open_axis_is_unrolled_for_each_size():
+    model = parsed(
+        17,
+        """g (float[n] x) => (float y) <int64 first = {0}, float zero = {0}, bool go = {1}> {
+        count = Size(x)
+        y = Loop(count, go, zero) <body = step (int64 i, bool on, float sum) => (bool again, float more) {
+            again = Identity(on) term = Gather(x, i) square = Mul(term, term) more = Add(sum, square) }> }""",
+    )
+    with sl.Session(model, loss="y", optimizer=sl.optim.SGD(), outputs=sl.grad("x"), accumulation=2) as session:
+        for seed, length in enumerate((3, 4, 4, 3)):
+            x = normal(2, length, seed=seed)
+            assert_close(session.run({"x": x})[sl.grad("x")], x)
+        assert session.report().compiles == 2
+
+
+def test_micro_batches_that_were_refused_close_no_axis():
+    with sl.Session(model_of(["first three"]), accumulation=2) as session:
+        with pytest.raises(sl.Error, match="differ in shape"):
+            session.run({"x": [normal(1, 2, 4), normal(1, 5, 4)]})
+        for length in range(5, 11):
+            session.run({"x": normal(2, 1, length, 4)})
+        assert session.report().compiles == 2
 
 
 def test_the_memory_contract_holds_at_the_capacity():

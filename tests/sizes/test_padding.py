@@ -59,6 +59,8 @@ BY_ROW = {
     "normalised": lambda x, w, mask: x @ w / x.op.Sqrt((x * x).sum(-1, keepdims=True) + 0.1),
     "rotated": rotated,
     "length first": length_first,
+    "length first, dropped": lambda x, w, mask: x.op.Dropout((x @ w).swapaxes(0, 1), 0.3, True).swapaxes(0, 1),
+    "one of three": lambda x, w, mask: x.op.Concat(*((x @ w * n)[None] for n in (1, 2, 3)), axis=0)[1],
 }
 MIXING = {
     "unmasked": lambda x, w, mask: attend(x, w, mask, bias=None),
@@ -202,6 +204,30 @@ def test_an_output_with_padding_stays_as_it_is_unless_the_caller_takes_zeros():
     assert "Padding is skipped." in str(sessions[1].report())
     with pytest.raises(sl.Error, match="padding"):
         sl.Session(model, padding="skipped")
+
+
+@pytest.mark.parametrize("arrange", [lambda x: x.swapaxes(0, 1), lambda x: x.reshape(-1, WIDTH)])
+def test_zeros_are_given_wherever_the_output_has_its_tokens(arrange):
+    b, feeds = sl.Builder(), {"x": normal(3, 3, WIDTH), "mask": np.tri(3, dtype=np.int64)}
+    x, mask = (b.input(name, array.dtype, array.shape) for name, array in feeds.items())
+    model = b.model({"y": arrange(attend(x, b.weight("w", normal(WIDTH, WIDTH)), mask))})
+    real = arrange(np.repeat(feeds["mask"][..., None], WIDTH, -1))
+    with sl.Session(model, padding="skip") as session:
+        assert_close(session.run(feeds)["y"], stock_onnxruntime(model, feeds)["y"] * real)
+        assert session.report().padding == "skipped"
+
+
+def test_a_tied_table_that_brings_the_last_stage_back_to_the_first_device():
+    b = sl.Builder()
+    ids, mask, labels = (b.input(name, "int64", ["batch", "length"]) for name in ("ids", "mask", "labels"))
+    table = b.weight("table", normal(WIDTH, WIDTH, scale=0.3))
+    with b.place(0, 0):
+        x = attend(table[ids], table, mask)
+    with b.place(1, 1):
+        x = attend(x, b.weight("w", normal(WIDTH, WIDTH, seed=1, scale=0.3)), mask)
+    with b.place(2, 0):
+        report = compare(b.model({"loss": by_label(x @ table.T, labels)}), 5, count=3)
+    assert report.padding == "skipped" and report.compiles <= 3
 
 
 def test_the_report_names_the_node_that_reads_the_padding():

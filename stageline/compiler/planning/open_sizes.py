@@ -8,8 +8,7 @@ from stageline.compiler.plan import Layout, Plan, Request
 from stageline.compiler.planning.arranging import arranged_as
 from stageline.compiler.planning.shortfall import fits
 from stageline.compiler.planning.skipping import build_skipping
-from stageline.compiler.reading.importer import NeedsValues
-from stageline.ir.errors import Error
+from stageline.ir.errors import MISFITS
 from stageline.ir.graph import Shape
 from stageline.ir.limits import OutOfRoom
 from stageline.ir.sizes import FIXED, Closed, OpenAxes, Size, Sizes, serves
@@ -65,15 +64,14 @@ def compile_open(
             load(plan)
         except OutOfRoom:
             return None
-        except (NeedsValues, StaysClosed):
+        except StaysClosed:
             raise
         except Exception as error:
             if len(axes.ties) > ties:
                 blame(axes.fixed, getattr(error, "node", "") or "this layout")
                 continue
-            # The feeds may be at fault, which a plan for their own shapes will say. If not, a rule knows no formulas.
-            if not isinstance(error, Error) or error.__cause__:
-                blame(still_open, str(error).partition(": ")[0] if isinstance(error, Error) else "this model")
+            # Some rule needs numbers. Or the feeds are at fault, which a plan for their own shapes will then say.
+            blame(still_open, str(error).partition(": ")[0] if isinstance(error.__cause__, MISFITS) else "this model")
             raise StaysClosed from error
         axes.settled = True
         return plan

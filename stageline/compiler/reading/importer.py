@@ -26,7 +26,7 @@ from stageline.compiler.reading.selections import Selections
 from stageline.compiler.reading.sequences import SEQUENCES, as_list, as_tensor
 from stageline.compiler.reading.unrolling import Unroller
 from stageline.compiler.reading.usual_forms import USUAL_FORMS
-from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
+from stageline.compiler.rewriting import Rewriter, close_sizes_behind, drop_dead_nodes
 from stageline.compiler.simplify import batch_moments, expand
 from stageline.ir import limits, modes, protos
 from stageline.ir.dtypes import FLOAT64, OBJECT, UINT32, widened
@@ -229,6 +229,7 @@ class _Importer:
                     self.specialise([inputs[0].value])
                 return both
         if op == "Loop" and len(inputs) >= 2:
+            close_sizes_behind([x.value for x in inputs[:2] if isinstance(x, Tensor)])
             unrolled = self.unroller.loop(inline, attrs["body"], *inputs)
             if unrolled is None and self.trains({**captured, **dict(enumerate(inputs))}):
                 self.specialise([x.value for x in inputs[:2] if x is not None])

@@ -37,6 +37,14 @@ class Condition(NamedTuple):
         return self.function in (seen_keys, up_to_last)
 
 
+class Mask(NamedTuple):
+    """What hides keys from an attention node's queries."""
+
+    bias: Any  # as `mask_in` gives it
+    causal: bool
+    padded: Shape  # the rows of the batch, and the queries and keys in each
+
+
 def _any(x: Tensor, axes: Any, keepdims: bool = False) -> Tensor:
     return x.astype(INT32).max(axes, keepdims=keepdims) > 0
 
@@ -107,23 +115,23 @@ def _applied(of: Evaluate, op: str, *parts: Any) -> Tensor:
     return inputs[0].builder.call(op, *inputs)
 
 
-def _biases(of: Evaluate, mask: Any, causal: bool, padded: Shape) -> Tensor:
+def _biases(of: Evaluate, mask: Mask) -> Tensor:
     """[batch, heads, queries, keys], where any of these may be 1."""
-    x = of(mask)
+    x = of(mask.bias)
     x = x.reshape(*[1] * (4 - x.ndim), *x.shape)
-    if not causal:
+    if not mask.causal:
         return x
-    queries, keys = (counting(x, size) for size in padded[1:])
+    queries, keys = (counting(x, size) for size in mask.padded[1:])
     return x.op.Where(queries[:, None] >= keys, x, -math.inf)
 
 
-def visible(of: Evaluate, mask: Any, causal: bool, padded: Shape) -> Tensor:
-    """The keys that some query sees, as [batch, keys]. `padded` is the batch, the queries and the keys."""
-    return expand(_any(~(_biases(of, mask, causal, padded) <= HIDDEN), [1, 2]), padded[::2])
+def visible(of: Evaluate, mask: Mask) -> Tensor:
+    """The keys that some query sees, as [batch, keys]."""
+    return expand(_any(~(_biases(of, mask) <= HIDDEN), [1, 2]), mask.padded[::2])
 
 
-def seen_keys(of: Evaluate, *attention: Any) -> Tensor:
-    return _at_least_one(visible(of, *attention))
+def seen_keys(of: Evaluate, mask: Mask) -> Tensor:
+    return _at_least_one(visible(of, mask))
 
 
 def up_to_last(of: Evaluate, queries: frozenset[Condition], grid: Shape) -> Tensor:
@@ -133,11 +141,11 @@ def up_to_last(of: Evaluate, queries: frozenset[Condition], grid: Shape) -> Tens
     return (places <= live.op.Where(live, places, -1).max(1, keepdims=True)).reshape(math.prod(grid))
 
 
-def strays(of: Evaluate, queries: frozenset[Condition], keys: frozenset[Condition], *attention: Any) -> Tensor:
+def strays(of: Evaluate, queries: frozenset[Condition], keys: frozenset[Condition], mask: Mask) -> Tensor:
     """Whether a live query attends to a dead key. One that sees no key at all attends to the hidden ones."""
-    biases, (batch, length, width) = _biases(of, *attention), attention[-1]
+    biases, (batch, length, width) = _biases(of, mask), mask.padded
     straying = _any(~(biases.max(3) > LOW), 1)
-    if not any(each.function is seen_keys and each.arguments == attention for each in keys):
+    if Condition(seen_keys, (mask,)) not in keys:
         dead = ~any_of(of, keys).reshape(batch, 1, 1, width)
         straying |= _any(~(biases <= HIDDEN) & dead, [1, 3])
     return _any(straying & any_of(of, queries).reshape(batch, length), [0, 1])

@@ -11,11 +11,22 @@ from typing import Any, NamedTuple
 from stageline.compiler.sharding.ways import ELEMENTWISE, WAYS
 from stageline.compiler.views import dense_strides
 from stageline.ir.graph import Node, Shape
-from stageline.ir.operators import CROSS_ENTROPY, DROP
+from stageline.ir.operators import CROSS_ENTROPY, DROP, TAKE
+from stageline.ir.sizes import capacity
 
 STRETCHING = (*ELEMENTWISE, "Expand")  # an input may lack some of the digits
 _MAPPING = (
-    *(*STRETCHING, DROP, CROSS_ENTROPY, "MatMul", "Softmax", "LogSoftmax", "LayerNormalization", "RMSNormalization"),
+    *(
+        *STRETCHING,
+        DROP,
+        CROSS_ENTROPY,
+        TAKE,
+        "MatMul",
+        "Softmax",
+        "LogSoftmax",
+        "LayerNormalization",
+        "RMSNormalization",
+    ),
     *("Transpose", "Slice", "Concat", "ReduceSum", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin"),
 )
 
@@ -54,9 +65,11 @@ def rows_of_inputs(node: Node, rows: Rows) -> list[Rows] | None:
     if node.op == "Reshape":
         found = _before_reshape(node.operands[0].shape, node.output.shape, rows)
         return (found and [found, ()]) or None
-    if node.op not in _MAPPING or (node.op == DROP and not is_leading(node.output.shape, rows)):
+    rank, axes = len(node.output.shape), {digit.axis for digit in rows}
+    if node.op not in _MAPPING or (node.op == DROP and not _are_whole(node.output.shape, rows)):
         return None
-    rank = len(node.output.shape)
+    if (node.op == TAKE and axes != {2}) or (node.op == "MatMul" and rank - 1 in axes):  # those would be a weight's
+        return None
     ways = {
         dim % rank: list(way.inputs)
         for way in WAYS[node.op](node, *node.inputs, **node.attrs)
@@ -72,18 +85,25 @@ def rows_of_inputs(node: Node, rows: Rows) -> list[Rows] | None:
     return inputs if node.op in STRETCHING or all(len(each) in (0, len(rows)) for each in inputs) else None
 
 
-def is_leading(shape: Shape, rows: Rows) -> bool:
-    """Whether the rows lie one after the other in memory, each in one piece."""
-    return _before_reshape((row_count(rows), math.prod(shape) // row_count(rows)), shape, rows) == (
-        Digit(0, row_count(rows)),
-    )
+def stride_of(digit: Digit, shape: Shape) -> Any:
+    return digit.step * dense_strides(shape)[digit.axis]
+
+
+def _are_whole(shape: Shape, rows: Rows) -> bool:
+    """Whether each row is one piece of memory."""
+    stride = math.prod(shape) // row_count(rows)
+    for digit in sorted(rows, key=lambda digit: capacity(stride_of(digit, shape))):
+        if stride_of(digit, shape) != stride:
+            return False
+        stride *= digit.size
+    return True
 
 
 def _before_reshape(before: Shape, after: Shape, rows: Rows) -> Rows | None:
     """A digit keeps its stride in memory. It may have to be cut, where it runs over the end of an axis."""
     found: list[Digit] = []
     for digit in reversed(rows):
-        size, stride = digit.size, digit.step * dense_strides(after)[digit.axis]
+        size, stride = digit.size, stride_of(digit, after)
         while size != 1:
             places = ((axis, stride // unit) for axis, unit in enumerate(dense_strides(before)) if stride % unit == 0)
             axis, step = next(((a, s) for a, s in places if before[a] % s == 0 and before[a] != s), (None, None))

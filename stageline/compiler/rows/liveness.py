@@ -12,10 +12,10 @@ from stageline.compiler.masks import may_hide
 from stageline.compiler.means import beyond_feeds
 from stageline.compiler.plan import GRADIENT
 from stageline.compiler.rows import conditions
-from stageline.compiler.rows.conditions import Condition
+from stageline.compiler.rows.conditions import Condition, Mask
 from stageline.compiler.rows.following import Rows, leading_rows, row_count, rows_of_inputs
 from stageline.ir.dtypes import FLOAT32
-from stageline.ir.graph import Graph, Node, Role, Shape, Value, descendants, viewed_through
+from stageline.ir.graph import Graph, Node, Role, Value, descendants, viewed_through
 from stageline.ir.operators import ATTENTION, CROSS_ENTROPY, TAKE, VIEWS, attention_inputs
 from stageline.ir.slices import slice_ranges
 
@@ -35,8 +35,9 @@ class Packed:
     """How a node could run on live rows alone."""
 
     result: Live
-    inputs: list[Live | Rows]  # bare digits are those of an input that is stretched over the rows, and so is read whole
-    mask: tuple[object, bool, Shape] | None = None  # of attention, as `conditions.seen_keys` takes it
+    # Of each input: its live rows, or else only the digits that it has, if any. Then all of it is read.
+    inputs: list[Live | Rows]
+    mask: Mask | None = None  # of attention
 
 
 @dataclass
@@ -51,14 +52,15 @@ def find_live_rows(graph: Graph) -> Liveness:
     return _Walk(graph).run()
 
 
-def verdict(liveness: Liveness) -> str:
+def verdict(liveness: Liveness, advising: bool = True) -> str:
     """It completes "Padding is". A model whose attention has no mask has none."""
     blocked = next((node for node in liveness.masked if node not in liveness.packed), None)
     if not blocked:
         return SKIPPED if liveness.masked else ""
     if isinstance(reader := _reader_of_padding(liveness, blocked), str):
-        return f"computed, as the output {reader!r} has it. With padding='skip' it has zeros there instead"
-    return f"computed, as {reader.name} reads it"
+        advice = ". With padding='skip' it has zeros there instead" * (advising and not reader.startswith(GRADIENT))
+        return f"computed, as the output {reader!r} has it{advice}"
+    return f"computed, as {'a node after ' * (reader is blocked)}{reader.name} reads it"
 
 
 def _reader_of_padding(liveness: Liveness, attention: Node) -> Node | str:
@@ -128,7 +130,7 @@ class _Walk:
         if mask is None or segments or node.is_dynamic:
             return None
         causal, own = bool(node.attrs.get("causal")), is_self_attention(node)
-        described = mask, causal, (*q.shape[:2], k.shape[1])
+        described = Mask(mask, causal, (*q.shape[:2], k.shape[1]))
         if fed := self.is_fed(mask):
             self.found.masked.append(node)
         if not live and fed and not own:  # only its keys have padding
@@ -137,7 +139,7 @@ class _Walk:
         if not (live and rows and live.rows == leading_rows(q.shape, 2) != () and q.dtype == FLOAT32 and k.size):
             return None
         if fed:
-            seen = Condition(conditions.seen_keys, described)
+            seen = Condition(conditions.seen_keys, (described,))
         elif own and (
             causal or (bias and may_hide(bias, conditions.LOW))
         ):  # a decoder needs no mask for padding that comes last

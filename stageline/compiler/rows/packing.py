@@ -17,7 +17,7 @@ from stageline.compiler.cost import multiply_adds
 from stageline.compiler.plan import Packing, Plan, Request
 from stageline.compiler.rewriting import Rewriter, clone, drop_dead_nodes, merge_equal_nodes
 from stageline.compiler.rows.conditions import Condition, any_of, strays
-from stageline.compiler.rows.following import Rows, packed_shape, row_count
+from stageline.compiler.rows.following import Rows, packed_shape, row_count, stride_of
 from stageline.compiler.rows.liveness import SKIPPED, Live, Liveness, Packed, find_live_rows, verdict
 from stageline.compiler.simplify import SIMPLIFY, expand
 from stageline.ir.dtypes import INT64, UINT32
@@ -36,11 +36,13 @@ def pack_rows(plan: Plan, request: Request) -> None:
     if not request.packs:
         return
     liveness = find_live_rows(plan.graph)
-    plan.padding = verdict(liveness)
+    plan.padding = verdict(liveness, advising=request.padding != "skip")
     packer = _Packer(plan, liveness, 0 if request.padding == "skip" else _WORTHWHILE)
+    small = all(multiply_adds(node) < packer.worthwhile for node in plan.graph.nodes if node.op == "MatMul")
     packer.run()
-    if plan.padding == SKIPPED and not packer.done.issuperset(liveness.masked):
-        plan.padding = "computed, as the products are too small to gain"
+    if plan.padding == SKIPPED and (left := [node for node in liveness.masked if node not in packer.done]):
+        reason = "the products are too small to gain" if small else f"nothing before {left[0].name} can leave it out"
+        plan.padding = f"computed, as {reason}"
     if packer.sizes:
         _Prelude(plan, packer).add_outputs()
 
@@ -118,13 +120,16 @@ class _Packer:
         qkv = (x.reshape(1, -1, x.shape[2]) for x in inputs[:3])
         places = {"query_places": self.places(sides[0]), "key_places": self.places(sides[1])}
         named = AttentionInputs._make([*qkv, *AttentionInputs(*inputs)[3:]])._replace(**places)
-        y = self.b.call(ATTENTION, *named, **node.attrs, padded=packed.mask[2])
+        y = self.b.call(ATTENTION, *named, **node.attrs, padded=packed.mask.padded)
         return y.reshape(self.shape(node.output.shape, packed.result))
 
     def element_numbers(self, shape: Shape, live: Live) -> Tensor:
         """Dropout's mask stays a function of each element's place in the padded tensor."""
-        width, places = math.prod(shape) // row_count(live.rows), self.places(live)
-        numbers = places.reshape(-1, 1).astype(UINT32) * width + counting(places, width, UINT32)
+        places, starts = self.places(live), self.b.constant(0, UINT32)
+        for digit in live.rows:
+            starts = starts[..., None] + counting(places, digit.size, UINT32) * stride_of(digit, shape)
+        starts = self.b.call(TAKE, starts.reshape(1, -1, 1), places, wrap=0)
+        numbers = starts + counting(places, math.prod(shape) // row_count(live.rows), UINT32)
         return numbers.reshape(self.shape(shape, live))
 
     def count(self, live: Live) -> Any:
@@ -242,7 +247,7 @@ class _Prelude:
     def add_outputs(self) -> None:
         packer = self.packer
         attention: Any = (packer.liveness.packed[node] for node in packer.done if node.op == ATTENTION)
-        checks = {Condition(strays, (x.result.conditions, x.inputs[1].conditions, *x.mask)) for x in attention}
+        checks = {Condition(strays, (x.result.conditions, x.inputs[1].conditions, x.mask)) for x in attention}
         names = {each: f"stageline/live{number}" for number, each in enumerate(packer.sizes)}
         with self.b.at(Place(0), "live rows"):
             for conditions, name in names.items():

@@ -1,15 +1,15 @@
 """What `padding="skip"` means: an output has zeros for the tokens that attention's mask hides."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from stageline.builder.tensor import Tensor
 from stageline.compiler.means import beyond_feeds
 from stageline.compiler.plan import Plan, Request
 from stageline.compiler.rewriting import Rewriter
-from stageline.compiler.rows.conditions import Condition, mask_in, visible
-from stageline.compiler.rows.following import leading_rows, row_count, rows_of_inputs
+from stageline.compiler.rows.conditions import Condition, Mask, mask_in, visible
+from stageline.compiler.rows.following import Rows, leading_rows, row_count, rows_of_inputs
 from stageline.compiler.rows.liveness import is_self_attention
 from stageline.compiler.simplify import SIMPLIFY
 from stageline.ir.dtypes import is_float
@@ -31,24 +31,34 @@ def zero_padding(plan: Plan, request: Request) -> None:
 
     for name in (name for name in request.outputs if name in graph.outputs):
         y = graph.outputs[name]
-        for node in _attention_before(y) if len(y.shape) >= 2 and (is_float(y.dtype) or y.dtype.kind in "iu") else ():
-            bias = attention_inputs(node).bias
-            if bias and is_self_attention(node) and (mask := mask_in(bias, unknown)) is not None:
-                with b.at(y.producer.place if y.producer else Place(), name):
-                    seen = visible(of, mask, bool(node.attrs.get("causal")), (*y.shape[:2], y.shape[1]))
-                    seen = seen.reshape(*y.shape[:2], *[1] * (len(y.shape) - 2))
-                    graph.outputs[name] = b.op.Where(seen, b.tensor(y), 0).value
-                break
+        if is_float(y.dtype) or y.dtype.kind in "iu":
+            with b.at(y.producer.place if y.producer else Place(), name):
+                for rows, mask in _masks(y, unknown):
+                    turned, axes = rows[0].axis > rows[-1].axis, 1 + max(digit.axis for digit in rows)
+                    x = b.tensor(y).swapaxes(0, int(turned))  # batch first, as attention has its rows
+                    seen = visible(of, mask).reshape(*x.shape[:axes], *[1] * (x.ndim - axes))
+                    graph.outputs[name] = b.op.Where(seen, x, 0).swapaxes(0, int(turned)).value
+                    break
 
 
-def _attention_before(y: Value) -> Iterator[Node]:
-    """The attention nodes whose rows are the first two axes of y, nearest first."""
-    pending, seen = [(y, leading_rows(y.shape, 2))], set()
+def _masks(y: Value, unknown: Collection[Value]) -> Iterator[tuple[Rows, Mask]]:
+    """The tokens of y may be its first two axes, in either order, or its first alone."""
+    both = leading_rows(y.shape, 2)
+    for rows in (both, both[::-1], leading_rows(y.shape, 1)):
+        for node in filter(is_self_attention, _attention_before(y, rows)):
+            q, _, _, bias, *_ = attention_inputs(node)
+            if bias and (mask := mask_in(bias, unknown)) is not None:
+                yield rows, Mask(mask, bool(node.attrs.get("causal")), (*q.shape[:2], q.shape[1]))
+
+
+def _attention_before(y: Value, tokens: Rows) -> Iterator[Node]:
+    """The attention nodes whose tokens are these rows of y, nearest first."""
+    pending, seen = [(y, tokens)], set()
     for x, rows in pending:
         if not rows or not (node := x.producer) or node in seen or x is not node.output:
             continue
         seen.add(node)
-        if node.op == ATTENTION and rows == leading_rows(x.shape, 2) and x.shape[:2] == y.shape[:2]:
+        if node.op == ATTENTION and rows == leading_rows(x.shape, 2):
             yield node
             pending.append((node.operands[0], rows))
         for operand, own in zip(node.inputs, rows_of_inputs(node, rows) or (), strict=False):
