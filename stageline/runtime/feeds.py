@@ -12,6 +12,8 @@ from stageline.ir.errors import Error, listed, unknown
 from stageline.ir.graph import Shape, Value
 from stageline.ir.operators import agree
 
+_MOST_KINDS = 1024
+
 
 def checked_array(kind: str, content: Any, name: str, dtype: np.dtype) -> np.ndarray:
     """`content` as `dtype`, if no meaning is lost on the way."""
@@ -50,24 +52,24 @@ def check_names(given: Any, declared: Mapping[str, Value], needed: Collection[st
 
 
 class Reader:
-    """Arrays with the names, types and shapes of the last ones, which needed no converting, need no checks either."""
+    """Arrays with the names, types and shapes of earlier ones, which needed no converting, need no checks either."""
 
     def __init__(self, declared: Mapping[str, Value], needed: Collection[str], count: int) -> None:
         self._declared, self._needed, self._count = declared, needed, count
-        self._last: list[Any] | None = None
-        self._bare = False
+        self._known: dict[Any, bool] = {}  # each kind of feeds, and whether they were bare
 
     def read(self, feeds: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], bool]:
         """As `_read_feeds`."""
         given = feeds.items() if isinstance(feeds, dict) else [("", None)]
-        kinds = [(name, x.dtype, x.shape) if type(x) is np.ndarray else None for name, x in given]
-        if kinds == self._last:
-            return {name: feeds[name][None] if self._bare else feeds[name] for name in self._needed}, self._bare
+        kinds = tuple((name, x.dtype, x.shape) if type(x) is np.ndarray else None for name, x in given)
+        if (bare := self._known.get(kinds)) is not None:
+            return {name: feeds[name][None] if bare else feeds[name] for name in self._needed}, bare
         arrays, bare = _read_feeds(feeds, self._declared, self._needed, self._count)
         for shapes in shapes_of(arrays, self._count):
             check_shapes(dict(shapes), self._declared)
         if None not in kinds and all(OBJECT != x.dtype == feeds[name].dtype for name, x in arrays.items()):
-            self._last, self._bare = kinds, bare
+            self._known = self._known if len(self._known) < _MOST_KINDS else {}
+            self._known[kinds] = bare
         return arrays, bare
 
 

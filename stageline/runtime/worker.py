@@ -69,11 +69,12 @@ class _Binding:
     storage: Storage
     constants: dict[Value, np.ndarray]  # those that hold sizes
     run: Callable[[], None] = lambda: None
-    arrays: dict[Value, Array] = field(default_factory=dict)
+    arrays: dict[Value, Array] = field(default_factory=dict)  # at the present sizes
+    earlier: weakref.WeakKeyDictionary[Sizes, dict[Value, Array]] = field(default_factory=weakref.WeakKeyDictionary)
     kernels: Sequence[Callable[[], None]] = ()
 
     def resize(self, sizes: Sizes) -> None:
-        self.storage.sizes, self.arrays = sizes, {}
+        self.storage.sizes, self.arrays = sizes, self.earlier.setdefault(sizes, {})
         for value, array in self.constants.items():
             array[...] = sizes.array(np.asarray(value.const), value.dtype)
 
