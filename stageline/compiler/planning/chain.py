@@ -29,13 +29,18 @@ class Chain:
         return {name: stages[link] for name, link in self.links.items()}
 
 
-def make_chain(graph: Graph, pinned: Mapping[Node, int], most: int) -> Chain:
-    """The nodes that depend on the feeds, in about `most` links at most. The others join their first reader."""
+def make_chain(graph: Graph, pinned: Mapping[Node, int], most: int, whole: Sequence[Sequence[Node]] = ()) -> Chain:
+    """The nodes that depend on the feeds, in about `most` links at most. The others join their first reader.
+
+    No cut falls within one of the `whole` runs of nodes.
+    """
     fed, earliest = descendants(graph.nodes, _data(graph)), complete(graph, pinned)
     nodes = sorted((node for node in graph.nodes if node.output in fed or node in pinned), key=earliest.__getitem__)
 
     # A cut at i comes before nodes[i]. The nodes that stand for one of the user's stay together.
     last = {node.name: i for i, node in enumerate(nodes)}
+    for run in whole:
+        last[run[0].name] = max(last.get(node.name, 0) for node in run)
     reach = list(itertools.accumulate((last[node.name] for node in nodes), max))
     cuts = np.array([i + 1 for i in range(len(nodes) - 1) if reach[i] == i], int)
     pins = np.array([pinned.get(node, -1) for node in nodes] or [-1])

@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from stageline.compiler.passes import Dump, build, no_collection, read
+from stageline.compiler.pieces import heads
 from stageline.compiler.placement import named_in_full, read_annotations, stages_on
 from stageline.compiler.plan import AUTO, Layout, Plan, Request
 from stageline.compiler.planning.arranging import arrangements
@@ -94,7 +95,9 @@ class _Search:
             chain = make_chain(graph, stages_on(graph, self.settled), _LINKS)
             return Proposer(self.start, self.request, chain, self.settled.devices, self.singles)
         pinned = annotations.stages if annotations else {}
-        chain = make_chain(graph, pinned, max(_LINKS, _LINKS_A_DEVICE * max(self.counts())))
+        # A cut between a wide product and its loss would send the very logits that pieces are meant to avoid.
+        whole = [head.nodes for head in heads(graph)] if self.request.recompute and not pinned else []
+        chain = make_chain(graph, pinned, max(_LINKS, _LINKS_A_DEVICE * max(self.counts())), whole)
         if len(chain) < (count := min(self.counts())):
             raise Error(f"The model cannot be split over {count} devices: it has work for {len(chain)} at most.")
         return Proposer(self.start, self.request, chain, annotations.devices if annotations else None, self.singles)
