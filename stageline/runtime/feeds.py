@@ -126,8 +126,10 @@ def check_shapes(shapes: Mapping[str, Shape], declared: Mapping[str, Value], str
 
 def check_bounds(bounds: Bounds, least: np.ndarray, greatest: np.ndarray) -> None:
     """Takes the extremes of each micro-batch."""
-    for micro in np.flatnonzero((least < bounds.low) | (greatest >= bounds.high)):
-        index = greatest[micro] if greatest[micro] >= bounds.high else least[micro]
+    for micro, (low, high) in enumerate(zip(least.tolist(), greatest.tolist(), strict=True)):
+        if bounds.low <= low and high < bounds.high:
+            continue
+        index = high if high >= bounds.high else low
         origin = f"from {listed(bounds.feeds)} in micro-batch {micro}" if bounds.feeds else "in the model"
         raise Error(f"The index {index} {origin} is out of range: {bounds.node} has {bounds.high} entries.")
 

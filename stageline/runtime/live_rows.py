@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from stageline.compiler.plan import Plan
 from stageline.ir.sizes import Sizes, serves
 from stageline.runtime.worker import Streams
@@ -21,7 +19,7 @@ def with_live_rows(plan: Plan, streams: Streams, found: Mapping[str, Any], own: 
         counts = {}
         for packing in plan.packings:
             live = found[packing.live][micro]
-            places = np.flatnonzero(live[found[packing.among][micro]] if packing.among else live)
+            (places,) = (live[found[packing.among][micro]] if packing.among else live).nonzero()
             feeds[packing.feed][micro], counts[packing.axis] = places[None], len(places)
         sizes[micro] = _extended(sizes[micro], tuple(counts.items()))
     return replace(streams, feeds={**streams.feeds, **feeds}, sizes=sizes)

@@ -21,6 +21,7 @@ from stageline.ir.errors import Error, printable
 from stageline.ir.limits import machine_memory
 
 _MOST_PLANS = 32
+_MOST_SHAPES = 1024  # whose plan and sizes are remembered
 _PATIENCE = 4  # compiles that an open axis would have saved, before the user is told
 _SPARE_SHARE = 1 / 16  # of the machine's memory. An arena that stays below it gets much room to grow.
 
@@ -30,15 +31,15 @@ class Plans:
         self._load = load
         self._plans: dict[Hashable, Plan] = {}  # the most recently used comes last
         self._deciding: list[str] = []
-        self._last: tuple[Hashable, Plan | None] = None, None
+        self._found: dict[Hashable, Plan] = {}  # for each wish since the last compile
         self._seen: dict[Axis, tuple[int, int]] = {}  # the least and the greatest size
         self._closed: dict[Axis, str] = {}  # the axes that cannot be opened, and why
         self._forced = 0  # compiles, by those
-        self.sizes = functools.lru_cache(1024)(sizes_of)
+        self.sizes = functools.lru_cache(_MOST_SHAPES)(sizes_of)
 
     def again(self, wish: Hashable) -> Plan | None:
-        """The last plan, if it was found for the same `wish`."""
-        return self._last[1] if self._last[0] == wish and not self._deciding else None
+        """The plan that was found for the same `wish`, unless one has been compiled since."""
+        return None if self._deciding else self._found.get(wish)
 
     def find(
         self, request: Request, shapes: Sequence[Shapes], feeds: Mapping[str, Any] | None, wish: Hashable, exact: bool
@@ -62,6 +63,7 @@ class Plans:
                 if plan is None:
                     plan = self._compile(replace(request, values=values, varying=varying), shapes, seen, exact)
                     key = kind, tuple(plan.shapes.items())
+                    self._found.clear()
             except NeedsValues as need:
                 if not feeds:
                     raise
@@ -69,7 +71,9 @@ class Plans:
             else:
                 if len(self._plans) >= _MOST_PLANS:
                     del self._plans[next(iter(self._plans))]
-                self._plans[key], self._last = plan, (wish, plan)
+                if len(self._found) >= _MOST_SHAPES:
+                    self._found.clear()
+                self._plans[key] = self._found[wish] = plan
                 self._seen = seen
                 return plan
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -52,6 +53,7 @@ class Table:
         numbers: dict[Size, int] = {}
         self._choices = np.array([numbers.setdefault(words[place], len(numbers)) for place in self._places], int)
         self._formulas = tuple(numbers)
+        self._earlier: weakref.WeakKeyDictionary[Sizes, np.ndarray] = weakref.WeakKeyDictionary()
         self.resize(storage.sizes)
 
     def _word(self, argument: int | float | View, storage: Storage) -> int:
@@ -62,7 +64,9 @@ class Table:
         return struct.unpack("q", struct.pack("d", argument))[0] if isinstance(argument, float) else argument
 
     def resize(self, sizes: Sizes) -> None:
-        self._words[self._places] = np.array(sizes.shape(self._formulas), np.int64)[self._choices]
+        if (numbers := self._earlier.get(sizes)) is None:
+            numbers = self._earlier[sizes] = np.array(sizes.shape(self._formulas), np.int64)
+        self._words[self._places] = numbers[self._choices]
         self.sizes = sizes
 
 
