@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from the first table in docs/performance.md."""
+"""Draws docs/speed.svg from the table of training steps in docs/performance.md."""
 
 import re
 from html import escape
@@ -10,7 +10,8 @@ LEFT, LENGTH, BAR, GAP = 170, 420, 18, 16
 
 def table():
     """The contenders' names, and for each size their GFLOP/s."""
-    lines = re.search(r"(?m)(^\|.*\n)+", (DOCS / "performance.md").read_text())[0].splitlines()
+    section = (DOCS / "performance.md").read_text().partition("## A training step")[2]
+    lines = re.search(r"(?m)(^\|.*\n)+", section)[0].splitlines()
     heading, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
     return heading[1:6], {row[0].split(":")[0]: [int(cell.split()[0]) for cell in row[1:6]] for row in rows}
 

@@ -12,7 +12,7 @@ from stageline.compiler.reading.source import Source
 from stageline.ir.dtypes import HALVES, INT64, widened
 from stageline.ir.errors import Error, as_names, unknown
 from stageline.ir.graph import Value
-from stageline.ir.limits import check_memory, machine_memory
+from stageline.ir.limits import check_memory
 from stageline.ir.sizes import FIXED, Sizes, is_open
 from stageline.runtime.feeds import micro_batch
 from stageline.runtime.world import World
@@ -80,8 +80,7 @@ class Outputs:
             kept = sizes[period - 1 :: period] if is_open(value.shape) else [FIXED]
             shapes = [each.shape(value.shape) for each in kept]
             size = rows * max(map(math.prod, shapes)) * dtype.itemsize
-            if size > machine_memory():
-                check_memory(f"{rows:,} results for {name!r}", size, "Fetch only the last.")
+            check_memory(f"{rows:,} results for {name!r}", size, "Fetch only the last.")
             if len(set(shapes)) == 1:
                 self.arrays[name] = np.zeros((rows, *shapes[0]), dtype)
             elif mode == "sum":
