@@ -13,7 +13,7 @@ from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
 from stageline.compiler.simplify import SIMPLIFY
 from stageline.ir.graph import Graph, Node, Value, readers, viewed_through
 from stageline.ir.operators import CROSS_ENTROPY, VIEWS
-from stageline.ir.sizes import Size, capacity, example
+from stageline.ir.sizes import capacity, example
 
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Tanh", "Cast")
 _MOST_PIECES, _LEAST_ROWS = 16, 16
@@ -67,10 +67,8 @@ def _is_last(axis: int, x: Value) -> bool:
 
 def cut_into_pieces(plan: Plan, request: Request) -> None:
     """With `pieces`, each head is a row of smaller ones, whose results are joined."""
-    graph, live = plan.graph, {packing.axis for packing in plan.packings}
+    graph = plan.graph
     for head in list(heads(graph)) if plan.layout.pieces else ():
-        if isinstance(head.rows, Size) and head.rows.axes & live:  # there may be too few of those for every piece
-            continue
         own, before = set(head.nodes), graph.nodes
         graph.nodes = []
         replaced = _in_pieces(plan, head)

@@ -29,7 +29,8 @@ def simplify(plan: Plan, request: Request) -> None:
         return
     # The next passes look for sums and means over the batch, and must find the same nodes at any batch size.
     # So a sum over one example stays, and so do nodes that are equal only at this size.
-    rewrite(plan.graph, Rules(SIMPLIFY | {"ReduceSum": functools.partial(reduce, keep=True)}), merge=False)
+    keeping = functools.partial(SIMPLIFY["ReduceSum"], keep=True)
+    rewrite(plan.graph, Rules(SIMPLIFY | {"ReduceSum": keeping}), merge=False)
 
 
 def made_by(x: Tensor, op: str) -> Node | None:

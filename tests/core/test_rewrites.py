@@ -60,9 +60,9 @@ def watch(monkeypatch, table, op, within):
         applied.extend(inside if result is not None else [])
         return result
 
-    def rewrite(*arguments):
+    def rewrite(*arguments, **options):
         inside.append(op)
-        original(*arguments)
+        original(*arguments, **options)
         inside.clear()
 
     original = within.rewrite

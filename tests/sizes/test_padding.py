@@ -165,6 +165,16 @@ def test_random_graphs_masks_and_layouts(seed):
     compare(model_of(steps, random.choice(list(HEADS))), seed, 2, **layout[seed % 5])
 
 
+def test_padding_is_skipped_before_a_wide_product_that_is_cut_into_pieces():
+    b = sl.Builder()
+    ids, mask, labels = (b.input(name, "int64", ["batch", "length"]) for name in ("ids", "mask", "labels"))
+    w = b.weight("w", normal(WIDTH, WIDTH, scale=0.3))
+    logits = attend(w[ids], w, mask).reshape(-1, WIDTH) @ b.weight("wide", normal(WIDTH, 40))
+    loss = b.op.SoftmaxCrossEntropyLoss(logits, labels.reshape(-1), ignore_index=-100)
+    report = compare(b.model({"loss": loss}), 6, longest=60, recompute=True)
+    assert report.pieces and report.padding == "skipped"
+
+
 def test_long_rows_take_several_blocks_of_queries():
     compare(model_of(["causal", "mask of -10,000"], "next token"), 3, longest=300)
 

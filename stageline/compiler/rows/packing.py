@@ -14,6 +14,7 @@ import numpy as np
 from stageline.builder.definitions import counting
 from stageline.builder.tensor import Tensor
 from stageline.compiler.cost import multiply_adds
+from stageline.compiler.pieces import heads
 from stageline.compiler.plan import Packing, Plan, Request
 from stageline.compiler.rewriting import Rewriter, clone, drop_dead_nodes, merge_equal_nodes
 from stageline.compiler.rows.conditions import Condition, any_of, strays
@@ -57,6 +58,8 @@ class _Packer:
         self.sizes: dict[Conditions, Any] = {}  # how many rows meet them
         self.feeds: dict[tuple[Conditions, Conditions | None], Tensor] = {}
         self.done: set[Node] = set()
+        # A product that is to be cut into pieces keeps its padded rows, as too few may be live for every piece.
+        self.cut = {node for head in heads(plan.graph) for node in head.nodes} if plan.layout.pieces else set()
 
     def run(self) -> None:
         graph = self.plan.graph
@@ -76,7 +79,7 @@ class _Packer:
 
     def gains(self, node: Node) -> bool:
         large = node.op == "MatMul" and multiply_adds(node) >= self.worthwhile
-        return large or any(x in self.packed for x in node.operands)
+        return node not in self.cut and (large or any(x in self.packed for x in node.operands))
 
     def emit(self, node: Node, packed: Packed) -> Tensor:
         """The same node, on packed rows."""
