@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from stageline import data, init, layers, losses, optim
     from stageline.builder.builder import Builder
     from stageline.builder.custom import register_operator
-    from stageline.builder.tensor import Tensor
     from stageline.compiler.plan import grad
+    from stageline.ops.tensor import Tensor
     from stageline.runtime.callbacks import Callback
     from stageline.runtime.planning import plan
     from stageline.runtime.session import Session
@@ -45,7 +45,7 @@ _HOMES = {
     "Builder": "builder.builder",
     "Callback": "runtime.callbacks",
     "register_operator": "builder.custom",
-    "Tensor": "builder.tensor",
+    "Tensor": "ops.tensor",
     "Session": "runtime.session",
     "grad": "compiler.plan",
     "plan": "runtime.planning",

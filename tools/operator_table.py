@@ -7,12 +7,11 @@ import onnx
 from stageline.backends.native.expressions import EXPRESSIONS
 from stageline.backends.native.lowering import LOWERING
 from stageline.backends.native.templates import TEMPLATES
-from stageline.compiler.gradients import DECOMPOSITIONS, GRADIENTS
 from stageline.compiler.reading.functions import BY_FUNCTION
 from stageline.compiler.reading.randomness import DRAWN
 from stageline.compiler.reading.sequences import SEQUENCES
-from stageline.compiler.simplify import SIMPLIFY
 from stageline.ir.operators import VIEWS
+from stageline.ops.tables import DECOMPOSITIONS, GRADIENTS, SIMPLIFY
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 

@@ -5,18 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.definitions import counting
-from stageline.builder.rules import Rules
-from stageline.builder.tensor import Tensor
 from stageline.compiler.autodiff import call_rule
 from stageline.compiler.fusion import REDUCTIONS, reduction_form
-from stageline.compiler.gradients import DECOMPOSITIONS, Unsupported
-from stageline.compiler.simplify import expand, full, made_by, numbers
 from stageline.ir.dtypes import is_float
 from stageline.ir.graph import Node
 from stageline.ir.limits import MOST_AXES
 from stageline.ir.operators import ACCUMULATE
 from stageline.ir.sizes import capacity
+from stageline.ops.helpers import counting, expand, full, made_by, numbers
+from stageline.ops.rules import Rules
+from stageline.ops.tables import DECOMPOSITIONS, Unsupported
+from stageline.ops.tensor import Tensor
 
 rule = LOOP_RULES = Rules()
 

@@ -11,14 +11,14 @@ from onnx import helper, numpy_helper
 
 from stageline.backends.base import Backend, Storage, in_turn, viewed
 from stageline.builder.builder import NEWEST_OPSET
-from stageline.builder.definitions import DEFINITIONS
 from stageline.compiler.plan import Kernel, Kind, Lowering, Program
 from stageline.compiler.rewriting import defined
 from stageline.ir import protos
 from stageline.ir.dtypes import onnx_type
 from stageline.ir.errors import Error
 from stageline.ir.graph import Value
-from stageline.ir.operators import ACCUMULATE, EFFECTS, SIGNATURES
+from stageline.ir.operators import ACCUMULATE, EFFECTS
+from stageline.ops.tables import DEFINITIONS, SIGNATURES
 
 _MOST_SESSIONS = 256
 

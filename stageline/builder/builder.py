@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from stageline.builder import definitions, writer
+from stageline.builder import writer
 from stageline.builder.emitter import Emitter, as_array
 from stageline.builder.initializers import Initializer
-from stageline.builder.tensor import Tensor
 from stageline.ir import protos
 from stageline.ir.dtypes import as_dtype, is_float
 from stageline.ir.errors import Error, unknown, whole_number
@@ -21,6 +20,8 @@ from stageline.ir.graph import Graph, Place, Role, Shape, Value
 from stageline.ir.meshes import Mesh, Sharding, checked_mesh, checked_wish, write_sharding
 from stageline.ir.operators import ATTENTION, CHECKPOINT, DETACH
 from stageline.ir.parts import Wish
+from stageline.ops.tables import DEFINITIONS
+from stageline.ops.tensor import Tensor
 
 DEFAULT_OPSET = 23
 NEWEST_OPSET = 28  # that ONNX Runtime runs
@@ -166,7 +167,7 @@ class Builder(Emitter):
         if scale is not None:
             attrs["scale"] = float(scale)
         if self._nested:  # a subgraph is kept as a finished message, in standard operators only
-            return definitions.attention(query, key, value, bias, segments, **attrs)
+            return DEFINITIONS[ATTENTION](query, key, value, bias, segments, **attrs)
         return self.call(ATTENTION, query, key, value, bias, segments, name=name, **attrs)
 
     def detach(self, x: Tensor) -> Tensor:

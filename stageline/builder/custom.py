@@ -6,15 +6,12 @@ from typing import Any
 
 import onnx
 
-from stageline.builder.definitions import DEFINITIONS
 from stageline.builder.emitter import Emitter
-from stageline.builder.rules import Rules
-from stageline.builder.tensor import Tensor
 from stageline.ir.errors import Error
 from stageline.ir.graph import Graph, Role, Value
-from stageline.ir.operators import DOMAIN, SIGNATURES, WITH_GRADIENT, Types
-
-CUSTOM_OPERATORS, CUSTOM_GRADIENTS = Rules(), Rules()
+from stageline.ir.operators import DOMAIN, WITH_GRADIENT
+from stageline.ops.tables import CUSTOM_GRADIENTS, CUSTOM_OPERATORS, DEFINITIONS, SIGNATURES, Types
+from stageline.ops.tensor import Tensor
 
 _OPSET = 23  # in which a definition is tried out, for the types of its results
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from stageline.builder import schemas
 from stageline.builder.shaping import result_types
-from stageline.builder.tensor import Tensor
 from stageline.ir.dtypes import FLOAT32, INT64, as_dtype, as_numpy, convert
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.ir.graph import Graph, Node, Place, Role, Shape, Value, describe
 from stageline.ir.sizes import Closed, Size, is_open
+from stageline.ops.tensor import Tensor
 
 
 class Emitter:

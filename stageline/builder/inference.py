@@ -14,7 +14,8 @@ from onnx import helper, numpy_helper
 from stageline.ir import protos
 from stageline.ir.errors import Error
 from stageline.ir.graph import Node, Value
-from stageline.ir.operators import SIGNATURES, agree, stretches
+from stageline.ir.operators import agree, stretches
+from stageline.ops.tables import SIGNATURES
 
 _known: dict[Hashable, list[Value]] = {}
 _MOST_KNOWN = 50_000

@@ -12,8 +12,8 @@ import numpy as np
 
 from stageline.builder.builder import Builder
 from stageline.builder.initializers import Initializer, glorot, normal, ones, zeros
-from stageline.builder.tensor import Tensor
 from stageline.ir.errors import Error, unknown, whole_number
+from stageline.ops.tensor import Tensor
 
 Activation = str | Callable[[Tensor], Tensor] | None
 Pair = int | Sequence[int]

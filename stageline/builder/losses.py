@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Callable
 
-from stageline.builder.tensor import Tensor
 from stageline.ir.dtypes import is_float
 from stageline.ir.errors import Error
 from stageline.ir.operators import agree
+from stageline.ops.tensor import Tensor
 
 IGNORED = -100
 

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from stageline.builder.inference import infer
-from stageline.builder.rules import Rules
 from stageline.ir.graph import Node, Shape, Value
-from stageline.ir.operators import SIGNATURES
 from stageline.ir.sizes import Size, example, fix, is_known, is_open, same
 from stageline.ir.slices import slice_ranges
+from stageline.ops.rules import Rules
+from stageline.ops.tables import SIGNATURES
 
 rule = SHAPES = Rules()
 

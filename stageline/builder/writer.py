@@ -8,13 +8,13 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from stageline.builder.definitions import DEFINITIONS
 from stageline.builder.emitter import Emitter
-from stageline.builder.tensor import Tensor
 from stageline.ir import annotations, protos
 from stageline.ir.dtypes import onnx_type
 from stageline.ir.graph import Graph, Node, Place, Role, Value
-from stageline.ir.operators import SIGNATURES, VERSION
+from stageline.ir.operators import VERSION
+from stageline.ops.tables import DEFINITIONS, SIGNATURES
+from stageline.ops.tensor import Tensor
 
 
 def write_model(

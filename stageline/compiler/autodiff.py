@@ -6,18 +6,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from stageline.builder.tensor import Tensor
-from stageline.compiler.gradients import DECOMPOSITIONS, GRADIENTS, Unsupported
 from stageline.compiler.means import setting
 from stageline.compiler.plan import Plan, Request, grad
 from stageline.compiler.reading.importer import LOSS
 from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
-from stageline.compiler.simplify import SIMPLIFY, expand, full
 from stageline.ir import protos
 from stageline.ir.dtypes import as_dtype, is_float
 from stageline.ir.errors import MISFITS, Error, listed, misfit
 from stageline.ir.graph import Graph, Node, Phase, Place, Role, Value
 from stageline.ir.operators import ACCUMULATE, DETACH
+from stageline.ops.helpers import expand, full
+from stageline.ops.tables import DECOMPOSITIONS, GRADIENTS, SIMPLIFY, Unsupported
+from stageline.ops.tensor import Tensor
 
 SEED = "stageline/seed"  # the gradient that each micro-batch's loss starts with
 UNSCALE = "stageline/unscale"  # undoes the loss scale

@@ -10,43 +10,22 @@ from stageline.compiler.targets import TYPES, Chip
 from stageline.compiler.views import View, coalesce
 from stageline.ir.dtypes import HALVES
 from stageline.ir.graph import Node
-from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, EFFECTS, PUT, RANDOM_BITS, STORE, TAKE, VIEWS
+from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, EFFECTS, PUT, STORE, TAKE, VIEWS
 from stageline.ir.parts import BROADCAST, PARTIAL
-from stageline.ir.sizes import capacity
+from stageline.ops.attention import score_count
+from stageline.ops.tables import MULTIPLY_ADDS, OPERATIONS
 
 # About how many multiply-adds of a matrix product take as long as one element of a pass over memory.
 PER_ELEMENT = 10
 _GUESSED_ROWS = 256  # that a weight is applied to, where the data decides the shapes
 _NEAR = 4 * 2**20  # a result of more bytes than this has left the caches by the time that it is read
-_OPERATIONS = {"Div": 4, "Reciprocal": 4, "Sqrt": 5, "Exp": 14, "Log": 20, "Sigmoid": 18, "Tanh": 22, "Erf": 22}
-_OPERATIONS |= {RANDOM_BITS: 14, "Pow": 400, "Sin": 250, "Cos": 250}
-_RECURRENT = ("RNN", "GRU", "LSTM")
 
 
 def multiply_adds(node: Node) -> float:
     """Of the matrix products within a node. An open size counts as its capacity."""
     if node.is_dynamic:
         return _GUESSED_ROWS * sum(value.size for value in node.operands if not value.producer)
-    if node.op == "MatMul":
-        return capacity(node.output.size * node.operands[0].shape[-1])
-    if node.op in ("Conv", "ConvTranspose"):
-        kernel = node.operands[1]
-        image = node.output if node.op == "Conv" else node.operands[0]
-        return capacity(image.size * kernel.size) / max(capacity(kernel.shape[0]), 1)
-    if node.op in _RECURRENT:
-        return capacity(math.prod(node.operands[0].shape[:2]) * (node.operands[1].size + node.operands[2].size))
-    if node.op in (ATTENTION, ATTENTION_GRAD):
-        q, k, v = (value.shape[2] for value in node.operands[node.op == ATTENTION_GRAD :][:3])
-        return _scores(node) / node.attrs["heads"] * (q + v if node.op == ATTENTION else q + 2 * k + 2 * v)
-    return 0
-
-
-def _scores(node: Node) -> float:
-    """Causal attention skips most of one half. What packing lets it skip depends on the data, and is not counted."""
-    q, k = node.operands[node.op == ATTENTION_GRAD :][:2]
-    batch, queries, keys = map(capacity, node.attrs.get("padded") or (*q.shape[:2], k.shape[1]))
-    seen = min(1, (1 + 64 / max(keys, 1)) / 2) if node.attrs.get("causal") else 1
-    return batch * node.attrs["heads"] * queries * keys * seen
+    return MULTIPLY_ADDS[node.op](node) if node.op in MULTIPLY_ADDS else 0
 
 
 def kernel_work(kernel: Kernel, program: Program) -> dict[str, float]:
@@ -65,14 +44,14 @@ def node_work(node: Node, kind: Kind) -> dict[str, float]:
     """The work of a node that runs on its own. Within a loop, only its arithmetic."""
     values, operations = (*node.operands, *node.outputs), 2 * multiply_adds(node)
     if kind is Kind.LOOP:
-        return {"operations": math.prod(domain(node)) * _OPERATIONS.get(node.op, 1)}
+        return {"operations": math.prod(domain(node)) * OPERATIONS.get(node.op, 1)}
     if kind is Kind.EXCHANGE:
         sent, rounds = exchanged(node)
         return {"link bytes": sent, "exchanges": rounds, "near bytes": 2 * node.output.nbytes}
     if node.op in (ATTENTION, ATTENTION_GRAD):
         return {
             _narrow_type(node) or "attention": operations,
-            "scores": _scores(node) * (1 + bool(node.attrs.get("ratio")) / 2),
+            "scores": score_count(node) * (1 + bool(node.attrs.get("ratio")) / 2),
         }
     if node.op == "MatMul" and not node.is_dynamic:
         if half := _narrow_type(node):

@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
-from stageline.builder.tensor import Tensor
 from stageline.ir.errors import Error, as_names, unknown, whole_number
 from stageline.ir.graph import Shape
+from stageline.ops.tensor import Tensor
 
 # A hyperparameter is a number, or a function from the number of updates so far to one.
 Setting = float | Callable[[int], float]

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stageline.builder.tensor import Tensor
 from stageline.ir.dtypes import FLOAT32, is_float
 from stageline.ir.graph import Role, Value, ancestors
+from stageline.ops.tensor import Tensor
 
 _HIDING = -1e30  # adding this to a score gives what putting it in the score's place does
 _LOWEST = float(np.finfo(FLOAT32).min)

@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from stageline.builder.emitter import Emitter
-from stageline.builder.tensor import Tensor
 from stageline.compiler.batching.sums import Sums, find_sums
 from stageline.compiler.batching.tracing import ADDITIVE
 from stageline.compiler.plan import KEY, Plan, Request, grad
@@ -21,6 +20,7 @@ from stageline.ir.graph import Graph, Node, Role, Value, ancestors, descendants
 from stageline.ir.operators import TAKE, VIEWS
 from stageline.ir.protos import all_nodes
 from stageline.ir.sizes import fix, is_open
+from stageline.ops.tensor import Tensor
 
 MICRO_BATCHES = "stageline/micro_batches"  # the setting that says how many the update has
 

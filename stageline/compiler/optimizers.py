@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.tensor import Tensor
 from stageline.compiler.hyperparameters import Optimizer, Setting
 from stageline.ir.errors import Error
 from stageline.ir.graph import Shape
+from stageline.ops.tensor import Tensor
 
 
 class SGD(Optimizer):

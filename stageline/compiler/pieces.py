@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from stageline.builder.emitter import Emitter
-from stageline.builder.tensor import Tensor
 from stageline.compiler.plan import Plan, Request
 from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
-from stageline.compiler.simplify import SIMPLIFY
 from stageline.ir.graph import Graph, Node, Value, readers, viewed_through
 from stageline.ir.operators import CROSS_ENTROPY, VIEWS
 from stageline.ir.sizes import capacity, example
+from stageline.ops.tables import SIMPLIFY
+from stageline.ops.tensor import Tensor
 
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Tanh", "Cast")
 _MOST_PIECES, _LEAST_ROWS = 16, 16

@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stageline.builder.rules import Rules
-from stageline.builder.tensor import Tensor
 from stageline.compiler.targets import TYPICAL_CPU, Chip, Target
 from stageline.compiler.views import View
 from stageline.ir.dtypes import FLOAT32
@@ -21,6 +19,8 @@ from stageline.ir.graph import Graph, Node, Phase, Shape, Value
 from stageline.ir.meshes import Mesh, Wishes
 from stageline.ir.parts import Parts
 from stageline.ir.sizes import OpenAxes
+from stageline.ops.rules import Rules
+from stageline.ops.tensor import Tensor
 
 if TYPE_CHECKING:
     from stageline.compiler.hyperparameters import Optimizer

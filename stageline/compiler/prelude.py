@@ -1,14 +1,14 @@
 """The prelude: what the host needs to know about the feeds before any device starts."""
 
-from stageline.builder.definitions import heeded
 from stageline.compiler.means import beyond_feeds
 from stageline.compiler.plan import Bounds, Plan, Request
 from stageline.compiler.rewriting import Rewriter, clone, drop_dead_nodes
-from stageline.compiler.simplify import SIMPLIFY
 from stageline.compiler.sparse import lookups, rows_name
 from stageline.ir.graph import Graph, Place, Role, Value, ancestors, describe
 from stageline.ir.operators import CROSS_ENTROPY, TAKE
 from stageline.ir.sizes import room
+from stageline.ops.losses import heeded
+from stageline.ops.tables import SIMPLIFY
 
 
 def add_prelude(plan: Plan, request: Request) -> None:

@@ -7,18 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import Polynomial
 
-from stageline.builder.definitions import GELU_CUBIC, GELU_SLOPE, counting
-from stageline.builder.rules import Rules
-from stageline.builder.tensor import Tensor
-from stageline.compiler.gradients.attention import by_head, rotary_embedding
 from stageline.compiler.masks import Fill, Step, as_bias, is_hiding, without_leaks
 from stageline.compiler.plan import Plan, Request
 from stageline.compiler.rewriting import rewrite
-from stageline.compiler.simplify import SIMPLIFY, expand
 from stageline.ir.dtypes import BOOL, FLOAT32, is_float
 from stageline.ir.graph import Node, Value
 from stageline.ir.operators import ATTENTION, DROP
 from stageline.ir.sizes import same
+from stageline.ops.elementwise import GELU_CUBIC, GELU_SLOPE
+from stageline.ops.helpers import counting, expand
+from stageline.ops.rules import Rules
+from stageline.ops.standard_attention import by_head, rotary_embedding
+from stageline.ops.tables import SIMPLIFY
+from stageline.ops.tensor import Tensor
 
 rule = _PATTERNS = Rules()
 

@@ -8,11 +8,8 @@ import numpy as np
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
-from stageline.builder.definitions import DEFINITIONS
 from stageline.builder.emitter import Emitter
 from stageline.builder.inference import frozen
-from stageline.builder.rules import Rules
-from stageline.builder.tensor import Tensor, as_shape
 from stageline.compiler.shape_arithmetic import folded_sizes
 from stageline.ir import protos
 from stageline.ir.dtypes import OBJECT
@@ -21,6 +18,9 @@ from stageline.ir.graph import Graph, Node, Role, Value, ancestors
 from stageline.ir.limits import MOST_FOLDED, check_shape
 from stageline.ir.operators import EFFECTS, RANDOM
 from stageline.ir.sizes import fix, is_known, is_open
+from stageline.ops.rules import Rules
+from stageline.ops.tables import DEFINITIONS
+from stageline.ops.tensor import Tensor, as_shape
 
 _SMALL = 4096  # a fold may make this many elements out of fewer
 _BOUNDLESS = ("Einsum", "StringConcat")  # as with a loop, the numbers of elements do not bound what they take

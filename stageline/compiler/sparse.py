@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from stageline.builder.emitter import Emitter
-from stageline.builder.tensor import Tensor
 from stageline.compiler.autodiff import setting
 from stageline.compiler.means import beyond_feeds
 from stageline.ir.dtypes import INT64
 from stageline.ir.errors import Error
 from stageline.ir.graph import Graph, Node, Role, Value, readers
 from stageline.ir.operators import ASSIGN, STORE, TAKE
+from stageline.ops.tensor import Tensor
 
 
 def rows_name(weight: str) -> str:

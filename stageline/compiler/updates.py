@@ -11,17 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.tensor import Tensor
 from stageline.compiler.autodiff import SEED, UNSCALE, accumulated, is_accumulator
 from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.means import MICRO_BATCHES, setting, total_name
 from stageline.compiler.plan import NORM, OPTIMIZER, Plan, Request
 from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
-from stageline.compiler.simplify import SIMPLIFY, full
 from stageline.compiler.sparse import Rows, Whole, row_settings, rows_name
 from stageline.ir.dtypes import FLOAT32, FLOAT64
 from stageline.ir.graph import Phase, Place, Role, Value
 from stageline.ir.operators import ASSIGN
+from stageline.ops.helpers import full
+from stageline.ops.tables import SIMPLIFY
+from stageline.ops.tensor import Tensor
 
 _MAX_NORM = "stageline/max_grad_norm"
 

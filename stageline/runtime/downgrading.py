@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 import onnx
 
-from stageline.builder.definitions import DEFINITIONS
 from stageline.builder.emitter import Emitter
 from stageline.builder.inference import infer
-from stageline.builder.rules import Rules
-from stageline.builder.tensor import Tensor
 from stageline.compiler.reading.functions import function_body
 from stageline.ir import protos
 from stageline.ir.errors import MISFITS, Error
 from stageline.ir.graph import Graph, Node, Place, Value
-from stageline.ir.operators import SIGNATURES
+from stageline.ops.rules import Rules
+from stageline.ops.tables import DEFINITIONS, SIGNATURES
+from stageline.ops.tensor import Tensor
 
 _OLDEST = 7  # before it, even an addition broadcast in another way
 # Until these opsets the same inputs and attributes meant something else.

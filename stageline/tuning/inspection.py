@@ -10,7 +10,6 @@ import numpy as np
 import onnx
 
 from stageline.builder.builder import Builder
-from stageline.builder.tensor import Tensor
 from stageline.compiler.optimizers import SGD
 from stageline.compiler.reading.importer import NeedsValues
 from stageline.compiler.reading.source import Source
@@ -19,6 +18,7 @@ from stageline.ir import protos
 from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike
 from stageline.ir.graph import Shape, Value
+from stageline.ops.tensor import Tensor
 from stageline.runtime.batches import fixed_size
 from stageline.runtime.feeds import check_shapes
 from stageline.runtime.planning import padding_verdict

@@ -11,10 +11,10 @@ import numpy as np
 from onnx import helper
 
 from stageline.builder.builder import Builder
-from stageline.builder.tensor import Tensor
 from stageline.ir import annotations, protos
 from stageline.ir.dtypes import INT64, OBJECT, onnx_type, widened
 from stageline.ir.errors import Error, printable
+from stageline.ops.tensor import Tensor
 from stageline.tuning.draft import Draft
 from stageline.tuning.probabilities import MOVES, OLD_SOFTMAX, Probabilities
 

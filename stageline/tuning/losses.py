@@ -9,7 +9,6 @@ from onnx import numpy_helper
 
 from stageline.builder import losses
 from stageline.builder.builder import Builder
-from stageline.builder.tensor import Tensor
 from stageline.compiler.reading.source import Source
 from stageline.ir import protos
 from stageline.ir.dtypes import is_float, widened
@@ -18,6 +17,7 @@ from stageline.ir.files import PathLike
 from stageline.ir.graph import Shape
 from stageline.ir.operators import ML
 from stageline.ir.shapes import inferred_types
+from stageline.ops.tensor import Tensor
 from stageline.tuning.draft import Draft
 from stageline.tuning.logits import Logits
 

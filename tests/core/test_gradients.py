@@ -11,8 +11,8 @@ from oracles import BACKENDS, assert_close, normal
 
 import stageline as sl
 from stageline.compiler import autodiff, recognition
-from stageline.compiler.gradients import DECOMPOSITIONS, GRADIENTS
 from stageline.ir.operators import DROP, TAP, WITH_GRADIENT
+from stageline.ops.tables import DECOMPOSITIONS, GRADIENTS
 
 
 def arrays_for(case):

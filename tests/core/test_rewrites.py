@@ -17,7 +17,7 @@ from torch.nn import functional
 import stageline as sl
 from stageline.compiler import recognition, simplify
 from stageline.compiler.recognition import _PATTERNS
-from stageline.compiler.simplify import SIMPLIFY
+from stageline.ops.tables import SIMPLIFY
 
 LOW, INF = np.finfo("float32").min, np.float32("inf")
 

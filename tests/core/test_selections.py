@@ -112,8 +112,28 @@ def test_none_one_or_all_may_be_selected(keep):
 
 
 @pytest.mark.parametrize(
+    ("body", "formula"),
+    [
+        ("y = Atan(rows)", torch.atan),
+        ("last = Constant<value = int64 {1}>() y = CumSum(rows, last)", lambda rows: rows.cumsum(1)),
+        ('y = Einsum<equation = "ni,nj->nij">(rows, rows)', lambda rows: rows[:, :, None] * rows[:, None]),
+        ("one = Constant<value = int64[1] {1}>() y, at = TopK(rows, one)", lambda rows: rows.amax(1)),
+        ("last = Constant<value = int64[1] {1}>() y = ReduceProd(rows, last)", lambda rows: rows.prod(1)),
+    ],
+)
+def test_any_operator_that_maps_the_rows_trains(body, formula):
+    x, keep, w = normal(4, 2), np.array([False, True, True, False]), torch.tensor([1.0, 2.0], requires_grad=True)
+    (expected := formula(torch.tensor(x[keep]) * w).sum()).backward()
+    with training(compressing(body)) as session:
+        assert_close(session.run({"x": x, "keep": keep})["loss"], expected)
+        assert_close(session.weights()["w"], w - w.grad)
+
+
+@pytest.mark.parametrize(
     "body",
     [
+        "first = Constant<value = int64 {0}>() y = CumSum<reverse = 1>(rows, first)",
+        'y = Einsum<equation = "ni,mi->n">(rows, rows)',
         "s = Softmax<axis = 0>(rows) y = Mul(s, rows)",
         "y = Concat<axis = 0>(rows, rows)",
         "t = Transpose(rows) y = MatMul(t, rows)",

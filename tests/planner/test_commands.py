@@ -13,8 +13,8 @@ import stageline as sl
 from stageline.backends.native import expressions
 from stageline.cli import main
 from stageline.compiler import recompute, updates
-from stageline.compiler.gradients import GRADIENTS
 from stageline.compiler.targets import read_target
+from stageline.ops.tables import GRADIENTS
 from stageline.runtime import calibration
 
 pytestmark = pytest.mark.timeout(200)

@@ -1,4 +1,4 @@
-"""Tensors on a mesh: every conversion, each operator's ways, and annotations in all their forms."""
+"""Tensors on a mesh: every conversion, each operator's axes, and annotations in all their forms."""
 
 import itertools
 
@@ -108,6 +108,8 @@ OPERATIONS = {
     "randomness": lambda x, op: op.Dropout(x, 0.4, True) * op.RandomNormalLike(x),
     "attention": lambda x, op: x.builder.attention(x, x * 2, x + 1, heads=3, bias=x[:, None, :, :5], dropout=0.3),
     "images": lambda x, op: op.MaxPool(op.Conv(x, x[..., :2]), kernel_shape=[2]),
+    "einsum": lambda x, op: op.Einsum(x, op.Atan(x), normal(6, 4), equation="bsd,btd,df->bstf"),
+    "largest": lambda x, op: op.TopK(x, [2])[0] * op.ReduceL2(x, [2]) + op.ReduceLogSumExp(x, [2]),
     "whole": lambda x, op: op.CumSum(x, 1) / op.Sqrt(abs(x) + 1) * (7 / (abs(x).astype("int32") + 1)).astype("float32"),
 }
 

@@ -57,10 +57,15 @@ BY_ROW = {
     "norm": lambda x, w, mask: x.op.LayerNormalization(x @ w, w[0], w[1]),
     "dropout": lambda x, w, mask: x.op.Dropout(x @ w, 0.3, True),
     "normalised": lambda x, w, mask: x @ w / x.op.Sqrt((x * x).sum(-1, keepdims=True) + 0.1),
+    "running over features": lambda x, w, mask: x.op.CumSum(x @ w, 2) * 0.3,
     "rotated": rotated,
     "length first": length_first,
     "length first, dropped": lambda x, w, mask: x.op.Dropout((x @ w).swapaxes(0, 1), 0.3, True).swapaxes(0, 1),
     "one of three": lambda x, w, mask: x.op.Concat(*((x @ w * n)[None] for n in (1, 2, 3)), axis=0)[1],
+}
+LEFT_TO_ONNX_RUNTIME = {
+    "einsum": lambda x, w, mask: x.op.Einsum(x.op.Atan(x @ w), w, equation="bsd,df->bsf"),
+    "largest": lambda x, w, mask: x * x.op.TopK(x @ w, [1])[0] / x.op.ReduceL2(x @ w + 1, [2]),
 }
 MIXING = {
     "unmasked": lambda x, w, mask: attend(x, w, mask, bias=None),
@@ -98,7 +103,7 @@ def model_of(steps, head):
     weights = (b.weight(f"w{number}", normal(WIDTH, WIDTH, seed=number, scale=0.3)) for number in range(99))
     x = next(weights)[ids]
     for step in steps:
-        x = (BY_ROW | MIXING)[step](x, next(weights), mask)
+        x = (BY_ROW | LEFT_TO_ONNX_RUNTIME | MIXING)[step](x, next(weights), mask)
     return b.model({"loss": HEADS[head](x, next(weights), mask, labels), "y": x})
 
 
@@ -138,6 +143,12 @@ def attention_runs_packed(report):
 def test_padding_is_skipped_through_each_kind_of_layer(step):
     report = compare(model_of(["attention", step, "attention"], "labels"), 0)
     assert report.padding == "skipped" and all(attention_runs_packed(report)) and not report.fallbacks
+
+
+@pytest.mark.parametrize("step", LEFT_TO_ONNX_RUNTIME)
+def test_it_is_skipped_through_operators_that_have_no_kernel(step):
+    report = compare(model_of(["attention", step, "attention"], "labels"), 0)
+    assert report.padding == "skipped" and all(attention_runs_packed(report))
 
 
 @pytest.mark.parametrize("head", HEADS)

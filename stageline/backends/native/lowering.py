@@ -8,17 +8,17 @@ from stageline.backends.looping import LOOP_RULES, is_settled, reduces_in_a_loop
 from stageline.backends.native.calls import C_TYPES
 from stageline.backends.native.expressions import has_expression
 from stageline.backends.native.templates import TEMPLATES, panel_width
-from stageline.builder.definitions import DEFINITIONS, counting
-from stageline.builder.rules import Rules
-from stageline.builder.tensor import Tensor
 from stageline.compiler.fusion import REDUCTIONS, Form, domain, form
 from stageline.compiler.plan import Kernel, Kind, Lowering
 from stageline.compiler.rewriting import defined
-from stageline.compiler.simplify import SIMPLIFY
 from stageline.ir.dtypes import HALVES
 from stageline.ir.graph import Node
 from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, EFFECTS, RANDOM_BITS, VIEWS
 from stageline.ir.sizes import room
+from stageline.ops.helpers import counting
+from stageline.ops.rules import Rules
+from stageline.ops.tables import DEFINITIONS, SIMPLIFY
+from stageline.ops.tensor import Tensor
 
 rule = RULES = Rules()
 

@@ -11,14 +11,15 @@ import numpy as np
 from stageline.backends.native.blas import LARGE, gemm_address, is_faster
 from stageline.backends.native.calls import C_TYPES, Call, threads_for
 from stageline.backends.native.toolchain import c_file, find_toolchain
-from stageline.builder.definitions import attention_scale, drop_threshold
 from stageline.compiler.cost import PER_ELEMENT
 from stageline.compiler.plan import Kernel, Program
 from stageline.compiler.views import View, coalesce
 from stageline.ir.dtypes import FLOAT32, FLOAT64, HALVES, INT64
 from stageline.ir.graph import Node
-from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, PUT, STORE, TAKE, attention_inputs
+from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, PUT, STORE, TAKE
 from stageline.ir.sizes import capacity, computed, is_open, room
+from stageline.ops.attention import attention_inputs, attention_scale
+from stageline.ops.random import drop_threshold
 
 _BLAS_LIMIT = 2**31
 _WORTH_TRANSPOSING = 4096  # elements

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from stageline.backends.torch.calls import Calls
-from stageline.builder.definitions import attention_scale
 from stageline.builder.emitter import Emitter
 from stageline.builder.inference import frozen
-from stageline.builder.tensor import Tensor
-from stageline.compiler.simplify import expand
 from stageline.compiler.views import View
 from stageline.ir.dtypes import FLOAT32, HALVES
 from stageline.ir.graph import Graph, Node, Value
-from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, VIEWS, attention_inputs
+from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, VIEWS
+from stageline.ops.attention import attention_inputs, attention_scale
+from stageline.ops.helpers import expand
+from stageline.ops.tensor import Tensor
 
 
 @dataclass(frozen=True)

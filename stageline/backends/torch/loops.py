@@ -97,7 +97,7 @@ def _result(g: Calls, node: Node, read: Callable[[Value], Any]) -> Any:
 
 
 def _random_bits(g: Calls, node: Node, key: Any, numbers: Any = None) -> Any:
-    """As `definitions.random_bits`. The stream is an argument, so that equal layers have one graph."""
+    """As in `ops/random.py`. The stream is an argument, so that equal layers have one graph."""
 
     def scramble(bits: Any, salt: Any) -> Any:
         def folded(x: Any, shift: int) -> Any:

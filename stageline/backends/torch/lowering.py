@@ -7,17 +7,16 @@ from stageline.backends.looping import LOOP_RULES, decomposed, is_settled, reduc
 from stageline.backends.torch.attention import Fused, use_fused_kernels
 from stageline.backends.torch.loops import can_compute, has_formula
 from stageline.backends.torch.templates import TEMPLATES, absorbs, backward_ranges, takes_conv
-from stageline.builder.definitions import DEFINITIONS
-from stageline.builder.rules import Rules
-from stageline.builder.tensor import Tensor
 from stageline.compiler.fusion import REDUCTIONS
 from stageline.compiler.plan import Kernel, Kind, Lowering
 from stageline.compiler.rewriting import defined
-from stageline.compiler.simplify import SIMPLIFY
 from stageline.compiler.views import View
 from stageline.ir.dtypes import FLOAT32, HALVES, is_addressable
 from stageline.ir.graph import Node
 from stageline.ir.operators import ACCUMULATE, ASSIGN, ATTENTION, ATTENTION_GRAD, PUT, RANDOM_BITS, TAKE, VIEWS
+from stageline.ops.rules import Rules
+from stageline.ops.tables import DEFINITIONS, SIMPLIFY
+from stageline.ops.tensor import Tensor
 
 rule = RULES = Rules()
 

@@ -9,14 +9,15 @@ from stageline.backends.torch.attention import Fused
 from stageline.backends.triton import attention_kernels as kernels
 from stageline.backends.triton.attention_kernels import Rows, Scores
 from stageline.backends.triton.launches import Launch, Scratch, is_huge, power_of_two, tiles
-from stageline.builder.definitions import attention_scale, drop_threshold
 from stageline.builder.emitter import Emitter
-from stageline.builder.tensor import Tensor
 from stageline.compiler.plan import Program
 from stageline.compiler.views import View
 from stageline.ir.dtypes import FLOAT32, HALVES, INT32, INT64, UINT32
 from stageline.ir.graph import Node, Value
-from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, attention_inputs
+from stageline.ir.operators import ATTENTION, ATTENTION_GRAD
+from stageline.ops.attention import attention_inputs, attention_scale
+from stageline.ops.random import drop_threshold
+from stageline.ops.tensor import Tensor
 
 _MOST_BYTES = 512  # of one head of one token. Tiles of wider ones do not fit in every GPU's shared memory.
 _BIAS = 3  # its position among the inputs

@@ -92,7 +92,7 @@ def reduced(x: tl.tensor, axis: tl.constexpr, OP: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def scramble(bits: tl.tensor, salt: tl.tensor) -> tl.tensor:
-    """The hash that `definitions.random_bits` spells in ONNX operators."""
+    """The hash that `ops/random.py` spells in ONNX operators."""
     bits = (bits ^ bits >> 16) * 0x21F0AAAD ^ salt
     bits = (bits ^ bits >> 15) * 0x735A2D97
     return bits ^ bits >> 15

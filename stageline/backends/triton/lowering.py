@@ -8,14 +8,14 @@ from stageline.backends.torch.loops import can_compute
 from stageline.backends.triton import attention, lookups
 from stageline.backends.triton.launches import Launch
 from stageline.backends.triton.loops import loop_launches, loop_workspace
-from stageline.builder.rules import Rules
-from stageline.builder.tensor import Tensor
 from stageline.compiler.plan import Kernel, Kind, Program
-from stageline.compiler.simplify import made_by
 from stageline.compiler.views import View
 from stageline.ir.dtypes import FLOAT32, HALVES
 from stageline.ir.graph import Node
 from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, PUT, STORE, TAKE
+from stageline.ops.helpers import made_by
+from stageline.ops.rules import Rules
+from stageline.ops.tensor import Tensor
 
 rule = RULES = Rules()
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.definitions import expm1
-from stageline.builder.tensor import Tensor
 from stageline.compiler.hyperparameters import Optimizer
 from stageline.ir.graph import Shape
+from stageline.ops.elementwise import expm1
+from stageline.ops.tensor import Tensor
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.definitions import attention_scale
-from stageline.builder.rules import Rules
-from stageline.builder.tensor import Tensor
-from stageline.compiler.gradients import DECOMPOSITIONS, Unsupported
 from stageline.compiler.rewriting import defined, rewrite
-from stageline.compiler.simplify import SIMPLIFY
 from stageline.ir.dtypes import is_float
 from stageline.ir.graph import Graph, Role, ancestors
 from stageline.ir.operators import ATTENTION, DROP, TAKE, TAP
+from stageline.ops.attention import attention_scale
+from stageline.ops.rules import Rules
+from stageline.ops.tables import DECOMPOSITIONS, SIMPLIFY, Unsupported
+from stageline.ops.tensor import Tensor
 
 _SIMPLIFIED = (
     *("Identity", "Cast", "Expand", "CastLike", "ConstantOfShape", "Squeeze", "Unsqueeze", "Flatten", "Reshape"),

@@ -9,7 +9,6 @@ import onnx
 from onnx.defs import OpSchema
 
 from stageline.builder import schemas
-from stageline.builder.rules import Rules
 from stageline.compat.popart.builder import Builder
 from stageline.compat.popart.enums import ReductionType
 from stageline.compat.popart.placing import Scope
@@ -18,6 +17,7 @@ from stageline.ir.dtypes import FLOAT32, INT32, INT64, onnx_type
 from stageline.ir.errors import Error, listed
 from stageline.ir.graph import Graph, Node, Place, Value, readers
 from stageline.ir.operators import CHECKPOINT, CROSS_ENTROPY, DETACH, RANDOM_BITS
+from stageline.ops.rules import Rules
 
 _UNIMPORTANT = ("saturate", "stash_type", "round_mode")  # they concern types that PopART does not have
 _NEWER_CHOICES = ("wrap", "half_pixel_symmetric")

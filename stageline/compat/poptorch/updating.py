@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from stageline.builder.tensor import Tensor
 from stageline.compat.poptorch import optim
 from stageline.compat.poptorch.batches import to_array, to_tensor
 from stageline.compat.poptorch.errors import UnsupportedError, UsageError
 from stageline.compiler import optimizers
 from stageline.compiler.hyperparameters import Optimizer
+from stageline.ops.tensor import Tensor
 from stageline.runtime.session import Session
 
 

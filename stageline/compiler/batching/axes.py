@@ -1,20 +1,19 @@
 """What one node does to the batch's axis: it maps it, sums over it, or mixes the examples along it."""
 
 import enum
-import itertools
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
-from stageline.builder.rules import Rules
-from stageline.compiler.rows.following import STRETCHING, Digit
-from stageline.compiler.sharding.ways import WAYS
+from stageline.compiler.rows.following import Digit
 from stageline.compiler.views import dense_strides
 from stageline.ir.graph import Node, Value
 from stageline.ir.operators import TAKE
 from stageline.ir.parts import PARTIAL
 from stageline.ir.slices import slice_ranges
+from stageline.ops.axes import axis_through, described_axes
+from stageline.ops.rules import Rules
+from stageline.ops.tables import AXES
 
 
 class Fate(enum.Enum):
@@ -25,6 +24,7 @@ class Fate(enum.Enum):
 
 Outcome = Digit | Fate
 
+# An operator's own description says what it does to a whole axis. These rules are for examples that share one.
 # A rule takes the node, the position of an input, and that input's digit of examples. It tells of the first result.
 rule = _RULES = Rules()
 
@@ -33,7 +33,7 @@ def follow(node: Node, digits: Mapping[int, Digit]) -> Outcome | None:
     """`digits` says where some inputs have the examples. The answer is None for an operator with no description."""
     if node.is_dynamic or not all(x.size for x in (*node.operands[:1], node.output)):
         return Fate.UNKNOWN
-    if not (apply := _RULES.get(node.op, _by_ways if node.op in WAYS else None)):
+    if not (apply := _RULES.get(node.op, _as_described if node.op in AXES else None)):
         return None
     outcomes = [apply(node, position, digit) for position, digit in digits.items()]
     kept = [each for each in outcomes if isinstance(each, Digit)]
@@ -49,21 +49,15 @@ def _input(node: Node, position: int) -> Value:
     return value
 
 
-def _by_ways(node: Node, position: int, digit: Digit) -> Outcome | None:
-    """Shards can divide the axes that an operator maps or sums over."""
-    ways, rank = list(WAYS[node.op](node, *node.inputs, **node.attrs)), len(_input(node, position).shape)
-    for way in ways:
-        dim = next(itertools.islice(way.inputs, position, None), None)
-        if isinstance(dim, int) and dim % rank == digit.axis:
-            if isinstance(result := next(iter(way.outputs)), int):
-                return digit._replace(axis=result % len(node.output.shape))
-            return Fate.SUMMED if result == PARTIAL and node.op == "MatMul" else Fate.MIXED
-    return Fate.MIXED if ways or len(node.outputs) != 2 else None
-
-
-@rule(*STRETCHING)
-def elementwise(node: Node, position: int, digit: Digit) -> Outcome:
-    return digit._replace(axis=digit.axis + len(node.output.shape) - len(_input(node, position).shape))
+def _as_described(node: Node, position: int, digit: Digit) -> Outcome:
+    if described_axes(node) is None:
+        return Fate.UNKNOWN
+    if not (axis := axis_through(node, position, digit.axis)):
+        return Fate.MIXED
+    if (dim := axis.in_output(node)) is not None:
+        return digit._replace(axis=dim)
+    # A scatter or a convolution that adds up examples is no step towards their mean.
+    return Fate.SUMMED if axis.outputs[0] == PARTIAL and node.op in ("ReduceSum", "MatMul", "Einsum") else Fate.MIXED
 
 
 @rule("Reshape")
@@ -79,19 +73,6 @@ def reshape(node: Node, position: int, digit: Digit) -> Outcome:
             if unit % stride == 0 and span % unit == 0:
                 return Digit(axis, span // unit)
     return Fate.UNKNOWN
-
-
-@rule(*(f"Reduce{name}" for name in ("Sum", "Max", "Min", "Mean", "Prod", "L2", "LogSum", "LogSumExp")))
-def reduction(node: Node, position: int, digit: Digit) -> Outcome:
-    x, axes = [*node.inputs, None][:2]
-    assert x
-    if axes and axes.const is None:
-        return Fate.UNKNOWN
-    reduced = {axis % len(x.shape) for axis in np.ravel(np.asarray(axes.const)).tolist()} if axes else set()
-    if digit.axis in reduced or not (reduced or node.attrs.get("noop_with_empty_axes")):
-        return Fate.SUMMED if node.op == "ReduceSum" else Fate.MIXED
-    gone = 0 if node.attrs.get("keepdims", 1) else sum(axis < digit.axis for axis in reduced)
-    return digit._replace(axis=digit.axis - gone)
 
 
 @rule("Slice")
@@ -125,25 +106,8 @@ def lookup(node: Node, position: int, digit: Digit) -> Outcome:
     return Digit(1, digit.size, step) if in_order and owners.shape[1] % (step * digit.size) == 0 else Fate.MIXED
 
 
-@rule("CumSum", "TopK", "LpNormalization", "Hardmax")
-def along_one_axis(node: Node, position: int, digit: Digit) -> Outcome:
-    axis: Any = node.operands[1].number if node.op == "CumSum" else node.attrs.get("axis", -1)
-    return Fate.UNKNOWN if axis is None else Fate.MIXED if axis % len(node.output.shape) == digit.axis else digit
-
-
-@rule("LSTM", "GRU", "RNN")
-def recurrent(node: Node, position: int, digit: Digit) -> Outcome:
-    batch_first = node.attrs.get("layout", 0)
-    if position:
-        return Fate.UNKNOWN
-    return digit._replace(axis=0 if batch_first else 2) if digit.axis == (0 if batch_first else 1) else Fate.MIXED
-
-
-@rule("Einsum")
-def einsum(node: Node, position: int, digit: Digit) -> Outcome:
-    equation = node.attrs["equation"]
-    given, arrow, result = (equation if isinstance(equation, str) else equation.decode()).partition("->")
-    if not arrow or "." in given:
-        return Fate.UNKNOWN
-    letter, result = given.replace(" ", "").split(",")[position][digit.axis], result.replace(" ", "")
-    return digit._replace(axis=result.index(letter)) if letter in result else Fate.SUMMED
+@rule("Gather", "GatherND")
+def other_lookup(node: Node, position: int, digit: Digit) -> Outcome:
+    """As for a Take, computed indices are trusted."""
+    outcome = _as_described(node, position, digit)
+    return Fate.UNKNOWN if outcome is Fate.MIXED and node.operands[1].const is None else outcome

@@ -5,15 +5,14 @@ from typing import Any
 
 import onnx
 
-from stageline.builder.definitions import DEFINITIONS
 from stageline.builder.emitter import Emitter
-from stageline.builder.tensor import Tensor
 from stageline.builder.writer import write_graph
 from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
 from stageline.ir import protos
 from stageline.ir.dtypes import BOOL, INT64
 from stageline.ir.graph import Graph, Role, Value
-from stageline.ir.operators import SIGNATURES
+from stageline.ops.tables import DEFINITIONS, SIGNATURES
+from stageline.ops.tensor import Tensor
 
 # Takes an emitter, a body, its arguments and the tensors that it captures, and gives the body's results.
 Read = Callable[["BodyWriter", onnx.GraphProto, Sequence[Tensor], Mapping[str, Tensor]], list[Any]]

@@ -5,10 +5,10 @@ from typing import Any
 
 import onnx
 
-from stageline.builder.tensor import Tensor
 from stageline.ir.dtypes import is_float
 from stageline.ir.errors import Error
 from stageline.ir.operators import DETACH
+from stageline.ops.tensor import Tensor
 
 # Takes a branch, its number, and stand-ins for what it captures, and gives its results.
 Inline = Callable[[onnx.GraphProto, int, Mapping[str, Any]], list[Any]]

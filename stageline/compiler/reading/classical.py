@@ -12,13 +12,13 @@ import onnx
 from onnx import helper
 
 from stageline.builder.emitter import Emitter
-from stageline.builder.rules import Rules
-from stageline.builder.tensor import Tensor
 from stageline.ir import protos
 from stageline.ir.dtypes import FLOAT32, FLOAT64, INT64, OBJECT, onnx_type
 from stageline.ir.errors import Error
 from stageline.ir.graph import Graph, Place, Role
 from stageline.ir.operators import ML
+from stageline.ops.rules import Rules
+from stageline.ops.tensor import Tensor
 
 LINEAR = ("LinearClassifier", "LinearRegressor")
 _TRANSFORMS = {"NONE": "Identity", "SOFTMAX": "Softmax", "LOGISTIC": "Sigmoid"}

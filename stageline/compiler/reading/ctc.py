@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from stageline.builder.tensor import Tensor
-from stageline.compiler.simplify import expand
 from stageline.ir.limits import check_steps
 from stageline.ir.operators import DETACH
+from stageline.ops.helpers import expand
+from stageline.ops.tensor import Tensor
 
 _NEVER = -1e30  # a logarithm of 0 that keeps gradients finite
 

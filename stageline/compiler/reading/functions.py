@@ -4,8 +4,8 @@ from typing import Any
 
 import onnx
 
-from stageline.builder.tensor import Tensor
 from stageline.ir import protos
+from stageline.ops.tensor import Tensor
 
 # ONNX Runtime has no kernel for most of these, and their bodies have gradients.
 BY_FUNCTION = (

@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder import definitions, schemas
-from stageline.builder.rules import Rules
-from stageline.builder.tensor import Tensor
+from stageline.builder import schemas
 from stageline.compiler.reading.ctc import ctc_losses
-from stageline.compiler.simplify import expand
 from stageline.ir.dtypes import BOOL, INT64, as_dtype, widened
 from stageline.ir.errors import Error, unknown
 from stageline.ir.operators import DETACH
 from stageline.ir.popart_files import GRAPHCORE
+from stageline.ops.helpers import expand
+from stageline.ops.rules import Rules
+from stageline.ops.tables import DEFINITIONS
+from stageline.ops.tensor import Tensor
 
 SHAPED_DROPOUT = f"{GRAPHCORE}.ShapedDropout"  # which the importer reads, as it needs the key
 
@@ -69,12 +70,12 @@ def _precisely(x: Tensor, precise: Tensor, smooth: Tensor) -> Tensor:
 
 @rule("Expm1")
 def expm1(x: Tensor) -> Tensor:
-    return _precisely(x, definitions.expm1(x), x.op.Exp(x))
+    return _precisely(x, DEFINITIONS["Expm1"](x), x.op.Exp(x))
 
 
 @rule("Log1p")
 def log1p(x: Tensor) -> Tensor:
-    return _precisely(x, definitions.log1p(x), x.op.Log(1 + x))
+    return _precisely(x, DEFINITIONS["Log1p"](x), x.op.Log(1 + x))
 
 
 @rule("Atan2")

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from stageline.builder.custom import CUSTOM_GRADIENTS, CUSTOM_OPERATORS, with_gradient
-from stageline.builder.tensor import Tensor
+from stageline.builder.custom import with_gradient
 from stageline.compiler.plan import KEY, Plan, Request, Statistic, grad
 from stageline.compiler.reading import graphcore
 from stageline.compiler.reading.bodies import BodyWriter, with_standard_bodies
@@ -27,12 +26,16 @@ from stageline.compiler.reading.sequences import SEQUENCES, as_list, as_tensor
 from stageline.compiler.reading.unrolling import Unroller
 from stageline.compiler.reading.usual_forms import USUAL_FORMS
 from stageline.compiler.rewriting import Rewriter, close_sizes_behind, drop_dead_nodes
-from stageline.compiler.simplify import batch_moments, expand
 from stageline.ir import limits, modes, protos
 from stageline.ir.dtypes import FLOAT64, OBJECT, UINT32, widened
 from stageline.ir.errors import MISFITS, Error, listed, misfit
 from stageline.ir.graph import Graph, Place, Role, Value, ancestors, describe
-from stageline.ir.operators import ATTENTION, CHECKPOINT, DETACH, MICROSOFT, ML, TAP, WRITTEN, AttentionInputs
+from stageline.ir.operators import ATTENTION, CHECKPOINT, DETACH, MICROSOFT, ML, TAP, WRITTEN
+from stageline.ops.attention import AttentionInputs
+from stageline.ops.helpers import expand
+from stageline.ops.normalization import batch_moments
+from stageline.ops.tables import CUSTOM_GRADIENTS, CUSTOM_OPERATORS
+from stageline.ops.tensor import Tensor
 
 LOSS = "stageline/loss"
 KEPT = "stageline/checkpoint"  # what the tap of a checkpoint is of

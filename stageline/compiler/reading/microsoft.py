@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.rules import Rules
-from stageline.builder.tensor import Tensor
 from stageline.ir.operators import ATTENTION, MICROSOFT
+from stageline.ops.rules import Rules
+from stageline.ops.tensor import Tensor
 
 _FUSED = rule = Rules()
 

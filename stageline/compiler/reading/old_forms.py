@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-from stageline.builder.rules import Rules
-from stageline.builder.tensor import Tensor
 from stageline.compiler.reading.microsoft import FUSED
 from stageline.compiler.reading.usual_forms import with_hidden_size
 from stageline.ir import protos
 from stageline.ir.errors import Error
+from stageline.ops.rules import Rules
+from stageline.ops.tensor import Tensor
 
 DOMAIN = "stageline.old"
 OLD_SCAN = f"{DOMAIN}.Scan"  # which the importer unrolls

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from stageline.builder.definitions import kept
-from stageline.builder.tensor import Tensor, as_shape
 from stageline.ir.dtypes import FLOAT32, as_dtype
 from stageline.ir.errors import Error
 from stageline.ir.operators import DROP, RANDOM_BITS
+from stageline.ops.random import kept
+from stageline.ops.tensor import Tensor, as_shape
 
 
 def dropout(

@@ -11,30 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.rules import Rules
-from stageline.builder.tensor import Tensor
 from stageline.ir.dtypes import BOOL, INT64, is_float
 from stageline.ir.errors import Error
-from stageline.ir.graph import Value
-from stageline.ir.operators import DETACH
+from stageline.ir.graph import Node, Place, Value
+from stageline.ir.operators import ATTENTION
+from stageline.ops.axes import axis_through
+from stageline.ops.rules import Rules
+from stageline.ops.tables import AXES
+from stageline.ops.tensor import Tensor
 
 # Applies the node to other inputs.
 Apply = Callable[[list[Any]], Sequence[Tensor]]
 
-_RESHAPES = ("Reshape", "Flatten")
-_NORMALISES = ("Softmax", "LogSoftmax", "LayerNormalization", "RMSNormalization")
 _ON_SIZES = ("Gather", "Slice", "Concat", "Squeeze", "Unsqueeze", "Reshape", "Mul")
 _SIZES_AT = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0, "Slice": 2}
-# These mix no rows, as long as the axis of the rows keeps its size.
-_BY_ROW = {
-    *(*_RESHAPES, *_NORMALISES, *_SIZES_AT, DETACH, "Transpose", "Squeeze", "Unsqueeze", "Concat", "Split", "Slice"),
-    *("Gather", "GatherND", "MatMul", "Gemm", "Cast", "CastLike", "Where", "Dropout", "Clip", "ArgMax", "ArgMin"),
-    *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Sum", "Neg", "Abs", "Sign", "Reciprocal", "Sqrt"),
-    *("Exp", "Log", "Sin", "Cos", "Erf", "Tanh", "Sigmoid", "Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Gelu"),
-    *("Softplus", "Swish", "Mish", "HardSigmoid", "HardSwish", "Floor", "Ceil", "Round", "IsNaN", "Not", "And", "Or"),
-    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "ReduceSum", "ReduceMean", "ReduceMax"),
-    *("ReduceMin", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSumExp"),
-}
 
 
 @dataclass(frozen=True)
@@ -128,7 +118,7 @@ def _continued(op: str, inputs: list[Any], found: list[Any], attrs: dict[str, An
     if not on_sizes:  # a count that is used as a number must be the true one
         found = [x if x and (x.axes or _SIZES_AT.get(op) == place) else None for place, x in enumerate(found)]
     sources = [x for x in found if x]
-    if not sources or not (on_sizes or op in ("Shape", "Size") or _is_by_row(op, inputs, found, attrs)):
+    if not sources or not (op in ("Shape", "Size") or op in AXES):
         return []
     count, room = sources[0].count, sources[0].room
     if any(x.count.value is not count.value for x in sources):
@@ -143,7 +133,10 @@ def _continued(op: str, inputs: list[Any], found: list[Any], attrs: dict[str, An
         return []
     if on_sizes or op in ("Shape", "Size"):
         return made if all(x.full.value.const is not None and not x.axes for x in made) else []
-    return made if all(_keeps_rows(op, x, rows) for x in made) else []
+    # The doubled stand-ins have at least two rows, so the description cannot take their axis for a broadcast one.
+    doubled = tuple(None if x is None else x.value for x in _either(inputs, found, doubled=True))
+    node = Node(op, doubled, tuple(x.doubled.value for x in made), attrs, op, Place())
+    return made if _keeps_rows(node, found, made) else []
 
 
 def _first_items(inputs: list[Any], found: list[Any]) -> Padded | None:
@@ -163,24 +156,19 @@ def _either(inputs: list[Any], found: list[Any], doubled: bool = False) -> list[
     return [x if not y else y.doubled if doubled else y.full for x, y in zip(inputs, found, strict=True)]
 
 
-def _is_by_row(op: str, inputs: list[Any], found: list[Any], attrs: dict[str, Any]) -> bool:
-    first = found[0]
-    if op in _NORMALISES:
-        return bool(first) and first.axis < attrs.get("axis", -1) % first.full.ndim
-    if op == "Slice":
-        forwards = all(x is None or (x.value.const is not None and (x.value.const > 0).all()) for x in inputs[4:])
-        return forwards and not any(x and x.axes for x in found[1:])
-    if op == "Gather" and first:
-        return first.axis != attrs.get("axis", 0) % first.full.ndim
-    return not first if op == "GatherND" else op in _BY_ROW
-
-
-def _keeps_rows(op: str, result: Padded, rows: list[Padded]) -> bool:
-    if len(result.axes) != 1 or result.doubled.shape[result.axis] != 2 * result.size:
+def _keeps_rows(node: Node, found: list[Any], results: list[Padded]) -> bool:
+    """Whether the node maps the axis of the rows, so that the selected ones still come first."""
+    if any(len(x.axes) != 1 or x.doubled.shape[x.axis] != 2 * x.size for x in results):
         return False
-    if op in _RESHAPES:  # the selected rows must still come first
-        return bool(rows) and np.prod(result.full.shape[: result.axis]) == np.prod(rows[0].full.shape[: rows[0].axis])
-    return all(x.size == result.size for x in rows)
+    for position, x in enumerate(found):
+        if x and x.axes:
+            axis = axis_through(node, position, x.axis)
+            if not axis or axis.in_output(node) != results[0].axis or len(axis.outputs) < len(results):
+                return False
+            if node.op == ATTENTION and x.axis:  # with twice the room, its heads would be wider
+                return False
+    # Without rows among its inputs, a node must make them from a count. A Reshape to one would reorder others.
+    return node.op != "Reshape" or bool(found[0] and found[0].axes)
 
 
 # A rule takes the operator, its inputs with stand-ins for boxes, and its attributes. It gives None to decline.

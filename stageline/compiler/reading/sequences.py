@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from stageline.builder.emitter import Emitter
-from stageline.builder.rules import Rules
-from stageline.builder.tensor import Tensor
 from stageline.ir.errors import Error
 from stageline.ir.limits import MOST_TRIPS
+from stageline.ops.rules import Rules
+from stageline.ops.tensor import Tensor
 
 # A rule takes `known`, which gives a tensor's content or None, and then the node's inputs and attributes.
 rule = SEQUENCES = Rules()

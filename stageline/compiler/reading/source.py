@@ -10,7 +10,6 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper, version_converter
 
-from stageline.builder.custom import CUSTOM_OPERATORS
 from stageline.compiler.reading import estimators
 from stageline.compiler.reading.classical import Definer
 from stageline.compiler.reading.inlining import inlined
@@ -29,6 +28,7 @@ from stageline.ir.findings import Findings
 from stageline.ir.graph import Place, Value
 from stageline.ir.meshes import read_sharding
 from stageline.ir.operators import DOMAIN
+from stageline.ops.tables import CUSTOM_OPERATORS
 
 OLDEST_WORKING_OPSET = 23
 _CONVERSION_ERRORS = (RuntimeError, ValueError, version_converter.ConvertError, onnx.shape_inference.InferenceError)

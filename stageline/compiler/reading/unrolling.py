@@ -7,9 +7,9 @@ from typing import Any
 import onnx
 
 from stageline.builder.emitter import Emitter
-from stageline.builder.tensor import Tensor
 from stageline.ir.errors import Error
 from stageline.ir.limits import MOST_TRIPS, MOST_UNROLLED
+from stageline.ops.tensor import Tensor
 
 # Takes a body, its arguments and the trip's number, and gives the body's results.
 Inline = Callable[[onnx.GraphProto, Sequence[Tensor], int], list[Tensor]]

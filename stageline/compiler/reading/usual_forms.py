@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.definitions import response_norm
-from stageline.builder.rules import Rules
-from stageline.builder.tensor import Tensor
 from stageline.ir import protos
 from stageline.ir.dtypes import FLOAT32, INT64, OBJECT
+from stageline.ops.normalization import response_norm
+from stageline.ops.rules import Rules
+from stageline.ops.tensor import Tensor
 
 rule = USUAL_FORMS = Rules()
 _NARROW = tuple(map(np.dtype, ("int8", "uint8", "int16", "uint16", "uint32")))

@@ -12,14 +12,13 @@ import operator
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from stageline.builder.definitions import counting
-from stageline.builder.tensor import Tensor
 from stageline.compiler.masks import may_hide
-from stageline.compiler.simplify import expand
 from stageline.ir.dtypes import FLOAT32, INT32
 from stageline.ir.graph import Shape, Value
 from stageline.ir.operators import PUT
 from stageline.ir.slices import Stretch
+from stageline.ops.helpers import counting, expand
+from stageline.ops.tensor import Tensor
 
 # A key is taken as hidden if its bias is this low, and the query has another key whose bias is not low at all.
 HIDDEN, LOW = -9000.0, -1000.0

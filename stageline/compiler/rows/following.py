@@ -8,27 +8,16 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from stageline.compiler.sharding.ways import ELEMENTWISE, WAYS
 from stageline.compiler.views import dense_strides
 from stageline.ir.graph import Node, Shape
-from stageline.ir.operators import CROSS_ENTROPY, DROP, TAKE
+from stageline.ir.operators import ATTENTION, DROP, PUT, RANDOM_BITS, TAKE
 from stageline.ir.sizes import capacity
+from stageline.ops.axes import described_axes
+from stageline.ops.elementwise import ELEMENTWISE
+from stageline.ops.windows import POOLS
 
-STRETCHING = (*ELEMENTWISE, "Expand")  # an input may lack some of the digits
-_MAPPING = (
-    *(
-        *STRETCHING,
-        DROP,
-        CROSS_ENTROPY,
-        TAKE,
-        "MatMul",
-        "Softmax",
-        "LogSoftmax",
-        "LayerNormalization",
-        "RMSNormalization",
-    ),
-    *("Transpose", "Slice", "Concat", "ReduceSum", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin"),
-)
+# Their attributes spell out sizes, or their kernels want whole images and sequences.
+_NEVER_PACKED = (ATTENTION, PUT, RANDOM_BITS, "Conv", "ConvTranspose", "RNN", "GRU", "LSTM", *POOLS)
 
 
 class Digit(NamedTuple):
@@ -65,24 +54,20 @@ def rows_of_inputs(node: Node, rows: Rows) -> list[Rows] | None:
     if node.op == "Reshape":
         found = _before_reshape(node.operands[0].shape, node.output.shape, rows)
         return (found and [found, ()]) or None
-    rank, axes = len(node.output.shape), {digit.axis for digit in rows}
-    if node.op not in _MAPPING or (node.op == DROP and not _are_whole(node.output.shape, rows)):
+    rank, dims = len(node.output.shape), {digit.axis for digit in rows}
+    if node.op in _NEVER_PACKED or (node.op == DROP and not _are_whole(node.output.shape, rows)):
         return None
-    if (node.op == TAKE and axes != {2}) or (node.op == "MatMul" and rank - 1 in axes):  # those would be a weight's
+    if (node.op == TAKE and dims != {2}) or (node.op == "MatMul" and rank - 1 in dims):  # those would be a weight's
         return None
-    ways = {
-        dim % rank: list(way.inputs)
-        for way in WAYS[node.op](node, *node.inputs, **node.attrs)
-        if isinstance(dim := next(iter(way.outputs)), int)
-    }
-    if any(digit.axis not in ways for digit in rows):
+    axes = {axis.in_output(node): axis for axis in described_axes(node) or ()}
+    if not dims <= axes.keys():
         return None
     inputs = []
-    for position, x in enumerate(node.inputs):
-        dims: Any = (next(iter(ways[digit.axis][position:]), None) for digit in rows)
-        pairs = zip(rows, dims, strict=True)
-        inputs.append(tuple(d._replace(axis=dim % len(x.shape)) for d, dim in pairs if x and isinstance(dim, int)))
-    return inputs if node.op in STRETCHING or all(len(each) in (0, len(rows)) for each in inputs) else None
+    for position in range(len(node.inputs)):
+        moved = ((digit, axes[digit.axis].in_input(node, position)) for digit in rows)
+        inputs.append(tuple(digit._replace(axis=dim) for digit, dim in moved if dim is not None))
+    broadcasts = node.op in ELEMENTWISE or node.op == "Expand"  # then an input may lack some of the digits
+    return inputs if broadcasts or all(len(each) in (0, len(rows)) for each in inputs) else None
 
 
 def stride_of(digit: Digit, shape: Shape) -> Any:

@@ -16,8 +16,9 @@ from stageline.compiler.rows.conditions import Condition, Mask
 from stageline.compiler.rows.following import Rows, leading_rows, row_count, rows_of_inputs
 from stageline.ir.dtypes import FLOAT32
 from stageline.ir.graph import Graph, Node, Role, Value, descendants, viewed_through
-from stageline.ir.operators import ATTENTION, CROSS_ENTROPY, TAKE, VIEWS, attention_inputs
+from stageline.ir.operators import ATTENTION, CROSS_ENTROPY, TAKE, VIEWS
 from stageline.ir.slices import slice_ranges
+from stageline.ops.attention import attention_inputs
 
 SKIPPED = "skipped"
 _MOST_CONDITIONS = 6  # for one tensor. More come from a loop over its rows, which reads them all.

@@ -11,8 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.definitions import counting
-from stageline.builder.tensor import Tensor
 from stageline.compiler.cost import multiply_adds
 from stageline.compiler.pieces import heads
 from stageline.compiler.plan import Packing, Plan, Request
@@ -20,12 +18,15 @@ from stageline.compiler.rewriting import Rewriter, clone, drop_dead_nodes, merge
 from stageline.compiler.rows.conditions import Condition, any_of, strays
 from stageline.compiler.rows.following import Rows, packed_shape, row_count, stride_of
 from stageline.compiler.rows.liveness import SKIPPED, Live, Liveness, Packed, find_live_rows, verdict
-from stageline.compiler.simplify import SIMPLIFY, expand
 from stageline.ir.dtypes import INT64, UINT32
 from stageline.ir.graph import Graph, Node, Place, Role, Shape, Value, ancestors
-from stageline.ir.operators import ATTENTION, DROP, PUT, TAKE, AttentionInputs
+from stageline.ir.operators import ATTENTION, DROP, PUT, TAKE
 from stageline.ir.sizes import capacity, example, room
 from stageline.ir.slices import slice_ranges
+from stageline.ops.attention import AttentionInputs
+from stageline.ops.helpers import counting, expand
+from stageline.ops.tables import SIMPLIFY
+from stageline.ops.tensor import Tensor
 
 _WORTHWHILE = 2**20  # multiply-adds of a product. A smaller one takes less time than finding its live rows.
 

@@ -6,11 +6,11 @@ Some axes are named by what they do, so that any model has them, with or without
 from collections.abc import Iterator, Mapping
 
 from stageline.compiler.plan import KEY
-from stageline.compiler.sharding.ways import ELEMENTWISE
 from stageline.ir.graph import Graph, Node, Phase, Role, Value, readers, viewed_through
 from stageline.ir.meshes import BATCH, FEATURES, HEADS, VOCABULARY, Wishes
 from stageline.ir.operators import ATTENTION, DROP, TAKE, TAP
 from stageline.ir.parts import Wish
+from stageline.ops.elementwise import ELEMENTWISE
 
 _MUCH_WIDER = 2  # times as many entries as each is wide make a vocabulary
 

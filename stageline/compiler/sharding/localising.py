@@ -12,11 +12,9 @@ from typing import Any
 import numpy as np
 
 from stageline.builder.emitter import Emitter
-from stageline.builder.rules import Rules
-from stageline.builder.tensor import Tensor, as_shape
 from stageline.compiler.plan import coordinate_name
 from stageline.compiler.sharding.propagation import Propagation
-from stageline.compiler.sharding.ways import Signature
+from stageline.compiler.sharding.signatures import Signature
 from stageline.ir.dtypes import INT64, UINT32
 from stageline.ir.graph import Node, Phase, Place, Role, Value, viewed_through
 from stageline.ir.operators import (
@@ -32,6 +30,8 @@ from stageline.ir.operators import (
     TAKE,
 )
 from stageline.ir.parts import BROADCAST, PARTIAL, Sharing, Split, local_shape
+from stageline.ops.rules import Rules
+from stageline.ops.tensor import Tensor, as_shape
 
 local = LOCAL = Rules()  # for operators that a shard cannot just apply to its own parts
 

@@ -7,16 +7,15 @@ shards would run whole is divided, if all its readers want just a part and that 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
-from stageline.builder.definitions import DEFINITIONS
-from stageline.builder.tensor import Tensor
 from stageline.compiler.autodiff import is_accumulator
 from stageline.compiler.cost import multiply_adds
 from stageline.compiler.rewriting import Rewriter
-from stageline.compiler.sharding.ways import Signature, signatures
-from stageline.compiler.simplify import SIMPLIFY
+from stageline.compiler.sharding.signatures import Signature, signatures
 from stageline.ir.graph import Graph, Node, Phase, Role, Value, readers
 from stageline.ir.operators import ACCUMULATE, CROSS_ENTROPY, EFFECTS, MOVE, TAP
 from stageline.ir.parts import BROADCAST, PARTIAL, Sharing, Split, Wish
+from stageline.ops.tables import DEFINITIONS, SIMPLIFY
+from stageline.ops.tensor import Tensor
 
 Hints = Mapping[Node, tuple[Value, Wish]]  # how a node is to take or leave one of its values
 

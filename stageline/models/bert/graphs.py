@@ -5,12 +5,12 @@ from collections.abc import Collection
 import onnx
 
 from stageline.builder.builder import Builder, Hollow
-from stageline.builder.tensor import Tensor
 from stageline.data.packing import IGNORED
 from stageline.ir.errors import unknown
 from stageline.models.bert.config import HEADS, Config
 from stageline.models.bert.network import Bert
 from stageline.models.common.graphs import Devices, Weights, finish, scores, token_inputs
+from stageline.ops.tensor import Tensor
 
 MLM_LOSSES = ("token", "sequence")
 _PREDICTED_SHARE = 0.15

@@ -7,10 +7,10 @@ import numpy as np
 from stageline.builder import layers
 from stageline.builder.builder import Builder
 from stageline.builder.initializers import truncated_normal
-from stageline.builder.tensor import Tensor
 from stageline.ir.errors import Error
 from stageline.models.bert.config import Config, weight_shapes
 from stageline.models.common.graphs import Devices, Stages, Weights
+from stageline.ops.tensor import Tensor
 
 _HIDDEN = -10000.0  # added to the scores of padding
 

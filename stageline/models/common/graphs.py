@@ -7,11 +7,11 @@ import numpy as np
 import onnx
 
 from stageline.builder.builder import Builder
-from stageline.builder.tensor import Tensor
 from stageline.data.packing import IGNORED
 from stageline.ir.errors import Error, whole_number
 from stageline.models.common.architecture import Architecture
 from stageline.models.common.sources import onnx_key
+from stageline.ops.tensor import Tensor
 
 Weights = Mapping[str, np.ndarray]
 Devices = int | Sequence[int]  # how many, or the layers on each

@@ -7,9 +7,9 @@ import onnx
 from stageline.builder import layers
 from stageline.builder.builder import Builder
 from stageline.builder.initializers import normal
-from stageline.builder.tensor import Tensor
 from stageline.models.common.graphs import Devices, Stages, Weights, finish, scores, token_inputs
 from stageline.models.gpt.config import Config
+from stageline.ops.tensor import Tensor
 
 
 def training_model(

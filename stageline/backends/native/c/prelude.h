@@ -104,7 +104,7 @@ INLINE float tanh_float(float x) {
 #define erf_double __builtin_erf
 #define tanh_double __builtin_tanh
 
-/* The hash that `definitions.random_bits` spells in ONNX operators. */
+/* The hash that `ops/random.py` spells in ONNX operators. */
 INLINE uint32_t scramble(uint32_t bits, uint32_t salt) {
     bits = (bits ^ bits >> 16) * 0x21F0AAADu ^ salt;
     bits = (bits ^ bits >> 15) * 0x735A2D97u;

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.tensor import Tensor
 from stageline.compat.popart.bert.config import BertConfig, ExecutionMode, architecture
 from stageline.compat.popart.bert.names import tensor_table
 from stageline.compat.popart.bert.network import Network
@@ -20,6 +19,7 @@ from stageline.compat.popart.placing import Scope
 from stageline.compat.popart.transcribing import Transcriber
 from stageline.ir.errors import Error, unknown
 from stageline.ir.graph import Place, Role, Value, readers
+from stageline.ops.tensor import Tensor
 
 OPSETS = {"ai.onnx": 9, "ai.onnx.ml": 1, "ai.graphcore": 1}
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from stageline.builder.builder import Builder
-from stageline.builder.tensor import Tensor
 from stageline.compat.popart.bert.config import BertConfig, architecture
 from stageline.compat.popart.bert.names import WORD_BIAS, is_left_out, tensor_table
 from stageline.compat.popart.bert.placement import Placement
@@ -16,6 +15,7 @@ from stageline.ir.errors import Error
 from stageline.ir.graph import Place, Role
 from stageline.models.bert import network
 from stageline.models.bert.weights.names import WORD_EMBEDDINGS
+from stageline.ops.tensor import Tensor
 
 _PADDING, _OTHER_SEQUENCE = -1000.0, -10000.0  # added to the scores of hidden keys
 

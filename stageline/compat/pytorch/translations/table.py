@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stageline.builder.rules import Rule
 from stageline.ir.operators import DETACH, VERSION
+from stageline.ops.rules import Rule
 
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {}
 

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.tensor import Tensor
-from stageline.compiler.gradients.reductions import nonzero
-from stageline.compiler.gradients.resampling import grid_sample
-from stageline.compiler.gradients.tables import Unsupported, decomposition, gradient
-from stageline.compiler.gradients.windows import Windows
-from stageline.compiler.simplify import expand, per_channel
 from stageline.ir.dtypes import INT64
 from stageline.ir.operators import PUT
+from stageline.ops.helpers import expand, nonzero, per_channel
+from stageline.ops.resampling import grid_sample
+from stageline.ops.tables import Unsupported, decomposition, gradient
+from stageline.ops.tensor import Tensor
+from stageline.ops.windows import Windows
 
 
 def _to_images(by_region: Tensor, images: Tensor, x: Tensor) -> Tensor:

@@ -1,24 +1,13 @@
-"""Our own attention, the standard one, and rotary position embeddings."""
+"""ONNX's own Attention, and its rotary position embeddings."""
 
 import math
-from typing import Any
 
 import numpy as np
 
-from stageline.builder import definitions
-from stageline.builder.tensor import Tensor
-from stageline.compiler.gradients.tables import Unsupported, decomposition, gradient
 from stageline.ir.dtypes import BOOL
-from stageline.ir.operators import ATTENTION, ATTENTION_GRAD
-
-
-@gradient(ATTENTION)
-def attention(dy: Tensor, y: Tensor, *inputs: Any, **attrs: Any) -> tuple[Tensor, ...]:
-    gradients = y.builder.call(ATTENTION_GRAD, dy, *inputs, **attrs)
-    bias = inputs[3] if len(inputs) > 3 else None
-    if bias is None:
-        return gradients
-    return *gradients, definitions.AttentionParts(*inputs, **attrs).score_gradient(dy)
+from stageline.ops.helpers import counting
+from stageline.ops.tables import Unsupported, decomposition
+from stageline.ops.tensor import Tensor
 
 
 def by_head(x: Tensor, heads: int) -> Tensor:
@@ -64,7 +53,7 @@ def standard_attention(
             raise Unsupported("its mask is shorter than its keys")
         scores = op.Where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask.astype(q.dtype)
     if is_causal:
-        rows, columns = (definitions.counting(y, x.shape[2]) for x in (q, k))
+        rows, columns = (counting(y, x.shape[2]) for x in (q, k))
         scores = op.Where(rows[:, None] + past >= columns, scores, -math.inf)
     blind = scores.max(-1, keepdims=True) == -math.inf
     weights = op.Where(blind, 0, op.Softmax(op.Where(blind, 0, scores)))

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from stageline.builder.tensor import Tensor
-from stageline.compiler.gradients.tables import Unsupported, decomposition, gradient, known
-from stageline.compiler.simplify import expand, full
 from stageline.ir.dtypes import INT64
 from stageline.ir.operators import TAKE
+from stageline.ops.helpers import expand, full, known
+from stageline.ops.tables import Unsupported, decomposition, gradient
+from stageline.ops.tensor import Tensor
 
 _CUBIC = -0.75  # the coefficient of GridSample's cubic kernel
 

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from stageline.builder.tensor import Tensor
-from stageline.compiler.gradients.tables import decomposition, gradient, known
+from stageline.ops.helpers import known
+from stageline.ops.tables import decomposition, gradient
+from stageline.ops.tensor import Tensor
 
 
 def _fitted(x: Tensor, axis: int, size: int) -> Tensor:

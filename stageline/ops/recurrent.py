@@ -1,14 +1,19 @@
 """Recurrent layers, unrolled over time."""
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stageline.builder.tensor import Tensor
-from stageline.compiler.gradients.tables import Unsupported, decomposition
-from stageline.compiler.simplify import expand
+from stageline.ir.graph import Node, Value
 from stageline.ir.limits import check_steps
+from stageline.ir.parts import BROADCAST, Wish
+from stageline.ir.sizes import capacity
+from stageline.ops.axes import Axis
+from stageline.ops.helpers import expand
+from stageline.ops.tables import Unsupported, axes_of, decomposition, multiply_adds_of
+from stageline.ops.tensor import Tensor
 
 State = Sequence[Tensor]  # the hidden state, and for an LSTM the cell's
 
@@ -59,6 +64,20 @@ def gru(y: Tensor, *inputs: Any, linear_before_reset: int = 0, **attrs: Any) -> 
 def lstm(y: Tensor, *inputs: Any, input_forget: int = 0, **attrs: Any) -> State:
     step = functools.partial(Cell.lstm, input_forget=input_forget)
     return _unroll(step, 2, ["Sigmoid", "Tanh", "Tanh"], *inputs, **attrs)
+
+
+@axes_of("RNN", "GRU", "LSTM")
+def recurrent_axes(node: Node, x: Value, *_: Any, layout: int = 0, **__: Any) -> Iterator[Axis]:
+    batch = 0 if layout else 1
+    weights: list[Wish] = [BROADCAST, BROADCAST, BROADCAST]
+    lengths, states = 0, [batch, batch]
+    yield Axis(x.shape[batch], [batch, *weights, lengths, *states], [2 * batch, *states][: len(node.outputs)])
+
+
+@multiply_adds_of("RNN", "GRU", "LSTM")
+def recurrent_multiply_adds(node: Node) -> float:
+    x, input_weights, state_weights = node.operands[:3]
+    return capacity(math.prod(x.shape[:2]) * (input_weights.size + state_weights.size))
 
 
 def _unroll(

@@ -1,20 +1,24 @@
 """Convolution and pooling, in any number of dimensions, as a Take of each window and a product or a sum over it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from stageline.builder.definitions import counting, mean_from
-from stageline.builder.tensor import Tensor
-from stageline.compiler.gradients.indexing import add_at
-from stageline.compiler.gradients.reductions import p_norm
-from stageline.compiler.gradients.tables import Unsupported, decomposition, gradient, known
-from stageline.compiler.simplify import per_channel
+from stageline.ir.graph import Node, Value
 from stageline.ir.limits import check_memory
 from stageline.ir.operators import PUT
-from stageline.ir.sizes import fix, is_open
+from stageline.ir.parts import BROADCAST, PARTIAL
+from stageline.ir.sizes import capacity, fix, is_open
+from stageline.ops.axes import Axis, mapped
+from stageline.ops.helpers import counting, known, mean_from, per_channel
+from stageline.ops.indexing import add_at
+from stageline.ops.reductions import p_norm
+from stageline.ops.tables import Unsupported, axes_of, decomposition, gradient, multiply_adds_of
+from stageline.ops.tensor import Tensor
+
+POOLS = ("MaxPool", "AveragePool", "LpPool", "GlobalMaxPool", "GlobalAveragePool")
 
 
 class Windows:
@@ -136,6 +140,26 @@ def conv(y: Tensor, x: Tensor, w: Tensor, bias: Tensor | None = None, *, group: 
     return result if bias is None else result + per_channel(bias, y)
 
 
+@axes_of("Conv")
+def conv_axes(node: Node, x: Value, kernel: Value, *bias: Any, group: int = 1, **_: Any) -> Iterator[Axis]:
+    yield Axis(x.shape[0], [0], [0])
+    if group == 1:
+        yield Axis(kernel.shape[0], [BROADCAST, 0, 0], [1])
+        yield from [] if bias else [Axis(x.shape[1], [1, 1], [PARTIAL])]
+
+
+@multiply_adds_of("Conv", "ConvTranspose")
+def conv_multiply_adds(node: Node) -> float:
+    kernel = node.operands[1]
+    image = node.output if node.op == "Conv" else node.operands[0]
+    return capacity(image.size * kernel.size) / max(capacity(kernel.shape[0]), 1)
+
+
+@axes_of("ConvTranspose")
+def conv_transpose_axes(node: Node, x: Value, *_: Any, **__: Any) -> Iterable[Axis]:
+    return mapped(node, [0], inputs=1)
+
+
 @decomposition("ConvTranspose")
 def conv_transpose(
     y: Tensor, x: Tensor, w: Tensor, bias: Tensor | None = None, *, group: int = 1, **attrs: Any
@@ -159,6 +183,12 @@ def columns_to_image(y: Tensor, x: Tensor, image: Tensor, block: Tensor, **attrs
     grid = (padded - (kernel - 1) * attrs.get("dilations", 1) - 1) // attrs.get("strides", 1) + 1
     windows = Windows(y.shape[2:], grid, kernel_shape=known(block), **attrs)
     return windows.add_up(x.reshape(*y.shape[:2], -1, x.shape[2]).transpose(0, 3, 2, 1), y)
+
+
+@axes_of(*POOLS)
+def pooling_axes(node: Node, x: Value, **_: Any) -> Iterable[Axis]:
+    """MaxPool's indices count through all images and channels, so they are left out."""
+    return (Axis(x.shape[dim], [dim], [dim]) for dim in (0, 1))
 
 
 @gradient("MaxPool")
