@@ -203,11 +203,8 @@ def test_tensorflows_outputs_are_reproduced(shared, tmp_path, case):
     ("name", "architecture"),
     [("sentence-transformers/all-MiniLM-L6-v2", "BertModel"), ("google-bert/bert-base-uncased", "BertForPreTraining")],
 )
-def test_a_model_from_the_hub(name, architecture):
-    try:
-        huggingface_hub.hf_hub_download(name, "config.json")
-    except Exception as error:
-        pytest.skip(f"the hub cannot be reached: {error}")
+def test_a_model_from_the_hub(name, architecture, hub):
+    hub(name)
     pretrained = load(name)
     assert (pretrained.heads, pretrained.unused) == (ARCHITECTURES[architecture], ())
     assert (pretrained.config.activation, pretrained.lower_case) == ("gelu", True)
