@@ -10,9 +10,10 @@ from stageline.compiler.targets import TYPES, Chip
 from stageline.compiler.views import View, coalesce
 from stageline.ir.dtypes import HALVES
 from stageline.ir.graph import Node
-from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, EFFECTS, PUT, STORE, TAKE, VIEWS
+from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, EFFECTS, PUT, STORE, TAKE, VIEWS
 from stageline.ir.parts import BROADCAST, PARTIAL
 from stageline.ops.attention import score_count
+from stageline.ops.markers import adds
 from stageline.ops.tables import MULTIPLY_ADDS, OPERATIONS
 
 # About how many multiply-adds of a matrix product take as long as one element of a pass over memory.
@@ -96,7 +97,7 @@ def exchanged(node: Node) -> tuple[int, int]:
 def _count_loop(kernel: Kernel, program: Program, work: dict[str, float]) -> None:
     work["operations"] = sum(node_work(node, Kind.LOOP)["operations"] for node in kernel.nodes)
     changed = [node.operands[0] for node in kernel.nodes if node.op in EFFECTS]
-    read = [x for x in kernel.inputs if x not in changed or any(n.op == ACCUMULATE for n in kernel.nodes)]
+    read = [x for x in kernel.inputs if x not in changed or any(map(adds, kernel.nodes))]
     shape = max(map(domain, kernel.nodes), key=math.prod)
     walked: list[View] = []
     for value in (*read, *changed, *kernel.outputs):

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from stageline.compiler.autodiff import differentiate
+from stageline.compiler.clearing import skip_clearing
 from stageline.compiler.deferring import defer_weights
 from stageline.compiler.fusion import fuse
 from stageline.compiler.instructions import format_instruction, schedule
@@ -37,7 +38,7 @@ Dump = Callable[[str, str], object]  # is called after each pass, with its name 
 
 READING: list[Pass] = [import_model, simplify, weigh_batches, recognise, zero_padding]
 TRAINING: list[Pass] = [add_prelude, pack_rows, cut_into_pieces, differentiate, recompute, defer_weights, add_updates]
-SCHEDULING: list[Pass] = [lower, keep_in_panels, partition, fuse, schedule, check_deadlock, allocate]
+SCHEDULING: list[Pass] = [lower, keep_in_panels, skip_clearing, partition, fuse, schedule, check_deadlock, allocate]
 BUILDING: list[Pass] = [place, *TRAINING, shard, narrow, *SCHEDULING]
 
 

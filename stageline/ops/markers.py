@@ -102,13 +102,19 @@ def move_signature(x: Value, *, to: tuple[int, ...], source: Parts, target: Part
 
 
 @signature(ASSIGN, ACCUMULATE)
-def assign_signature(target: Value, x: Value) -> Types:
+def assign_signature(target: Value, x: Value, *, overwrites: int = 0) -> Types:
     """Assign overwrites a variable, after every earlier node has read it.
 
     Accumulate adds to one, or to a view of one, which nothing reads in the same phase.
+    If it `overwrites`, it takes what was there for zeros.
     """
     assert target.dtype in (x.dtype, widened(x.dtype)) and target.shape == x.shape, (target, x)
     return []
+
+
+def adds(node: Node) -> bool:
+    """Whether it adds to what a variable holds."""
+    return node.op == ACCUMULATE and not node.attrs.get("overwrites")
 
 
 @signature(STORE)

@@ -9,10 +9,22 @@ from oracles import assert_close, normal
 
 import stageline as sl
 from stageline.backends.native import templates
+from stageline.ir.graph import Phase
+from stageline.ir.operators import ASSIGN
 
 # The compiler splits vectors that this processor lacks, so the layouts of AVX-512 and NEON run anywhere.
 WIDTHS = {"own": "cc", "AVX-512": "cc -DLANES=16 -DVECTORS=4", "NEON": "cc -DLANES=4 -DVECTORS=4"}
-SIZES = [(1, 1, 1), (5, 17, 3), (6, 64, 256), (11, 197, 257), (1031, 33, 7), (40, 400, 512), (263, 259, 300)]
+SIZES = [
+    (1, 1, 1),
+    (5, 17, 3),
+    (6, 64, 256),
+    (11, 197, 257),
+    (1031, 33, 7),
+    (40, 400, 512),
+    (263, 259, 300),
+    (7, 96, 9),
+    (7, 24, 9),
+]
 
 
 @pytest.fixture(params=WIDTHS)
@@ -42,12 +54,25 @@ def test_products(width):
     check_products()
 
 
+@pytest.mark.parametrize("depth", [1, 300])
+def test_few_rows_against_a_packed_weight(width, depth):
+    b, w, bias = sl.Builder(), normal(depth, 192), normal(192, seed=1)
+    with sl.Session(b.model({"y": b.input("x", "float32", ["rows", depth]) @ b.weight("w", w) + bias})) as session:
+        many = normal(70, depth, seed=2)
+        whole = session.run({"x": many})["y"]
+        assert_close(whole, many.astype(float) @ w + bias)
+        for rows in (*range(1, 15), 64, 65):
+            assert_close(session.run({"x": many[:rows]})["y"], whole[:rows], name=str(rows))
+
+
 def test_large_products_where_blas_is_faster(monkeypatch):
     monkeypatch.setattr(templates, "is_faster", lambda source: True)
     check_products()
 
 
-@pytest.mark.parametrize(("length", "size", "causal"), [(7, 5, False), (150, 70, True), (300, 32, False)])
+@pytest.mark.parametrize(
+    ("length", "size", "causal"), [(7, 5, False), (150, 70, True), (300, 32, False), (21, 8, True)]
+)
 def test_attention_and_its_gradients(width, length, size, causal):
     arrays, weights = (
         {name: normal(2, length, 2 * size, seed=n) for n, name in enumerate("qkv")},
@@ -81,3 +106,31 @@ def test_transposing_copies_and_accumulations(order):
     with sl.Session(model, loss="loss", optimizer=sl.optim.SGD(1.0), accumulation=2, reduction="sum") as session:
         assert_close(session.run({"x": x})["y"][1], w.transpose(order), 0)
         assert_close(session.weights()["w"], w - x.sum(0).transpose(np.argsort(order)))
+
+
+def is_clearing(node):
+    return node.op == ASSIGN and node.place.phase is Phase.BEGIN
+
+
+def test_the_only_gradient_of_an_update_overwrites_the_last():
+    """Products, transposing copies and loops do. A weight that is used twice, and a table, must still be cleared."""
+    arrays = {"plain": normal(70, 70), "turned": normal(70, 70, seed=1), "bias": normal(70)}
+    arrays |= {"twice": normal(70, 70, seed=2), "table": normal(9, 70)}
+
+    def loss(w, ids):
+        return ((w["table"][ids] @ w["plain"] + w["bias"]) @ w["twice"] @ w["twice"] @ (w["turned"].T * 2)).mean()
+
+    b = sl.Builder()
+    model = b.model({"loss": loss({x: b.weight(x, arrays[x]) for x in arrays}, b.input("ids", "int64", [3]))})
+    leaves = {name: torch.tensor(x, requires_grad=True) for name, x in arrays.items()}
+    optimizer = torch.optim.SGD(leaves.values(), 1e-4)
+    with sl.Session(model, loss="loss", optimizer=sl.optim.SGD(1e-4), backend="native") as session:
+        for ids in ([0, 1, 2], [3, 3, 4], [8, 0, 5]):
+            session.run({"ids": ids})
+            optimizer.zero_grad()
+            loss(leaves, torch.tensor(ids)).backward()
+            optimizer.step()
+        for name, x in session.weights().items():
+            assert_close(x, leaves[name], name=name)
+        cleared = {node.name for node in session.report()._plan.graph.nodes if is_clearing(node)}
+    assert cleared == {"twice", "table"}

@@ -17,8 +17,9 @@ from stageline.compiler.plan import Kernel, Program
 from stageline.compiler.views import View, coalesce
 from stageline.ir.dtypes import BOOL
 from stageline.ir.graph import Node, Value, readers
-from stageline.ir.operators import ASSIGN, EFFECTS, RANDOM_BITS
+from stageline.ir.operators import EFFECTS, RANDOM_BITS
 from stageline.ir.sizes import computed, room
+from stageline.ops.markers import adds
 
 _RUN, _RUN_ROWS = 1024, 256  # a float sum is carried over to a double after this many columns, or rows
 _COMBINE = {"ReduceSum": "Add", "ReduceMax": "Max", "ReduceMin": "Min"}
@@ -236,7 +237,7 @@ class _Loop:
         for node in nodes:
             if node.op in EFFECTS:
                 target, value = node.operands
-                lines.append(f"{self.element(target)} {'=' if node.op == ASSIGN else '+='} {self.name(value)};")
+                lines.append(f"{self.element(target)} {'+=' if adds(node) else '='} {self.name(value)};")
             elif self.forms[node] is Form.MAP:
                 lines.append(f"const {_register(node.output.dtype)} {self.name(node.output)} = {self._formula(node)};")
                 lines += self._store(node.output)

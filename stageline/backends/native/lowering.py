@@ -80,5 +80,6 @@ LOWERING = Lowering(
     workspace=workspace,
     takes_open_sizes=True,
     takes_packed_rows=True,
+    overwrites=True,
     panel_width=panel_width,
 )

@@ -19,6 +19,7 @@ from stageline.ir.graph import Node
 from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, PUT, STORE, TAKE
 from stageline.ir.sizes import capacity, computed, is_open, room
 from stageline.ops.attention import attention_inputs, attention_scale
+from stageline.ops.markers import adds
 from stageline.ops.random import drop_threshold
 
 _BLAS_LIMIT = 2**31
@@ -66,7 +67,7 @@ def _product_workspace(node: Node) -> int:
 def _target(kernel: Kernel, program: Program) -> tuple[View, bool]:
     """Where the result goes, and whether it is added to what is there."""
     last = kernel.nodes[-1]
-    return (program.view(last.operands[0]), True) if last.op == ACCUMULATE else (View.of(last.output), False)
+    return (program.view(last.operands[0]), adds(last)) if last.op == ACCUMULATE else (View.of(last.output), False)
 
 
 def _matrix(view: View) -> list[Any] | None:

@@ -215,7 +215,7 @@ KERNEL(attention) {
             }
             const i64 n = block.columns;
             Matrix tile = {scores, score_lead(n), 0}, y = head_of(p, p->y, block, block.queries, p->value_size, block.row);
-            multiply(block.rows, head_of(p, p->q, block, block.queries, p->size, block.row), keys, p->size, rounded(n, COLUMNS), 0, tile);
+            multiply(block.rows, head_of(p, p->q, block, block.queries, p->size, block.row), keys, p->size, rounded(n, NARROW_COLUMNS), 0, tile);
             score(p, block, tile, factors);
             exponentiate(block, tile, factors);
             for (i64 i = 0; p->key && i < block.rows; i++) {
@@ -276,8 +276,8 @@ KERNEL(attention_gradient) {
             Matrix q = head_of(p, p->q, block, block.queries, p->size, block.row);
             Matrix dy = head_of(p, p->y, block, block.queries, p->value_size, block.row);
             Matrix weights = {scores, score_lead(n), 0}, d_scores = {changes, weights.lead, 0};
-            multiply(m, q, across, p->size, rounded(n, COLUMNS), 0, weights);
-            multiply(m, dy, values, p->value_size, rounded(n, COLUMNS), 0, d_scores);
+            multiply(m, q, across, p->size, rounded(n, NARROW_COLUMNS), 0, weights);
+            multiply(m, dy, values, p->value_size, rounded(n, NARROW_COLUMNS), 0, d_scores);
             score(p, block, weights, inverses);
             exponentiate(block, weights, inverses);
             for (i64 i = 0; i < m; i++)

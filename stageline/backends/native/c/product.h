@@ -20,6 +20,12 @@
 
 enum { ROWS = 6, COLUMNS = LANES * VECTORS, DEPTH = 256, BLOCK_COLUMNS = 192, BLOCK_ROWS = 1026, LINE = 16 };
 
+/* Half a tile serves a last, narrow panel, if that leaves enough sums to keep the processor busy. */
+enum { NARROW_VECTORS = 2, NARROW_COLUMNS = LANES * NARROW_VECTORS };
+
+/* Up to so many rows, fetching a weight takes a good part of a product's time. */
+enum { FEW_ROWS = 64 };
+
 const i64 panel_width = COLUMNS;
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
@@ -49,28 +55,37 @@ INLINE Ahead ahead_of(Matrix x, i64 rows, i64 columns) {
     return (Ahead){x.data, x.lead, run, run * (x.transposed ? columns : rows), 0};
 }
 
-/* z = x panel + start, for `rows` by COLUMNS. x's element (i, p) is at i * down + p * across. */
-INLINE void tile(const int rows, i64 depth, const float *x, const i64 down, const i64 across, const float *panel,
-                 Start start, float *z, i64 lead, Ahead *near, Ahead *far) {
-    Vector sums[ROWS][VECTORS] = {0};
-    UNROLLED for (int i = 0; i < rows; i++) {
-        UNROLLED for (int j = 0; j < COLUMNS; j += LINE) __builtin_prefetch(z + i * lead + j, 1);
-        __builtin_prefetch(z + i * lead + COLUMNS - 1, 1);
-    }
-#define STEP                                                                                               \
-    UNROLLED for (int i = 0; i < rows; i++)                                                                \
-        UNROLLED for (int v = 0; v < VECTORS; v++) sums[i][v] += x[i * down] * ((const Vector *)panel)[v]; \
-    x += across, panel += COLUMNS;
-    for (; rows == ROWS && depth >= LINE; depth -= LINE) {
-        fetch_next(near), fetch_next(far);
-        _Pragma("GCC unroll 4") for (int p = 0; p < LINE; p++) { STEP }
-    }
-    for (; depth; depth--) { STEP }
+typedef Vector Sums[ROWS][VECTORS];
+
+/* Adds the product of one column of x, whose rows are `down` apart, and one row of a panel. */
+INLINE void add_products(const int rows, const int vectors, Sums sums, const float *x, const i64 down, const float *panel) {
     UNROLLED for (int i = 0; i < rows; i++)
-        UNROLLED for (int v = 0; v < VECTORS; v++) {
+        UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] += x[i * down] * ((const Vector *)panel)[v];
+}
+
+INLINE void store_sums(const int rows, const int vectors, Sums sums, Start start, float *z, i64 lead) {
+    UNROLLED for (int i = 0; i < rows; i++)
+        UNROLLED for (int v = 0; v < vectors; v++) {
             if (start.data) sums[i][v] += ((const Vector *)(start.data + i * start.lead))[v];
             ((Vector *)(z + i * lead))[v] = sums[i][v];
         }
+}
+
+/* z = x panel + start, for `rows` by so many `vectors`. x's element (i, p) is at i * down + p * across. */
+INLINE void tile(const int rows, const int vectors, i64 depth, const float *x, const i64 down, const i64 across,
+                 const float *panel, Start start, float *z, i64 lead, Ahead *near, Ahead *far) {
+    Sums sums = {0};
+    UNROLLED for (int i = 0; i < rows; i++) {
+        UNROLLED for (int j = 0; j < vectors * LANES; j += LINE) __builtin_prefetch(z + i * lead + j, 1);
+        __builtin_prefetch(z + i * lead + vectors * LANES - 1, 1);
+    }
+    for (; rows == ROWS && vectors == VECTORS && depth >= LINE; depth -= LINE) {
+        fetch_next(near), fetch_next(far);
+        _Pragma("GCC unroll 4") for (int p = 0; p < LINE; p++, x += across, panel += COLUMNS)
+            add_products(rows, vectors, sums, x, down, panel);
+    }
+    for (; depth; depth--, x += across, panel += COLUMNS) add_products(rows, vectors, sums, x, down, panel);
+    store_sums(rows, vectors, sums, start, z, lead);
 }
 
 static __attribute__((noinline)) void copy_edge(const float *edge, i64 rows, i64 n, Start start, float *z, i64 lead) {
@@ -85,14 +100,17 @@ INLINE Start moved(Start start, i64 row, i64 column) {
 /* Packed panels of `n` columns in all, `stride` apart, of which the first `depth` rows count. */
 typedef struct { const float *data; i64 depth, n, stride; } Panels;
 
-/* One run of rows against all panels. A last, narrow one goes through a tile of its own. */
+/* One run of rows against all panels. A last one that fills no tile goes through a copy. */
 INLINE void tiles(const int rows, const float *x, const i64 down, const i64 across, Panels y, Start start, float *z,
                   i64 lead, Ahead *near, Ahead *far) {
     for (i64 j = 0; j < y.n; j += COLUMNS, y.data += y.stride) {
         float edge[ROWS * COLUMNS];
-        int whole = j + COLUMNS <= y.n;
+        int narrow = NARROW_COLUMNS < COLUMNS && y.n - j <= NARROW_COLUMNS;
+        int whole = j + (narrow ? NARROW_COLUMNS : COLUMNS) <= y.n;
         Start own = whole ? moved(start, 0, j) : (Start){0};
-        tile(rows, y.depth, x, down, across, y.data, own, whole ? z + j : edge, whole ? lead : COLUMNS, near, far);
+        float *into = whole ? z + j : edge;
+        if (narrow) tile(rows, NARROW_VECTORS, y.depth, x, down, across, y.data, own, into, whole ? lead : COLUMNS, near, far);
+        else tile(rows, VECTORS, y.depth, x, down, across, y.data, own, into, whole ? lead : COLUMNS, near, far);
         if (!whole) copy_edge(edge, rows, y.n - j, moved(start, 0, j), z + j, lead);
     }
 }
@@ -179,9 +197,43 @@ INLINE i64 even_part(i64 count, i64 limit, i64 grain) {
     return ((count + parts - 1) / parts + grain - 1) / grain * grain;
 }
 
+/* As `tile`, for an x that is not transposed. Each step fetches from `*ahead`, and moves that on by `pace` floats. */
+INLINE void fetching_tile(const int rows, i64 depth, Matrix x, const float *panel, Start start, Matrix z,
+                          const float **ahead, i64 pace) {
+    Sums sums = {0};
+    _Pragma("GCC unroll 2") for (; depth; depth--, x.data++, panel += COLUMNS, *ahead += pace) {
+        __builtin_prefetch(*ahead, 0, 2);
+        add_products(rows, VECTORS, sums, x.data, x.lead, panel);
+    }
+    store_sums(rows, VECTORS, sums, start, z.data, z.lead);
+}
+
+/* A few rows against whole panels that are packed already. These are read in the order in which they are stored.
+ * While the rows meet one block of a panel, the next is fetched at an even pace, so that the arithmetic hides the wait. */
+static __attribute__((noinline)) void streamed_product(i64 m, i64 n, i64 k, Matrix x, const float *panel, Start start, Matrix z) {
+    const i64 deep = even_part(k, DEPTH, 1), runs = (m + ROWS - 1) / ROWS, pace = (COLUMNS + runs - 1) / runs;
+    for (i64 j = 0; j < n; j += COLUMNS)
+        for (i64 p = 0; p < k; p += deep) {
+            const i64 depth = least(deep, k - p);
+            const float *ahead = panel + depth * COLUMNS;
+            const Start own = p ? (Start){z.data, z.lead} : start;
+            for (i64 run = 0; run < runs; run++) {
+                const i64 i = m * run / runs, rows = m * (run + 1) / runs - i;
+#define RUN(count) \
+    if (rows == count) fetching_tile(count, depth, from(x, i, p), panel, moved(own, i, j), from(z, i, j), &ahead, pace);
+                RUN(6) RUN(5) RUN(4) RUN(3) RUN(2) RUN(1)
+            }
+            panel += depth * COLUMNS;
+        }
+}
+
 /* z = x y + start, where z is not transposed and k is above 0. `room` is as large as templates.py says.
- * A `packed` y is panels of its whole depth already, one after the other. */
+ * A `packed` y is whole panels of its whole depth already, one after the other. */
 static void tiled_product(i64 m, i64 n, i64 k, Matrix x, Matrix y, int packed, Start start, Matrix z, float *room) {
+    if (packed && m <= FEW_ROWS && !x.transposed) {
+        streamed_product(m, n, k, x, y.data, start, z);
+        return;
+    }
     i64 deep = even_part(k, DEPTH, 1), wide = even_part(n, BLOCK_COLUMNS, COLUMNS), tall = even_part(m, BLOCK_ROWS, ROWS);
     float *panels = room, *runs = room + wide / COLUMNS * panel_stride(deep);
     for (i64 i = 0; i < m; i += tall)
