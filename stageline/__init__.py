@@ -11,10 +11,10 @@ if TYPE_CHECKING:
     from stageline.builder.custom import register_operator
     from stageline.compiler.plan import grad
     from stageline.ops.tensor import Tensor
-    from stageline.runtime.callbacks import Callback
     from stageline.runtime.planning import plan
-    from stageline.runtime.session import Session
     from stageline.runtime.splitting import split
+    from stageline.train.callbacks import Callback
+    from stageline.train.session import Session
     from stageline.tuning.lora import with_lora
     from stageline.tuning.losses import with_loss
     from stageline.tuning.verifying import verify
@@ -43,10 +43,10 @@ __version__ = "0.1.0"
 # Loaded on first use, so that the command line starts without waiting for ONNX and NumPy.
 _HOMES = {
     "Builder": "builder.builder",
-    "Callback": "runtime.callbacks",
+    "Callback": "train.callbacks",
     "register_operator": "builder.custom",
     "Tensor": "ops.tensor",
-    "Session": "runtime.session",
+    "Session": "train.session",
     "grad": "compiler.plan",
     "plan": "runtime.planning",
     "verify": "tuning.verifying",

@@ -20,7 +20,7 @@ from stageline.runtime.world import world
 @contextmanager
 def reserved(path: str, model: str, data: Iterable[str] = (), copies_model: bool = False) -> Iterator[None]:
     """Inside, no other command may be given `path`. It is none of the files of the `model` or the `data`."""
-    own = _files_of(model) if copies_model or os.path.exists(path) else []
+    own = files_of(model) if copies_model or os.path.exists(path) else []
     check_destination(path, [*own, *(locate(each)[1] for each in data)])
     if path.endswith(os.sep):
         raise Error(f"{path} is not the name of an ordinary file. Name a file to write.")
@@ -30,7 +30,7 @@ def reserved(path: str, model: str, data: Iterable[str] = (), copies_model: bool
         yield
 
 
-def _files_of(model: str) -> list[Path]:
+def files_of(model: str) -> list[Path]:
     """With those of its external data. What is wrong with them is for the model's reader to say."""
     places = set()
     if os.path.isfile(model):

@@ -23,10 +23,7 @@ from stageline.models.catalogue import NAMES, built_in
 from stageline.models.common.readers import flag
 from stageline.tuning.losses import KINDS, LOSS, with_loss
 
-_PASSED_ON = (
-    *("target", "devices", "replicas", "shard_optimizer", "shards", "max_devices"),
-    *("accumulation", "schedule", "backend", "precision", "padding"),
-)
+_PASSED_ON = ("target", "devices", "replicas", "accumulation", "backend", "precision", "padding")
 
 
 @dataclass(frozen=True)
@@ -64,6 +61,18 @@ def layout_parser(command: str, about: str, only: Collection[str] | None = None)
     add = group("the layout")
     add("--devices", type=_count, metavar="N", help="devices in the pipeline, or auto (default: as annotated, or 1)")
     add("--replicas", type=_count, default=1, metavar="R", help="copies of the pipeline, or auto (default: 1)")
+    add_arrangement(add)
+    add("--target", default="cpu", metavar="T", help=f"cpu, cuda, {', '.join(CHIPS)}, or a JSON file (default: cpu)")
+    add("--accumulation", type=int, default=1, metavar="A", help="each replica's micro-batches in a step (default: 1)")
+    add("--checkpoint", action="append", metavar="GLOB", help="recompute between these tensors")
+    add("--backend", choices=BACKENDS, help="default: native, or torch for cuda")
+    add("--precision", choices=PRECISIONS, default="float32", help="of products (default: float32)")
+    add("--padding", choices=PADDINGS, help=ABOUT_PADDING)
+    return parser
+
+
+def add_arrangement(add: Callable[..., Any]) -> None:
+    """The flags that `arrangement` reads."""
     add("--shards", type=_count, metavar="S", help="divide each device's heads, features and vocabulary, or auto")
     add("--mesh", metavar="AXIS=N,...", help="each device's shards, such as data=2,model=4 (default: as annotated)")
     about = "such as heads=model, or '*/kernel=model:1' for a tensor's dimension"
@@ -71,17 +80,25 @@ def layout_parser(command: str, about: str, only: Collection[str] | None = None)
     add("--max-devices", type=int, metavar="N", help="that replicas, shards and stages may take together")
     add("--shard-optimizer", action="store_true", help="keep each weight's optimizer state on one replica only")
     add("--memory", metavar="SIZE", help="of each device, such as 900MB, or a list such as 2GB,1GB")
-    add("--target", default="cpu", metavar="T", help=f"cpu, cuda, {', '.join(CHIPS)}, or a JSON file (default: cpu)")
-    add("--accumulation", type=int, default=1, metavar="A", help="each replica's micro-batches in a step (default: 1)")
     add("--schedule", choices=[*SCHEDULES, AUTO], help="default: auto if memory is limited, else 1f1b")
     about = "in every stage, or in none (default: where memory is short)"
     add("--recompute", type=flag, help=about, **options.arity(switch=True, many=False))
-    add("--checkpoint", action="append", metavar="GLOB", help="recompute between these tensors")
     add("--offload", action="append", choices=[*OFFLOADS, "none"], help="keep on the host (default: as needed)")
-    add("--backend", choices=BACKENDS, help="default: native, or torch for cuda")
-    add("--precision", choices=PRECISIONS, default="float32", help="of products (default: float32)")
-    add("--padding", choices=PADDINGS, help=ABOUT_PADDING)
-    return parser
+
+
+def arrangement(given: argparse.Namespace) -> dict[str, Any]:
+    """A session's arguments for how each device is divided, scheduled and made to fit."""
+    if "none" in (given.offload or ()) and len(set(given.offload)) > 1:
+        raise Error("--offload none and another --offload contradict each other. Give one of them.")
+    return {
+        "mesh": given.mesh and {axis: _count(size) for axis, size in map(_pair, given.mesh.split(","))},
+        "sharding": _rules(given.sharding),
+        "memory": given.memory if given.memory is None else given.memory.split(","),
+        "offload": given.offload and [name for name in given.offload if name != "none"],
+        **{
+            name: getattr(given, name) for name in ("shards", "max_devices", "shard_optimizer", "schedule", "recompute")
+        },
+    }
 
 
 def subject(given: argparse.Namespace, hollow: bool) -> Subject:
@@ -106,11 +123,8 @@ def subject(given: argparse.Namespace, hollow: bool) -> Subject:
         "loss": loss,
         "outputs": given.fetch,
         "trainable": given.trainable,
-        "mesh": given.mesh and {axis: _count(size) for axis, size in map(_pair, given.mesh.split(","))},
-        "sharding": _rules(given.sharding),
-        "memory": given.memory if given.memory is None else given.memory.split(","),
+        **arrangement(given),
         "recompute": given.checkpoint or given.recompute,
-        "offload": given.offload and [name for name in given.offload if name != "none"],
         **{name: getattr(given, name) for name in _PASSED_ON},
     }
     return Subject(model, shapes | dict(given.shape), chosen)
@@ -141,7 +155,6 @@ def _check_agreement(given: argparse.Namespace) -> None:
     conflicts = {
         "--inference and --loss": given.inference and given.loss,
         "--checkpoint and --recompute false": given.checkpoint and given.recompute is False,
-        "--offload none and another --offload": "none" in (given.offload or ()) and len(set(given.offload)) > 1,
     }
     for flags in filter(conflicts.__getitem__, conflicts):
         raise Error(f"{flags} contradict each other. Give one of them.")

@@ -18,7 +18,7 @@ from stageline.ir.errors import Error
 from stageline.runtime.calibration import calibrate
 from stageline.runtime.planning import plan
 from stageline.runtime.reports.report import Report
-from stageline.runtime.session import Session
+from stageline.train.session import Session
 
 _OPTIMIZERS = {name.lower(): kind for name in optim.__all__ if isinstance(kind := getattr(optim, name), type)}
 

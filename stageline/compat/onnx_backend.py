@@ -8,7 +8,7 @@ import onnx
 from onnx.backend import base
 
 from stageline.ir.errors import Error
-from stageline.runtime.session import Session
+from stageline.train.session import Session
 
 __all__ = ["prepare", "run_model", "supports_device"]
 

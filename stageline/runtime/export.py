@@ -1,6 +1,7 @@
 """Writing the user's own graph back, with new weights and ready for inference."""
 
 import uuid
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +18,7 @@ from stageline.ir import attachments, forms, modes, protos
 from stageline.ir.attachments import Attachments
 from stageline.ir.copies import Copy
 from stageline.ir.dtypes import widened
-from stageline.ir.errors import Error, as_names, unknown
+from stageline.ir.errors import Error, as_names, listed, printable, unknown
 from stageline.ir.files import PathLike, as_path, atomic
 from stageline.ir.shapes import inferred_types
 from stageline.runtime.grafting import with_head
@@ -36,6 +37,9 @@ def export_model(
     model, path = onnx.ModelProto(), as_path(path)
     names = None if outputs is None else as_names("outputs", outputs)
     attached, arrays = with_head(source, names or [], all_arrays(source, weights))
+    if names is None and (left_out := head_weights(source)):
+        message = f"The file is the original graph, without the head's weights {listed(left_out)}."
+        warnings.warn(printable(f"{message} To keep the head, name its tensors in `outputs`."), stacklevel=2)
     headers = source.headers
     if attached:
         model.CopyFrom(attached.original)
@@ -53,6 +57,15 @@ def export_model(
     _declare_stored(model, arrays)
     read = _prune(model.graph, arrays, all_inputs=names is None)
     save_model(model, [header for header in headers if header.name in read], arrays, path, external_data)
+
+
+def head_weights(source: Source) -> list[str]:
+    """Those that were attached to the model, other than adapters."""
+    if not (attached := source.attached):
+        return []
+    own = {header.name for header in attached.original.graph.initializer}
+    adapters = {name for adapter in attached.adapters for name in (adapter.left, adapter.right)}
+    return [name for name in source.weights if name not in own | adapters]
 
 
 def all_arrays(source: Source, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

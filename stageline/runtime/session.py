@@ -1,10 +1,9 @@
 """The session: a model, its weights, and the plans that run it."""
 
-import functools
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Self
@@ -26,14 +25,10 @@ from stageline.ir.files import PathLike
 from stageline.ir.graph import Shape
 from stageline.ir.limits import MOST_MICRO_BATCHES
 from stageline.runtime import feeds as checks
-from stageline.runtime import scoring
 from stageline.runtime.arrangement import Count, Meshes, Rules, arrangement, fixed
-from stageline.runtime.batches import Data, fixed_size
 from stageline.runtime.calibration import find_target, is_cuda
-from stageline.runtime.callbacks import Callback
 from stageline.runtime.checkpoint import Progress, save_checkpoint
 from stageline.runtime.export import export_model
-from stageline.runtime.fitting import Fit
 from stageline.runtime.loss_scaling import fixed_scale
 from stageline.runtime.options import Names, Size, check_training, fingerprints, purpose, wishes
 from stageline.runtime.outputs import Mode, presented, read_modes
@@ -45,11 +40,9 @@ from stageline.runtime.variables import Variables
 from stageline.runtime.worker import Stopwatch
 from stageline.runtime.world import world
 
-_BATCH_SIZE = 32
 
-
-class Session:
-    """Trains a model, or without an optimizer serves it. docs/api.md describes each argument."""
+class BareSession:
+    """Runs a model on the feeds that it is given. `sl.Session` adds the methods for whole data sets."""
 
     def __init__(
         self,
@@ -215,94 +208,6 @@ class Session:
             plan, *_ = self._run(feeds, watch)
             return make_report(plan, replace(request, target=target), self._backend, self._shared.compiles, watch)
 
-    def fit(
-        self,
-        data: Any,
-        *,
-        epochs: int | None = None,
-        steps: int | None = None,
-        batch_size: int | None = None,
-        shuffle: bool = True,
-        drop_last: bool = False,
-        validation: Any = None,
-        callbacks: Sequence[Callback | Callable[..., Any]] = (),
-        checkpoints: PathLike | None = None,
-        resume: bool = False,
-        progress: bool = True,
-    ) -> list[dict[str, Any]]:
-        """Trains on a whole data set, and returns each epoch's logs. docs/layers.md describes each argument."""
-        with self._in_use():
-            if not self._shared.optimizer:
-                raise Error("fit needs a session with a loss and an optimizer.")
-            if not isinstance(callbacks, Sequence) or not all(
-                callable(x) or isinstance(x, Callback) for x in callbacks
-            ):
-                raise Error(f"callbacks must be a list of functions or of sl.Callback, not {callbacks!r}.")
-            if resume and checkpoints is None:
-                raise Error("To resume, name the folder of the checkpoints.")
-            steps = None if steps is None else whole_number("steps", steps)
-            epochs = None if epochs is None and steps else whole_number("epochs", 1 if epochs is None else epochs)
-            runner, examples = self._runner(self._scalars(), training=True, totals=True), self._data(data)
-            size = self._batch_size(batch_size, runner, self._accumulation)
-            validate = None
-            if validation is not None:
-                validate = functools.partial(self.evaluate, validation, batch_size=-(-size // self._accumulation))
-                self._data(validation).length(runner.feeds, size)  # so that a mistake in it shows at once
-            given = [examples, *([] if validation is None else [self._data(validation)])]
-            if (epochs or 1) > 1 and not all(each.repeats for each in given):
-                raise Error(
-                    "An iterator can be read only once. For several epochs give a list, a DataLoader or arrays."
-                )
-            fit = Fit(self, runner, examples, size, self._accumulation, shuffle, drop_last, callbacks, validate)
-            return fit.run(epochs, steps, checkpoints, resume, progress)
-
-    def evaluate(self, data: Any, *, batch_size: int | None = None) -> dict[str, float]:
-        """The loss and the scalar outputs in inference, as if the whole data set were one batch."""
-        with self._in_use():
-            runner = self._runner(self._scalars(), totals=True)
-            return scoring.evaluate(runner, self._data(data), self._batch_size(batch_size, runner))
-
-    def predict(
-        self, data: Any, *, batch_size: int | None = None, outputs: str | Iterable[str] | None = None
-    ) -> dict[str, Any]:
-        """Tensors in inference, with a row for each example. By default, the outputs that are not declared scalars."""
-        with self._in_use():
-            names = list(read_modes(outputs, self._source, 1, False)) if outputs is not None else self._tensors()
-            runner = self._runner(names)
-            size = self._batch_size(batch_size, runner)
-            return scoring.predict(runner, self._data(data), size, chosen=outputs is not None)
-
-    def _scalars(self) -> list[str]:
-        """The loss, and the outputs that may be scalars."""
-        shapes = self._source.declared_shapes
-        names = [*filter(None, [self._loss]), *(name for name in self._main.request.outputs if not shapes.get(name))]
-        if not names:
-            raise Error("The model has no scalar output to evaluate. Attach a loss and metrics with sl.with_loss.")
-        return list(dict.fromkeys(names))
-
-    def _tensors(self) -> list[str]:
-        candidates = (self._main.request.outputs, self._source.outputs)
-        found = (
-            [x for x in each if x != self._loss and self._source.declared_shapes.get(x) != ()] for each in candidates
-        )
-        if not (names := next(filter(None, found), None)):
-            raise Error("The model's outputs are all scalars. Name the tensors to predict in `outputs`.")
-        return names
-
-    def _runner(self, outputs: list[str], training: bool = False, totals: bool = False) -> Runner:
-        key, loss = (tuple(outputs), training, totals), self._loss if training else None
-        if key not in self._others:
-            request = replace(self._main.request, outputs=outputs, gradients=[], loss=loss, totals=totals)
-            self._others[key] = Runner(self._shared, request)
-        return self._others[key]
-
-    def _data(self, given: Any) -> Data:
-        return Data(given, self._source.feeds)
-
-    def _batch_size(self, given: int | None, runner: Runner, micro_batches: int = 1) -> int:
-        usual = (fixed_size(runner.feeds) or -(-_BATCH_SIZE // micro_batches)) * micro_batches
-        return usual if given is None else whole_number("batch_size", given)
-
     def compile(self, shapes: Mapping[str, Sequence[int]] | None = None) -> None:
         """Gets ready for micro-batches of these shapes, so that the first such `run` need not."""
         with self._in_use():
@@ -407,7 +312,7 @@ class Session:
 class _Use:
     """Holds the lock of a session that is open. It is a class because a generator would slow down a short run."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: BareSession) -> None:
         self._session = session
 
     def __enter__(self) -> None:

@@ -15,7 +15,7 @@ from stageline.ir import modes
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
 from stageline.ir.graph import Shape
-from stageline.runtime.session import Session
+from stageline.train.session import Session
 from stageline.tuning.draft import Draft
 from stageline.tuning.inspection import one_batch, with_some_loss
 from stageline.tuning.losses import LOSS

@@ -19,10 +19,10 @@ from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike
 from stageline.ir.graph import Shape, Value
 from stageline.ops.tensor import Tensor
-from stageline.runtime.batches import fixed_size
 from stageline.runtime.feeds import check_shapes
 from stageline.runtime.planning import padding_verdict
-from stageline.runtime.session import Session
+from stageline.train.batches import fixed_size
+from stageline.train.session import Session
 from stageline.tuning.losses import LOSS, float_outputs, with_loss
 from stageline.tuning.predicting import paired
 

@@ -8,7 +8,7 @@ import numpy as np
 from stageline.compiler.reading.source import Source
 from stageline.ir.files import PathLike
 from stageline.ir.graph import Value
-from stageline.runtime.session import Session
+from stageline.train.session import Session
 
 
 def predict(

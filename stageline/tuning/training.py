@@ -1,63 +1,47 @@
 """From an ONNX file and arrays to the tuned file."""
 
+import functools
+import hashlib
 import math
+import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 
-from stageline.compiler.optimizers import AdamW
-from stageline.compiler.rates import linear_decay
 from stageline.compiler.reading.source import Source
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.ir.files import PathLike
-from stageline.runtime.batches import Data, fixed_size, rows_of
-from stageline.runtime.callbacks import Callback, Logs
+from stageline.runtime.checkpoint import read_progress
+from stageline.runtime.export import head_weights
 from stageline.runtime.reports.text import one_line
-from stageline.runtime.session import Session
+from stageline.train.batches import Data, fixed_size, rows_of
+from stageline.train.callbacks import Callback, Logs
+from stageline.train.fitting import Watching, run_fit
+from stageline.train.run_folder import RunFolder
+from stageline.train.session import Session
+from stageline.train.trainer import Periods
 from stageline.tuning.lora import with_lora
-from stageline.tuning.losses import KINDS, LABELS, LOSS, with_loss
+from stageline.tuning.losses import KINDS, LOSS, with_loss
 from stageline.tuning.predicting import paired
+from stageline.tuning.recipe import Recipe, batch_layout, optimizer
 
 Arrays = Mapping[str, np.ndarray]
 
 _PATIENCE = 50  # updates in a row whose loss may be NaN or infinite
 _TRIALS = 8  # batches, on one of which the tuned model must have a finite loss
+_PASSED_ON = ("freeze", "devices", "replicas", "target", "backend", "precision", "seed", "padding")
+_HASHED_ROWS = 256  # at a time
+_FIXED = ("model", "data", "optimizer", "lora", "lora_rank", "seed")  # as a run is resumed
 _ADVICE = "so nothing was written. Look for NaN in the data, or lower --lr"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """`stageline train --help` describes each field."""
-
-    loss: str | None = None
-    metric: Sequence[str] = ()
-    scores: str | None = None
-    labels: str = LABELS
-    class_axis: int = -1
-    probabilities: bool = False
-    trainable: Sequence[str] = ()
-    freeze: Sequence[str] = ()
-    lora: Sequence[str] = ()
-    lora_rank: int = 8
-    lora_alpha: float | None = None
-    epochs: int = 3
-    steps: int | None = None
-    batch_size: int = 32
-    accumulation: int | None = None
-    lr: float = 1e-4
-    weight_decay: float = 0.0
-    devices: int | None = None
-    target: str = "cpu"
-    backend: str | None = None
-    precision: str = "float32"
-    loss_scaling: float | None = None
-    seed: int = 0
-    padding: str | None = None
+class _Diverged(Error):
+    """Going on from a checkpoint would only meet the same."""
 
 
 class _Recorder(Callback):
@@ -73,7 +57,7 @@ class _Recorder(Callback):
             self.say(f"{session.report()}\n\nTraining {trained:,} of {sum(self.sizes.values()):,} parameters.")
         self.losses.append(logs[self.loss])
         if len(self.losses) >= _PATIENCE and not any(map(math.isfinite, self.losses[-_PATIENCE:])):
-            raise Error(f"The loss has been {self.losses[-1]} for {_PATIENCE} updates, {_ADVICE}.")
+            raise _Diverged(f"The loss has been {self.losses[-1]} for {_PATIENCE} updates, {_ADVICE}.")
 
 
 def fine_tune(
@@ -83,55 +67,117 @@ def fine_tune(
     recipe: Recipe,
     validation: Arrays,
     say: Callable[[str], object],
+    files: Sequence[Path],
 ) -> list[float]:
-    """Trains with AdamW, writes `output`, and returns the loss of each update."""
+    """Trains, writes `output`, and returns the loss of each update. `files` are all that the model is stored in."""
     model, loss = _prepared(path, recipe)
     source = Source(model)
-    feeds, trainable = source.feeds_for([loss]), _trainable(source, recipe)
+    feeds, trainable, outputs = source.feeds_for([loss]), _trainable(source, recipe), _with_head(source)
     recorder = _Recorder(loss, {name: weight.size for name, weight in source.weights.items()}, say)
     del source
     arrays, validation = paired(arrays, feeds), paired(validation, feeds)
     columns, count = Data(arrays, feeds).columns(arrays, feeds)
-    size, accumulation = _batch_layout(count, fixed_size(feeds), recipe)
+    size, accumulation = batch_layout(count, fixed_size(feeds), recipe)
     epochs = whole_number("epochs", recipe.epochs) if recipe.steps is None else None
     steps = epochs * -(-count // size) if epochs else whole_number("steps", recipe.steps)
-    if not 0 < recipe.lr < math.inf:
-        raise Error(f"The learning rate must be a positive number, not {recipe.lr}.")
-    rate = linear_decay(recipe.lr, steps, warmup=steps // 10)
-    with Session(
-        model,
-        loss=loss,
-        optimizer=AdamW(rate, weight_decay=recipe.weight_decay, max_grad_norm=1.0, loss_scale=recipe.loss_scaling),
-        outputs=[loss, *recipe.metric],
-        trainable=trainable,
-        freeze=recipe.freeze,
-        devices=recipe.devices,
-        accumulation=accumulation,
-        target=recipe.target,
-        backend=recipe.backend,
-        precision=recipe.precision,
-        seed=recipe.seed,
-        padding=recipe.padding,
-    ) as session:
+    periods = Periods(
+        [whole_number("steps_per_save", recipe.steps_per_save)], save_each_epoch=bool(recipe.checkpoint_dir)
+    )
+    origin = functools.cache(lambda: {"origin": _origin(files, columns, recipe)})
+    with ExitStack() as stack:
+        folder = stack.enter_context(_run_folder(output, origin, recipe, say))
+        session = Session(
+            model,
+            loss=loss,
+            optimizer=optimizer(recipe, steps),
+            outputs=[loss, *recipe.metric],
+            trainable=trainable,
+            accumulation=accumulation,
+            **{name: getattr(recipe, name) for name in _PASSED_ON},
+            **recipe.layout,
+        )
+        stack.enter_context(session)
         del model  # the session has its own copy of the weights
-        micro_batch = -(-size // accumulation)
-        if validation:  # a mistake in it must not wait for the end of an epoch
+        micro_batch = -(-size // (accumulation * recipe.replicas))
+        if validation and not folder.latest():  # a mistake in it must not wait for the end of an epoch
             scores = session.evaluate(validation, batch_size=micro_batch)
             say("Held-out, before training: " + ", ".join(f"{one_line(x)} {y:.4g}" for x, y in scores.items()))
+        task = session._fit_task(arrays, epochs, steps, size, validation=validation or None)
+        task.origin = origin
+        project = recipe.wandb_project if recipe.wandb else None
+        monitor = recipe.monitor or f"min:{loss}"
+        watching = Watching(True, recipe.patience, recipe.keep_best, monitor, recipe.tensorboard, project)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "A gradient was not finite")  # they are counted below
-            session.fit(
-                arrays, epochs=epochs, steps=steps, batch_size=size, validation=validation or None, callbacks=[recorder]
-            )
-        if session.skipped == steps:
+            run_fit(task, folder, periods, [recorder], watching, say)
+        if session.skipped == session.step:
             scaled = f", or give --loss-scaling a number below {session.loss_scale:g}" * (session.loss_scale > 1)
-            raise Error(f"No update had a finite gradient, so nothing was written. Look for NaN in the data{scaled}.")
+            raise _Diverged(
+                f"No update had a finite gradient, so nothing was written. Look for NaN in the data{scaled}."
+            )
         if _has_diverged(session, loss, columns, count, micro_batch):
-            raise Error(f"The tuned model's loss is not finite, {_ADVICE}.")
+            raise _Diverged(f"The tuned model's loss is not finite, {_ADVICE}.")
         if session.skipped:
-            say(f"{session.skipped} of {steps} updates were skipped, because their gradients were not finite.")
-        session.export(output)
+            say(f"{session.skipped} of {session.step} updates were skipped, because their gradients were not finite.")
+        session.export(output, outputs)
     return recorder.losses
+
+
+def _origin(files: Sequence[Path], columns: Arrays, recipe: Recipe) -> dict[str, Any]:
+    """What tells this run from another."""
+    model, data = hashlib.sha256(), hashlib.sha256()
+    for path in sorted(files):
+        with path.open("rb") as file:
+            hashlib.file_digest(file, lambda: model)
+    for name, array in columns.items():
+        data.update(repr((name, array.dtype.str, array.shape)).encode())
+        rows = np.atleast_1d(array)
+        for start in range(0, len(rows), _HASHED_ROWS):  # a memory map may be larger than the memory
+            part = rows[start : start + _HASHED_ROWS]
+            data.update(repr(part.tolist()).encode() if part.dtype.hasobject else part.tobytes())
+    return {"model": model.hexdigest(), "data": data.hexdigest(), **recipe.deciding()}
+
+
+@contextmanager
+def _run_folder(
+    output: PathLike, origin: Callable[[], Mapping[str, Any]], recipe: Recipe, say: Callable[[str], object]
+) -> Iterator[RunFolder]:
+    """The same command goes on with a stopped run, which gives what starting again would."""
+    own = not recipe.checkpoint_dir
+    with closing(RunFolder(recipe.checkpoint_dir or f"{os.fspath(output)}.run")) as folder:
+        if latest := folder.latest():
+            before, now = read_progress(latest).extra.get("origin", {}), origin()["origin"]
+            changed = [name for name in now if before.get(name) != now[name]]
+            fixed = [name for name in changed if name in _FIXED]
+            if not changed or (recipe.resume and not fixed):
+                say(f"Resuming from {latest}" + "".join(f", with another {name}" for name in changed) + ".")
+            elif own and not recipe.resume:
+                say(f"Starting again, as the stopped run in {folder.path} had another {changed[0]}.")
+                folder.clear()
+            else:
+                advice = "Choose another folder." if fixed else "Go on with --resume, or choose another folder."
+                raise Error(f"{folder.path} holds a run with another {(fixed or changed)[0]}. {advice}")
+        elif recipe.resume:
+            say(f"There is no checkpoint in {folder.path}, so the run starts from the beginning.")
+        try:
+            yield folder
+        except _Diverged:
+            if own:
+                folder.clear()
+            raise
+        if own:
+            folder.clear()
+
+
+def _with_head(source: Source) -> list[str] | None:
+    """The outputs to write, if a head with weights of its own has some that need no labels."""
+    if not source.attached or not head_weights(source):
+        return None
+    graph = source.attached.original.graph
+    inputs, outputs = {x.name for x in graph.input}, [x.name for x in graph.output]
+    added = [name for name in source.outputs if name not in outputs and inputs.issuperset(source.feeds_for([name]))]
+    added = [name for name in added if source.declared_shapes.get(name) != ()]
+    return [*outputs, *added] if added else None
 
 
 def _has_diverged(session: Session, loss: str, columns: Arrays, count: int, size: int) -> bool:
@@ -170,18 +216,3 @@ def _trainable(source: Source, recipe: Recipe) -> list[str] | None:
     if chosen and set(source.chosen(recipe.freeze, "freeze")).issuperset(chosen):
         raise Error("Every weight is frozen, so there is nothing to train.")
     return chosen if recipe.trainable else None
-
-
-def _batch_layout(examples: int, fixed: int | None, recipe: Recipe) -> tuple[int, int]:
-    """The examples in an update, and the micro-batches that they are cut into."""
-    size = whole_number("The batch size", recipe.batch_size)
-    if fixed:
-        count = math.ceil(min(size, examples) / fixed)
-        if recipe.accumulation not in (None, count):
-            raise Error(f"The model takes {fixed} examples at a time, so an update has {count} micro-batches.")
-        return count * fixed, count
-    if recipe.accumulation is None:  # a pipeline needs several micro-batches to keep its devices busy
-        size, devices = min(size, examples), 1 if recipe.devices is None else recipe.devices
-        most = 1 if whole_number("devices", devices) == 1 else 4 * devices
-        return size, max(count for count in range(1, min(most, size) + 1) if size % count == 0)
-    return size, whole_number("accumulation", recipe.accumulation)

@@ -20,7 +20,7 @@ from stageline.ir.files import PathLike
 from stageline.runtime.arrangement import fixed
 from stageline.runtime.feeds import check_shapes
 from stageline.runtime.reports.report import Report
-from stageline.runtime.session import Session
+from stageline.train.session import Session
 from stageline.tuning.predicting import paired
 
 Arrays = dict[str, np.ndarray]

@@ -16,7 +16,7 @@ from stageline.cli import display, main
 from stageline.models import bert
 from stageline.models.bert.config import weight_shapes
 from stageline.models.bert.pretraining import Pretraining
-from stageline.runtime.run_folder import checkpoints_in
+from stageline.train.run_folder import checkpoints_in
 
 TINY = {"layers": 1, "hidden_size": 8, "heads": 2, "sequence_length": 16, "batch_size": 1, "accumulation": 1}
 TINY |= {"backend": "onnxruntime", "output": "run"}

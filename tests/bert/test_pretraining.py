@@ -15,7 +15,7 @@ import stageline as sl
 from stageline.cli import main
 from stageline.models import bert
 from stageline.runtime.checkpoint import read_checkpoint
-from stageline.runtime.run_folder import RunFolder, checkpoints_in
+from stageline.train.run_folder import RunFolder, checkpoints_in
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -80,6 +80,23 @@ def test_prepared_text_trains_as_the_text_does(corpus, tmp_path):
     for source, name in ((corpus, "a"), (tmp_path / "shards", "b")):
         bert.pretrain(source, output=tmp_path / name, steps=3, **SMALL)
     assert_all_close(saved(tmp_path / "a"), saved(tmp_path / "b"), 0)
+
+
+def test_a_run_stops_early_and_writes_its_best_model(corpus, tmp_path):
+    """Watching for the highest loss makes the first validation the best."""
+    options = {"steps": 40, "steps_per_validation": 4, "lr": 0.01, "lr_warmup_steps": 0, **SMALL}
+    result = bert.pretrain(corpus, output=tmp_path, patience=2, keep_best=True, monitor="max:loss", **options)
+    assert list(result.validations) == [0, 4, 8, 12] and checkpoints_in(tmp_path)[-1].name == "step-00000012"
+    best, written = read_checkpoint(tmp_path / "best"), bert.load(result.model).weights
+    assert best[1].step == 4
+    assert_all_close(written, {name: best[0][name] for name in written}, 0)
+
+
+def test_an_edited_corpus_is_blamed_and_not_the_steps(corpus, tmp_path):
+    bert.pretrain(corpus, output=tmp_path / "run", steps=1, **SMALL)
+    corpus.write_text(corpus.read_text().replace("e", "a"))
+    with pytest.raises(sl.Error, match="its files changed"):
+        bert.pretrain(output=tmp_path / "run", resume=True, steps=2)
 
 
 class StopAt(bert.Listener):

@@ -19,7 +19,7 @@ from stageline.models.common import recipe
 from stageline.models.common.settings import Settings
 from stageline.models.common.tokenizer import Tokenizer
 from stageline.runtime.checkpoint import read_checkpoint
-from stageline.runtime.run_folder import checkpoints_in
+from stageline.train.run_folder import checkpoints_in
 
 pytestmark = pytest.mark.timeout(120)
 

@@ -36,7 +36,7 @@ from stageline.ir.errors import Error
 from stageline.ir.graph import Value
 from stageline.ir.operators import RANDOM
 from stageline.runtime.options import purpose
-from stageline.runtime.session import Session
+from stageline.train.session import Session
 
 _NARROWED = {np.dtype(np.int64): np.dtype(np.int32), np.dtype(np.uint64): np.dtype(np.uint32)}
 _APART = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio, so that no seed goes on where a near one starts

@@ -15,7 +15,7 @@ from stageline.compat.poptorch.updating import Updates
 from stageline.compat.poptorch.weights import Weights, refresh, tensors_of
 from stageline.compiler.plan import GRADIENT
 from stageline.ir.errors import unknown
-from stageline.runtime.session import Session
+from stageline.train.session import Session
 
 _GRADIENT, _UPDATED = "Gradient___", "UpdatedVar___"
 

@@ -13,7 +13,7 @@ from stageline.compat.poptorch.options import Options, checked
 from stageline.compat.poptorch.updating import kind_of
 from stageline.ir.errors import unknown, whole_number
 from stageline.ir.files import PathLike, atomic
-from stageline.runtime.session import Session
+from stageline.train.session import Session
 
 
 class PoplarExecutor:

@@ -13,7 +13,7 @@ from stageline.compat.poptorch.errors import UnsupportedError, UsageError
 from stageline.compiler import optimizers
 from stageline.compiler.hyperparameters import Optimizer
 from stageline.ops.tensor import Tensor
-from stageline.runtime.session import Session
+from stageline.train.session import Session
 
 
 class _TensorFlowRMSprop(optimizers.RMSprop):

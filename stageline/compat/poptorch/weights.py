@@ -13,7 +13,7 @@ import torch
 
 from stageline.compat.poptorch.batches import to_array, to_tensor
 from stageline.compat.poptorch.exporting import PREFIX
-from stageline.runtime.session import Session
+from stageline.train.session import Session
 
 _FETCH = "_poptorch_fetch"
 _METADATA = [getattr(torch.Tensor, name) for name in ("grad", "shape", "dtype", "device", "requires_grad", "ndim")]

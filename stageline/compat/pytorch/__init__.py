@@ -9,7 +9,7 @@ import onnx
 from stageline.compat.extras import require_torch
 from stageline.ir.errors import Error, as_names, listed, unknown
 from stageline.runtime.feeds import checked_array
-from stageline.runtime.session import Session
+from stageline.train.session import Session
 
 require_torch("Importing PyTorch modules")
 

@@ -13,8 +13,8 @@ from onnx import helper, numpy_helper
 from stageline.compiler.optimizers import SGD
 from stageline.compiler.plan import grad
 from stageline.ir import protos
-from stageline.runtime.session import Session
 from stageline.runtime.world import on_its_own
+from stageline.train.session import Session
 
 # Both sides take these for every random number. Dropout thus keeps all elements, and its ratio shows in their scale.
 UNIFORM, NORMAL = 0.1618, 0.618

@@ -24,9 +24,9 @@ from stageline.models.bert.vocabularies import learnt_vocabulary
 from stageline.models.bert.weights import Pretrained
 from stageline.models.common import runs
 from stageline.models.common.listening import Listener, Numbers, Result
-from stageline.runtime.loop import Arrays, Update
-from stageline.runtime.session import Session
 from stageline.runtime.world import world
+from stageline.train.loader import Arrays, Update
+from stageline.train.session import Session
 
 _GENERATED_ROWS = 1024
 
@@ -40,6 +40,7 @@ def squad(
 
 class Answering(BertJob):
     task = "squad"
+    monitor = "f1"
     heads = ("squad",)
     outputs = ("loss",)
     validation_outputs = ("start_logits", "end_logits")

@@ -8,7 +8,7 @@ from stageline.ir.files import PathLike
 from stageline.models.bert.graphs import inference_model
 from stageline.models.bert.vocabularies import stored_vocabulary
 from stageline.models.bert.weights import load
-from stageline.runtime.session import Session
+from stageline.train.session import Session
 
 DEFAULT_WEIGHTS = "google-bert/bert-base-uncased"
 

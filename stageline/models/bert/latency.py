@@ -10,7 +10,7 @@ from stageline.compiler.optimizers import SGD
 from stageline.ir.errors import whole_number
 from stageline.models.bert.config import Config
 from stageline.models.bert.network import Bert
-from stageline.runtime.session import Session
+from stageline.train.session import Session
 
 CONFIG = Config(vocab_size=9728, hidden_size=768, layers=1, heads=12, dropout=0, attention_dropout=0)
 _LENGTH, _PREDICTIONS, _RATE = 128, 20, 0.1

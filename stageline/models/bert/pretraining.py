@@ -17,8 +17,8 @@ from stageline.models.bert.job import BertJob
 from stageline.models.bert.vocabularies import check_fit, learnt_vocabulary
 from stageline.models.bert.weights import Pretrained
 from stageline.models.common.listening import Listener, Numbers, Result
-from stageline.runtime.loop import Arrays, Update
-from stageline.runtime.session import Session
+from stageline.train.loader import Arrays, Update
+from stageline.train.session import Session
 
 
 def pretrain(

@@ -1,8 +1,7 @@
-"""What all training runs share: starting or resuming, the loop, validation, checkpoints and the result."""
+"""What the families' runs share: starting or resuming, the task that they give the trainer, and the result."""
 
-import uuid
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,13 +17,14 @@ from stageline.models.common.exporting import write_onnx
 from stageline.models.common.listening import Listener, Numbers, Result
 from stageline.models.common.settings import Settings
 from stageline.models.common.sources import Pretrained, checkpoint_key
-from stageline.runtime import loggers
 from stageline.runtime.checkpoint import Progress, read_progress
-from stageline.runtime.interrupts import Interrupted, one_interrupt
-from stageline.runtime.loop import Arrays, Update, train
-from stageline.runtime.run_folder import RunFolder, checkpoints_in
-from stageline.runtime.session import Session
 from stageline.runtime.world import world
+from stageline.train.best import Best
+from stageline.train.loader import Arrays, Update
+from stageline.train.loggers import new_run_id, open_loggers
+from stageline.train.run_folder import RunFolder, checkpoints_in
+from stageline.train.session import Session
+from stageline.train.trainer import Periods, Trainer
 
 _MOST_SKIPPED = 50  # updates in a row whose gradients are not finite
 _TOKEN_BYTES = 32  # that an update's feeds take for each place in a row, at least
@@ -39,6 +39,7 @@ class Job:
     vocabulary_files: ClassVar[tuple[str, ...]]
     outputs: ClassVar[tuple[str, ...]]
     validation_outputs: ClassVar[tuple[str, ...]]
+    monitor: ClassVar[str] = "loss"  # the held-out score that judges a run, unless its settings name another
 
     # Set by `open_data`
     vocab_size: int = 1  # which is enough for a preview
@@ -64,7 +65,6 @@ class Job:
         self.result = Result(self.folder)
         self.accumulation = recipe.accumulation(settings)
         self.rows_per_update = self.accumulation * settings.micro_batch_size
-        self.logs: list[loggers.Log] = []
 
     def load(self, origin: PathLike) -> Pretrained[Any]:
         raise NotImplementedError
@@ -107,7 +107,7 @@ class Job:
     def run(self) -> Result:
         s = self.settings
         with _system_errors(), ExitStack() as self.stack:
-            self.run_folder = self.stack.enter_context(closing(RunFolder(self.folder)))
+            self.run_folder = self.stack.enter_context(closing(RunFolder(self.folder, s.keep_checkpoints)))
             self.checkpoint = self.run_folder.latest()
             world().in_turn(self.check_folder)
             model = self.open_model()
@@ -117,13 +117,12 @@ class Job:
                 return self.result
             if not s.no_training:
                 world().alone(self.write_beside)
-            world().alone(self.open_logs)
+            trainer = self.open_trainer()
             if s.no_training or not self.checkpoint:
-                self.evaluate()
+                trainer.log("validation", self.scores())
             if not s.no_training:
                 with self.advice_on_resuming():
-                    self.train()
-                    self.evaluate()
+                    self.train(trainer)
                     self.export()
         return self.result
 
@@ -165,7 +164,8 @@ class Job:
 
     def open_sessions(self, model: onnx.ModelProto) -> None:
         s, progress = self.settings, read_progress(self.checkpoint) if self.checkpoint else Progress()
-        self.run_id = progress.extra.get("run", uuid.uuid4().hex[:12])
+        self.saved = progress.extra
+        self.run_id = progress.extra.get("run", new_run_id())
         options = {name: getattr(s, name) for name in ("target", "backend", "precision", "schedule", "shards")}
         if self.validates:
             self.validator = self.stack.enter_context(Session(model, outputs=self.validation_outputs, **options))
@@ -175,7 +175,8 @@ class Job:
             self.session = self.validator
             return
         if progress.extra.get("data", self.fingerprint) != self.fingerprint:
-            cause = f"the settings changed ({', '.join(self.changed)})" if self.changed else "its files changed"
+            about_data = [name for name in self.changed if s.options()[name].group in ("data", "model")]
+            cause = f"the settings changed ({', '.join(about_data)})" if about_data else "its files changed"
             raise Error(f"{self.checkpoint} was trained on other data: {cause}. {_START_ANEW}")
         # The batch size may have changed, so the position is counted in rows.
         self.row_offset = progress.extra.get("rows", 0) - progress.step * self.rows_per_update
@@ -250,16 +251,32 @@ class Job:
         runs.store(self.settings, self.task, self.folder)
         self.write_vocabulary()
 
-    def open_logs(self) -> None:
+    def open_trainer(self) -> Trainer:
         s = self.settings
-        if s.tensorboard:
-            self.logs.append(
-                self.stack.enter_context(loggers.tensorboard(self.folder / "tensorboard", self.session.step))
-            )
-        if s.wandb:
-            self.logs.append(
-                self.stack.enter_context(loggers.weights_and_biases(self.folder, s.wandb_project, self.run_id, vars(s)))
-            )
+        project = s.wandb_project if s.wandb else None
+        logs = open_loggers(self.stack, self.folder, self.session.step, s.tensorboard, project, self.run_id, vars(s))
+        if s.no_training:
+            return Trainer(self.session, self, Periods(), loggers=logs)
+        best, validate = None, float(s.steps_per_validation or 0)
+        if s.patience or s.keep_best:
+            if not self.validates:
+                raise Error("To stop early or to keep the best weights, a run needs held-out data.")
+            folder = None if s.no_model_save else self.run_folder
+            best = Best(self.session, s.monitor or self.monitor, s.patience, bool(s.keep_best), folder)
+            best.resume(self.saved)
+            validate = validate or self.steps_per_epoch
+        periods = Periods([s.steps_per_save, s.epochs_per_save * self.steps_per_epoch], validate, s.steps_per_log)
+        return Trainer(self.session, self, periods, [], logs, self.run_folder, best, self.steps, self.listener.note)
+
+    def batches(self) -> Iterable[Arrays] | None:
+        """Rows run on from one epoch into the next, so the trainer sees them all as one."""
+        return map(self.batch, range(self.session.step, self.steps)) if self.session.step < self.steps else None
+
+    def update(self, batch: Arrays) -> Arrays:
+        return self.session.run(batch)
+
+    def end_epoch(self, trainer: Trainer) -> None:
+        trainer.save()
 
     def batch(self, step: int) -> Arrays:
         """A rank reads only its own replicas' rows."""
@@ -278,31 +295,20 @@ class Job:
         own = sum(np.count_nonzero(mask.reshape(len(mask), -1), axis=1) for mask in masks)
         return float(np.max(world().gather(np.array(own).tolist()), axis=0).sum())
 
-    def train(self) -> None:
+    def train(self, trainer: Trainer) -> None:
         self.listener.started(self.session.step, self.steps)
         self.skipped_in_a_row = 0
-        alone = world().size == 1  # ranks would not stop at the same step, so they cannot save as they stop
-        with one_interrupt():
-            try:
-                for update in train(self.session, self.batch, self.steps):
-                    self.after(update)
-                saved = self.save()
-            except (Interrupted, BrokenPipeError):
-                if alone and (path := self.save()):
-                    self.listener.note(f"Stopped, and saved {path}. Continue with --resume.")
-                raise
-            except (Error, OSError):  # such as damage far into the data, which is no fault of the updates so far
-                if alone and self.result.updates:
-                    with suppress(Error, OSError):
-                        self.save()
-                raise
-        if not saved and self.diverged():
+        trainer.run()
+        if self.diverged():
             raise Error("The run diverged: its weights or its last loss are not finite. Lower the rate.")
         if self.session.skipped:
             self.listener.note(f"{self.session.skipped} updates were skipped, because their gradients were not finite.")
+        if self.validates and self.session.step not in self.result.validations:
+            trainer.validate()
+        trainer.finish()
 
-    def after(self, update: Update) -> None:
-        s, session, step = self.settings, self.session, self.session.step
+    def logs(self, update: Update) -> Numbers:
+        session, step = self.session, self.session.step
         numbers = self.measure(update) | {
             "learning_rate": session.optimizer.settings(step - 1).lr,
             "gradient_norm": session.gradient_norm,
@@ -311,49 +317,39 @@ class Job:
         }
         self.result.updates[step] = numbers
         self.listener.updated(step, numbers)
-        if step % s.steps_per_log == 0 or step == self.steps:
-            self.log(step, "train", numbers)
         self.skipped_in_a_row = 0 if np.isfinite(session.gradient_norm) else self.skipped_in_a_row + 1
         if self.skipped_in_a_row == _MOST_SKIPPED:
             raise Error(
                 f"The gradients of the last {_MOST_SKIPPED} updates were not finite. Lower the rate or the loss scale."
             )
-        periods = [s.steps_per_save, s.epochs_per_save * self.steps_per_epoch]
-        if any(period > 0 and step // period > (step - 1) // period for period in periods):
-            self.save()
-        if s.steps_per_validation and step % s.steps_per_validation == 0:
-            self.evaluate()
+        return numbers
 
     def outputs_on(self, session: Session, rows: Callable[[int, int], Arrays], count: int) -> list[Arrays]:
         """For each micro-batch of the first `count` rows."""
         size = self.settings.micro_batch_size
         return [session.run(rows(start, min(size, count - start))) for start in range(0, count, size)]
 
-    def log(self, step: int, prefix: str, numbers: Numbers) -> None:
-        for log in self.logs:
-            log(step, {f"{prefix}/{name}": number for name, number in numbers.items()})
-
-    def evaluate(self) -> None:
-        step = 0 if self.settings.no_training else self.session.step
-        if self.validates and step not in self.result.validations:
-            if self.session is not self.validator:
-                self.validator.set_weights(self.session.weights())
-            numbers = self.result.validations[step] = self.validate(self.validator)
-            self.listener.validated(None if self.settings.no_training else step, numbers)
-            self.log(step, "validation", numbers)
+    def scores(self) -> Numbers:
+        if not self.validates:
+            return {}
+        if self.session is not self.validator:
+            self.validator.set_weights(self.session.weights())
+        step = None if self.settings.no_training else self.session.step
+        numbers = self.result.validations[step or 0] = self.validate(self.validator)
+        self.listener.validated(step, numbers)
+        return numbers
 
     def diverged(self) -> bool:
         loss = next(reversed(self.result.updates.values()), {}).get("loss", 0)
         return not (all(np.isfinite(weight).all() for weight in self.session.weights().values()) and np.isfinite(loss))
 
-    def save(self) -> Path | None:
+    def position(self) -> dict[str, Any] | None:
         """Weights that have diverged must not push out the checkpoints from before."""
         if self.settings.no_model_save or self.diverged():
             return None
         rows = self.row_offset + self.session.step * self.rows_per_update
         config = {checkpoint_key(type(self.config)): self.config.to_json()}
-        extra = {**config, "data": self.fingerprint, "rows": rows, "run": self.run_id}
-        return self.run_folder.save(self.session, extra, self.settings.keep_checkpoints)
+        return {**config, "data": self.fingerprint, "rows": rows, "run": self.run_id}
 
     def export(self) -> None:
         if not self.settings.no_model_save:

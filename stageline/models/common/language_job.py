@@ -16,8 +16,8 @@ from stageline.models.common.listening import Numbers
 from stageline.models.common.readers import path_or_name
 from stageline.models.common.settings import Settings, in_data
 from stageline.models.common.tokenizer import FILES, Tokenizer
-from stageline.runtime.loop import Arrays, Update
-from stageline.runtime.session import Session
+from stageline.train.loader import Arrays, Update
+from stageline.train.session import Session
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from stageline.models.common import hub
 from stageline.models.common.architecture import Architecture
 from stageline.models.common.onnx_file import read_onnx
 from stageline.runtime import checkpoint
-from stageline.runtime.run_folder import checkpoints_in
+from stageline.train.run_folder import checkpoints_in
 
 A = TypeVar("A", bound=Architecture)
 

@@ -1,5 +1,6 @@
 """A data set as batches: whole arrays that we cut up, or any iterable of batches."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
@@ -10,7 +11,7 @@ from stageline.ir.errors import Error, listed
 from stageline.ir.graph import Value
 from stageline.ir.operators import agree
 from stageline.runtime.feeds import check_shapes, checked_array
-from stageline.runtime.loop import Arrays
+from stageline.train.loader import Arrays
 
 
 class Data:
@@ -60,14 +61,23 @@ class Data:
             return None
 
     def batches(
-        self, feeds: Mapping[str, Value], size: int, random: np.random.Generator | None = None, drop_last: bool = False
+        self,
+        feeds: Mapping[str, Value],
+        size: int,
+        random: np.random.Generator | None = None,
+        drop_last: bool = False,
+        skip: int = 0,
     ) -> Iterator[Arrays]:
-        """An iterable's own batches come as they are. `random` shuffles whole arrays."""
+        """An iterable's own batches come as they are, but for the first `skip`. Of whole arrays, that counts rows.
+
+        `random` shuffles whole arrays. Call this in the user's thread: a DataLoader starts its workers here.
+        """
         if not self.whole:
-            return (_converted(self.columns(batch, feeds)[0], feeds) for batch in self.given)
+            given = itertools.islice(self.given, skip, None)
+            return (_converted(_copied(self.columns(batch, feeds)[0]), feeds) for batch in given)
         arrays, count = self.columns(self.given, feeds)
         order = np.arange(count) if random is None else random.permutation(count)
-        starts = range(0, count - (size - 1) * drop_last, size)
+        starts = range(skip, count - (size - 1) * drop_last, size)
         return (_converted(rows_of(arrays, order[start : start + size]), feeds) for start in starts)
 
 
@@ -93,6 +103,11 @@ def in_parts(batch: Arrays, count: int) -> dict[str, Any]:
         return array.reshape(count, len(array) // count, *array.shape[1:])
 
     return {name: cut(array) if array.ndim else np.full(count, array) for name, array in batch.items()}
+
+
+def _copied(batch: Arrays) -> Arrays:
+    """A generator may fill the same buffer with the next batch, while this one still waits."""
+    return {name: np.array(array) for name, array in batch.items()}
 
 
 def _is_array(item: Any) -> bool:

@@ -1,7 +1,7 @@
 """Evaluating and predicting over a whole data set."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +10,19 @@ import numpy as np
 from stageline.compiler.plan import Formula, Plan
 from stageline.compiler.totals import worked_out
 from stageline.ir.errors import Error, listed
-from stageline.runtime.batches import Data, fixed_size, rows_of, size_of
-from stageline.runtime.loop import Arrays, updates
 from stageline.runtime.outputs import presented
 from stageline.runtime.runner import Runner
+from stageline.runtime.session import BareSession
+from stageline.train.batches import Data, fixed_size, rows_of, size_of
+from stageline.train.loader import Arrays, updates
 
 
 class Totals:
     """The model's scalars, as if all the examples so far had been one batch."""
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: Mapping[str, float] | None = None, examples: int = 0) -> None:
+        """`earlier` are the results on so many `examples` from before a checkpoint."""
+        self._earlier, self._earlier_examples = earlier or {}, examples
         # By the plan's formulas, which a shape can change: the terms added up, and the same weighted by examples.
         # The last term is 1, so it counts those.
         self._kept: dict[tuple[tuple[str, Formula], ...], tuple[list[np.ndarray], list[np.ndarray]]] = {}
@@ -39,8 +42,8 @@ class Totals:
         return self
 
     def results(self) -> dict[str, float]:
-        results: dict[str, float] = {}
-        everything = sum(weighted[-1] for _, weighted in self._kept.values())
+        everything = self._earlier_examples + sum(weighted[-1] for _, weighted in self._kept.values())
+        results = {name: x * float(self._earlier_examples / everything) for name, x in self._earlier.items()}
         for formulas, (sums, weighted) in self._kept.items():
             means = [term / weighted[-1] for term in weighted]
             for name, formula in formulas:
@@ -58,10 +61,9 @@ class _Part:
     share: float = 1.0
 
 
-def _parts(runner: Runner, data: Data, size: int, cancel: bool) -> Iterator[_Part]:
+def _parts(batches: Iterator[Arrays], fixed: int | None, cancel: bool) -> Iterator[_Part]:
     """A model of fixed size gets its last batch filled up with one example. With `cancel`, that is taken off again."""
-    fixed = fixed_size(runner.feeds)
-    for batch in data.batches(runner.feeds, fixed or size):
+    for batch in batches:
         count = size_of(batch)
         for start in range(0, count, step := fixed or count):
             real = min(step, count - start)
@@ -70,8 +72,12 @@ def _parts(runner: Runner, data: Data, size: int, cancel: bool) -> Iterator[_Par
                 yield _Part(rows_of(batch, np.full(step, count - 1)), 0, (real - step) / step)
 
 
-def _runs(runner: Runner, parts: Iterator[_Part]) -> Iterator[tuple[list[_Part], Plan, Arrays]]:
+def _runs(
+    session: BareSession, runner: Runner, data: Data, size: int, cancel: bool
+) -> Iterator[tuple[list[_Part], Plan, Arrays]]:
     """Micro-batches of one shape go together, enough of them to keep a pipeline busy."""
+    fixed = fixed_size(runner.feeds)
+    parts = _parts(data.batches(runner.feeds, fixed or size), fixed, cancel)
     request, layout = runner.request, runner.shared.layout
     asked = request.devices if isinstance(request.devices, int) else len(set(request.source.places.values()))
     stages = len(layout.devices) if layout else asked
@@ -84,7 +90,8 @@ def _runs(runner: Runner, parts: Iterator[_Part]) -> Iterator[tuple[list[_Part],
 
     def run(group: Any) -> Any:
         feeds = {name: np.stack([part.feeds[name] for part in group]) for name in runner.feeds}
-        return group, *runner.run(feeds, 1, len(group))
+        with session._in_use():  # only for so long, as a generator of batches may call the session
+            return group, *runner.run(feeds, 1, len(group))
 
     empty = True
     for update in updates(run, groups()):
@@ -94,9 +101,9 @@ def _runs(runner: Runner, parts: Iterator[_Part]) -> Iterator[tuple[list[_Part],
         raise Error("The data has no batches. An iterator can be read only once.")
 
 
-def evaluate(runner: Runner, data: Data, size: int) -> dict[str, float]:
+def evaluate(session: BareSession, runner: Runner, data: Data, size: int) -> dict[str, float]:
     totals, parts = Totals(), 0
-    for group, plan, outputs in _runs(runner, _parts(runner, data, size, cancel=True)):
+    for group, plan, outputs in _runs(session, runner, data, size, cancel=True):
         totals.add(plan, outputs, size_of(group[0].feeds), np.array([part.share for part in group]))
         parts += len(group)
         for message in plan.mixing.values() if parts > 1 else ():
@@ -104,10 +111,10 @@ def evaluate(runner: Runner, data: Data, size: int) -> dict[str, float]:
     return totals.results()
 
 
-def predict(runner: Runner, data: Data, size: int, chosen: bool) -> dict[str, Any]:
+def predict(session: BareSession, runner: Runner, data: Data, size: int, chosen: bool) -> dict[str, Any]:
     """Outputs with no row for each example are left out, unless they were `chosen`."""
     pieces: dict[str, list[np.ndarray]] = {name: [] for name in runner.request.outputs}
-    for group, _, outputs in _runs(runner, _parts(runner, data, size, cancel=False)):
+    for group, _, outputs in _runs(session, runner, data, size, cancel=False):
         for name in list(pieces):
             for part, result in zip(group, presented(runner.request.source, name, outputs[name]), strict=True):
                 if (len(result) if isinstance(result, list) or np.ndim(result) else None) == size_of(part.feeds):

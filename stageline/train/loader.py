@@ -1,11 +1,11 @@
-"""The training loop: batches are made ahead of the devices, and each update is handed back as it ends."""
+"""Making batches ahead of the devices."""
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -21,13 +21,8 @@ class Update:
     seconds: float  # including any wait for the batch
 
 
-class Trainer(Protocol):
-    @property
-    def step(self) -> int: ...
-    def run(self, feeds: Arrays) -> Arrays: ...
-
-
-def updates(run: Callable[[Arrays], Any], batches: Iterable[Arrays]) -> Iterator[Update]:
+def updates(run: Callable[[Arrays], Any], batches: Iterable[Arrays]) -> Generator[Update, None, None]:
+    """Runs each batch in the caller's thread, while another thread makes the next ones."""
     coming = iter(batches)
     with ThreadPoolExecutor(1, "stageline-loader") as loader:
         ready = deque(loader.submit(next, coming, None) for _ in range(_AHEAD))
@@ -36,8 +31,3 @@ def updates(run: Callable[[Arrays], Any], batches: Iterable[Arrays]) -> Iterator
             ready.append(loader.submit(next, coming, None))
             yield Update(feeds, run(feeds), time.perf_counter() - start)
             start = time.perf_counter()
-
-
-def train(session: Trainer, batch: Callable[[int], Arrays], steps: int) -> Iterator[Update]:
-    """Runs one update at a time until the session has made `steps`. `batch` gives the feeds for an update number."""
-    return updates(session.run, map(batch, range(session.step, steps)))

@@ -1,14 +1,43 @@
 """Sending a run's numbers to TensorBoard and to Weights & Biases."""
 
 import importlib
+import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from stageline.ir.errors import Error, missing_extra
+from stageline.runtime.world import world
 
 Log = Callable[[int, Mapping[str, float]], None]
+
+
+def new_run_id() -> str:
+    """Checkpoints keep it, so that a resumed run goes on in the same charts."""
+    return uuid.uuid4().hex[:12]
+
+
+def open_loggers(
+    stack: ExitStack,
+    folder: Path,
+    step: int,
+    board: bool,
+    project: str | None,
+    run_id: str,
+    settings: Mapping[str, Any],
+) -> list[Log]:
+    """For TensorBoard if `board` is set, and for a `project` in Weights & Biases. Only the first rank has any."""
+    logs: list[Log] = []
+
+    def open_all() -> None:
+        if board:
+            logs.append(stack.enter_context(tensorboard(folder / "tensorboard", step)))
+        if project:
+            logs.append(stack.enter_context(weights_and_biases(folder, project, run_id, settings)))
+
+    world().alone(open_all)
+    return logs
 
 
 def _extra(module: str) -> Any:

@@ -30,13 +30,14 @@ class Callback:
 class ProgressBar(Callback):
     """A live bar on a terminal, and otherwise a line now and then. Each epoch leaves a line."""
 
-    def __init__(self, epochs: int | None, length: int | None) -> None:
+    def __init__(self, epochs: int | None, length: int | None, done: int = 0) -> None:
+        """An epoch has `length` updates, of which the first epoch has `done` so many already."""
         console = launcher.console()
         columns = BarColumn(20), TextColumn("{task.description}", markup=False)
         self.bar = Progress(*columns, console=console, transient=True, refresh_per_second=4)
         self.task, self.live = self.bar.add_task("", total=length), console.is_terminal
         self.epochs, self.length = epochs, length
-        self.done, self.seconds, self.shown_at = 0, 0.0, time.monotonic()
+        self.done, self.timed, self.seconds, self.shown_at = done, 0, 0.0, time.monotonic()
 
     def line(self, logs: Logs, *middle: str) -> str:
         numbers = [f"{x} {logs[x]:.4g}" for x in logs if x not in ("epoch", "step", "samples_per_second", "seconds")]
@@ -44,8 +45,8 @@ class ProgressBar(Callback):
         return printable("  ".join([epoch, *middle, *numbers, f"{logs['samples_per_second']:,.0f} samples/s"]))
 
     def on_update(self, session: Any, logs: Logs) -> None:
-        self.done, self.seconds = self.done + 1, self.seconds + logs["seconds"]
-        left = self.length and datetime.timedelta(seconds=round(self.seconds * max(self.length / self.done - 1, 0)))
+        self.done, self.timed, self.seconds = self.done + 1, self.timed + 1, self.seconds + logs["seconds"]
+        left = datetime.timedelta(seconds=round(self.seconds / self.timed * max((self.length or 0) - self.done, 0)))
         line = self.line(logs, f"{self.done}/{self.length}, {left} left" if self.length else str(self.done))
         self.bar.update(self.task, completed=self.done, description=line)
         if self.live:
@@ -55,7 +56,7 @@ class ProgressBar(Callback):
 
     def on_epoch(self, session: Any, logs: Logs) -> None:
         self.close()
-        self.done, self.seconds = 0, 0.0
+        self.done, self.timed, self.seconds = 0, 0, 0.0
         self.say(self.line(logs))
 
     def say(self, line: str) -> None:
