@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from stageline.builder.custom import register_operator
     from stageline.compiler.plan import grad
     from stageline.ops.tensor import Tensor
-    from stageline.runtime.planning import plan
+    from stageline.runtime.dry_run import plan
     from stageline.runtime.splitting import split
     from stageline.train.callbacks import Callback
     from stageline.train.session import Session
@@ -48,7 +48,7 @@ _HOMES = {
     "Tensor": "ops.tensor",
     "Session": "train.session",
     "grad": "compiler.plan",
-    "plan": "runtime.planning",
+    "plan": "runtime.dry_run",
     "verify": "tuning.verifying",
     "split": "runtime.splitting",
     "with_lora": "tuning.lora",

@@ -1,7 +1,7 @@
 """Optimizers, and schedules for their hyperparameters."""
 
-from stageline.compiler.optimizers import SGD, Adafactor, Adagrad, Adam, AdamW, Lamb, RMSprop
-from stageline.compiler.rates import cosine_decay, linear_decay, piecewise
+from stageline.compiler.training.optimizers import SGD, Adafactor, Adagrad, Adam, AdamW, Lamb, RMSprop
+from stageline.compiler.training.rates import cosine_decay, linear_decay, piecewise
 
 __all__ = [
     "SGD",

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from stageline.compiler.memory import ALIGNMENT
+from stageline.compiler.lowering.memory import ALIGNMENT
 from stageline.compiler.plan import Lowering, Program
 from stageline.ir.errors import Error
 from stageline.ir.graph import Node, Shape, Value
@@ -38,14 +38,14 @@ class Storage:
 
 
 class Backend:
-    """One device's way of running programs, on `threads` cores. `seat` counts the job's devices; the host has none."""
+    """One device's way of running programs, on `threads` cores. `index` counts the job's devices; the host has none."""
 
     name: ClassVar[str]
     lowering: ClassVar[Lowering]
     carrier: ClassVar[str | None] = None  # what takes its arrays to other ranks, if MPI itself does not
     shares_host_memory: ClassVar[bool] = True
 
-    def __init__(self, opset: int, threads: int, seat: int | None = None) -> None:
+    def __init__(self, opset: int, threads: int, index: int | None = None) -> None:
         self.opset, self.threads = opset, threads
 
     def zeros(self, shape: Shape, dtype: np.dtype) -> Array:

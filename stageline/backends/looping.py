@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from stageline.compiler.autodiff import call_rule
-from stageline.compiler.fusion import REDUCTIONS, reduction_form
+from stageline.compiler.lowering.fusion import REDUCTIONS, reduction_form
+from stageline.compiler.training.autodiff import call_rule
 from stageline.ir.dtypes import is_float
 from stageline.ir.graph import Node
 from stageline.ir.limits import MOST_AXES

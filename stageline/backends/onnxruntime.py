@@ -11,8 +11,8 @@ from onnx import helper, numpy_helper
 
 from stageline.backends.base import Backend, Storage, in_turn, viewed
 from stageline.builder.builder import NEWEST_OPSET
+from stageline.compiler.graph.rewriting import defined
 from stageline.compiler.plan import Kernel, Kind, Lowering, Program
-from stageline.compiler.rewriting import defined
 from stageline.ir import protos
 from stageline.ir.dtypes import onnx_type
 from stageline.ir.errors import Error
@@ -33,7 +33,7 @@ class OnnxRuntimeBackend(Backend):
         takes_open_sizes=True,
     )
 
-    def __init__(self, opset: int, threads: int, seat: int | None = None) -> None:
+    def __init__(self, opset: int, threads: int, index: int | None = None) -> None:
         super().__init__(opset, threads)
         self._sessions: dict[bytes, Any] = {}  # equal layers share one
         self._run_options: Any = None  # made with the first session

@@ -4,7 +4,7 @@ import argparse
 
 from stageline.backends import BACKENDS
 from stageline.compiler.plan import PADDINGS
-from stageline.compiler.precision import PRECISIONS
+from stageline.compiler.training.precision import PRECISIONS
 
 ABOUT_PADDING = "skip gives zeros for an output's padded tokens (default: skip only what no result reads)"
 

@@ -14,7 +14,7 @@ from stageline.data.arrays import locate
 from stageline.ir.errors import Error
 from stageline.ir.files import check_destination
 from stageline.ir.printing import format_bytes
-from stageline.runtime.world import world
+from stageline.runtime.distributed.world import world
 
 
 @contextmanager

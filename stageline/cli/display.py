@@ -12,8 +12,8 @@ from rich.progress import Progress
 
 from stageline.ir.errors import Error, printable
 from stageline.models.common.listening import Listener
-from stageline.runtime import launcher
-from stageline.runtime.world import world
+from stageline.runtime.distributed import launcher
+from stageline.runtime.distributed.world import world
 
 _WINDOW = 10  # updates that the shown numbers are averaged over
 _SECONDS_PER_LINE = 5

@@ -13,11 +13,11 @@ from stageline.backends import BACKENDS
 from stageline.cli import options
 from stageline.cli.arguments import ABOUT_PADDING, add_shapes
 from stageline.compiler.plan import AUTO, OFFLOADS, PADDINGS
-from stageline.compiler.precision import PRECISIONS
 from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_shapes
 from stageline.compiler.schedules import SCHEDULES
 from stageline.compiler.targets import CHIPS
+from stageline.compiler.training.precision import PRECISIONS
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.models.catalogue import NAMES, built_in
 from stageline.models.common.readers import flag

@@ -16,7 +16,7 @@ from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_batches, sample_shapes
 from stageline.ir.errors import Error
 from stageline.runtime.calibration import calibrate
-from stageline.runtime.planning import plan
+from stageline.runtime.dry_run import plan
 from stageline.runtime.reports.report import Report
 from stageline.train.session import Session
 

@@ -1,1 +1,1 @@
-"""From an ONNX model to a `Plan`. `passes.PASSES` lists the way."""
+"""From an ONNX model to a `Plan`. `passes.py` lists the way."""

@@ -6,30 +6,30 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from stageline.compiler.autodiff import differentiate
-from stageline.compiler.clearing import skip_clearing
-from stageline.compiler.deferring import defer_weights
-from stageline.compiler.fusion import fuse
-from stageline.compiler.instructions import format_instruction, schedule
-from stageline.compiler.means import weigh_batches
-from stageline.compiler.memory import allocate
-from stageline.compiler.panels import keep_in_panels
-from stageline.compiler.partition import lower, partition
-from stageline.compiler.pieces import cut_into_pieces
+from stageline.compiler.graph.recognition import recognise
+from stageline.compiler.graph.rewriting import copied
+from stageline.compiler.graph.simplify import simplify
+from stageline.compiler.lowering.clearing import skip_clearing
+from stageline.compiler.lowering.fusion import fuse
+from stageline.compiler.lowering.instructions import format_instruction, schedule
+from stageline.compiler.lowering.memory import allocate
+from stageline.compiler.lowering.panels import keep_in_panels
+from stageline.compiler.lowering.partition import lower, partition
 from stageline.compiler.placement import place
 from stageline.compiler.plan import Layout, Plan, Program, Request
-from stageline.compiler.precision import narrow
+from stageline.compiler.planning.simulation import check_deadlock
 from stageline.compiler.prelude import add_prelude
 from stageline.compiler.reading.importer import import_model
-from stageline.compiler.recognition import recognise
-from stageline.compiler.recompute import recompute
-from stageline.compiler.rewriting import copied
 from stageline.compiler.rows.packing import pack_rows
 from stageline.compiler.rows.zeroing import zero_padding
 from stageline.compiler.sharding.shard import shard
-from stageline.compiler.simplify import simplify
-from stageline.compiler.simulation import check_deadlock
-from stageline.compiler.updates import add_updates
+from stageline.compiler.training.autodiff import differentiate
+from stageline.compiler.training.deferring import defer_weights
+from stageline.compiler.training.means import weigh_batches
+from stageline.compiler.training.pieces import cut_into_pieces
+from stageline.compiler.training.precision import narrow
+from stageline.compiler.training.recompute import recompute
+from stageline.compiler.training.updates import add_updates
 from stageline.ir.graph import Graph, Role, Value
 from stageline.ir.printing import format_bytes, format_graph, format_node
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from stageline.compiler.means import beyond_feeds
 from stageline.compiler.plan import AUTO, EMBEDDINGS, OPTIMIZER, Layout, Plan, Request
+from stageline.compiler.training.means import beyond_feeds
 from stageline.ir.errors import Error
 from stageline.ir.graph import Graph, Node, Place, Role, Value, ancestors, readers
 from stageline.ir.operators import TAKE

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from stageline.compiler.lowering.views import View
 from stageline.compiler.targets import TYPICAL_CPU, Chip, Target
-from stageline.compiler.views import View
 from stageline.ir.dtypes import FLOAT32
 from stageline.ir.errors import Error
 from stageline.ir.graph import Graph, Node, Phase, Shape, Value
@@ -23,8 +23,8 @@ from stageline.ops.rules import Rules
 from stageline.ops.tensor import Tensor
 
 if TYPE_CHECKING:
-    from stageline.compiler.hyperparameters import Optimizer
     from stageline.compiler.reading.source import Source
+    from stageline.compiler.training.hyperparameters import Optimizer
 
 KEY = "stageline/key"  # the feed that random masks are drawn from
 NORM = "stageline/gradient_norm"  # the output of each update

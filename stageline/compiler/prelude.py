@@ -1,9 +1,9 @@
 """The prelude: what the host needs to know about the feeds before any device starts."""
 
-from stageline.compiler.means import beyond_feeds
+from stageline.compiler.graph.rewriting import Rewriter, clone, drop_dead_nodes
 from stageline.compiler.plan import Bounds, Plan, Request
-from stageline.compiler.rewriting import Rewriter, clone, drop_dead_nodes
-from stageline.compiler.sparse import lookups, rows_name
+from stageline.compiler.training.means import beyond_feeds
+from stageline.compiler.training.sparse import lookups, rows_name
 from stageline.ir.graph import Graph, Place, Role, Value, ancestors, describe
 from stageline.ir.operators import CROSS_ENTROPY, TAKE
 from stageline.ir.sizes import room

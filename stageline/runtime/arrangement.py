@@ -11,7 +11,7 @@ from stageline.compiler.targets import Cpu, Target
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.ir.limits import MOST_DEVICES
 from stageline.ir.meshes import MODEL, ROLES, USUAL_RULES, Mesh, Tensors, Wishes, checked_mesh, checked_wish
-from stageline.runtime.world import world
+from stageline.runtime.distributed.world import world
 
 Count = int | str  # or AUTO
 Meshes = Mesh | Sequence[Mesh]

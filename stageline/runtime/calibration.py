@@ -17,20 +17,20 @@ from stageline.backends import find_backend
 from stageline.backends.native.toolchain import cache_folder, find_toolchain
 from stageline.builder import layers
 from stageline.builder.builder import Builder, Hollow
-from stageline.compiler.cost import kernel_work
-from stageline.compiler.optimizers import AdamW
 from stageline.compiler.plan import Request
+from stageline.compiler.planning.cost import kernel_work
 from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_shapes
 from stageline.compiler.targets import TYPICAL_CPU, TYPICAL_PRICES, Target, cores, cpu, read_target
+from stageline.compiler.training.optimizers import AdamW
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike, atomic
 from stageline.runtime.checkpoint import Progress
+from stageline.runtime.distributed.world import world
 from stageline.runtime.pipeline import Pipeline
 from stageline.runtime.runner import Runner, Shared
 from stageline.runtime.variables import Variables
 from stageline.runtime.worker import Stopwatch
-from stageline.runtime.world import world
 
 _VERSION = 1  # of the probes and of the kinds of work
 _ROUNDS = 7

@@ -14,8 +14,8 @@ from stageline.ir.errors import Error, as_names, unknown
 from stageline.ir.graph import Value
 from stageline.ir.limits import check_memory
 from stageline.ir.sizes import FIXED, Sizes, is_open
+from stageline.runtime.distributed.world import World
 from stageline.runtime.feeds import micro_batch
-from stageline.runtime.world import World
 
 Mode = str | int
 

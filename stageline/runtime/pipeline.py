@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 
 from stageline.backends.base import Array, Backend
-from stageline.compiler.cost import program_seconds
 from stageline.compiler.plan import Instruction, Plan
+from stageline.compiler.planning.cost import program_seconds
 from stageline.compiler.targets import TYPICAL_CPU, core_shares
 from stageline.ir.errors import Error
 from stageline.ir.graph import Shape
 from stageline.ir.limits import MOST_WORKERS, OutOfRoom, check_memory
 from stageline.ir.printing import format_bytes
+from stageline.runtime.distributed.transport import Address, Ranks, Routes, Stopped, Transport, Wire, addresses
+from stageline.runtime.distributed.world import ALONE, World
 from stageline.runtime.interrupts import interrupts_deferred
-from stageline.runtime.transport import Address, Ranks, Routes, Stopped, Transport, Wire, addresses
 from stageline.runtime.variables import Variables
 from stageline.runtime.worker import Streams, Worker
-from stageline.runtime.world import ALONE, World
 
 _BRIEF = 0.05  # seconds
 
@@ -54,8 +54,8 @@ class Pipeline:
             if address not in self._workers:
                 # Shards must round alike, or their copies of a weight would drift apart.
                 share = shares[-1] if plan.axes else shares[position * world.sharing % len(shares)]
-                seat = None if address.device == plan.host else self.ranks.number(address)
-                backend = self._backend(opset, self._share or share, seat)
+                index = None if address.device == plan.host else self.ranks.number(address)
+                backend = self._backend(opset, self._share or share, index)
                 thread = ThreadPoolExecutor(1, f"stageline-device{address.device}")
                 self._workers[address] = Worker(address, plan.replicas, backend, self._variables), thread
         if first:
@@ -72,7 +72,9 @@ class Pipeline:
         if self.ranks.world.size == 1 or not self._backend.carrier:
             return Wire(self.ranks)
         backends = {address: worker.backend for address, (worker, _) in self._workers.items()}
-        return import_module("stageline.runtime.nccl").open_wire(self.ranks, self._backend.carrier, backends)
+        return import_module("stageline.runtime.distributed.nccl").open_wire(
+            self.ranks, self._backend.carrier, backends
+        )
 
     def _zeros(self, address: Address, shape: Shape, dtype: np.dtype) -> Array:
         return self._workers[address][0].backend.zeros(shape, dtype)

@@ -11,24 +11,24 @@ from typing import Any
 import numpy as np
 
 from stageline.backends.base import Backend
-from stageline.compiler import updates
-from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.plan import KEY, NORM, Layout, Plan, Request
 from stageline.compiler.planning.open_sizes import Shapes
 from stageline.compiler.reading.importer import LOSS, NeedsValues
 from stageline.compiler.reading.scores import Scores
-from stageline.compiler.sparse import rows_name
+from stageline.compiler.training import updates
+from stageline.compiler.training.hyperparameters import Optimizer
+from stageline.compiler.training.sparse import rows_name
 from stageline.ir import protos
 from stageline.ir.errors import Error, printable
 from stageline.ir.graph import Shape
 from stageline.runtime import feeds as checks
 from stageline.runtime import loss_scaling
 from stageline.runtime.checkpoint import Progress
+from stageline.runtime.distributed.transport import Address
 from stageline.runtime.live_rows import with_live_rows
 from stageline.runtime.outputs import Mode, Outputs
 from stageline.runtime.pipeline import Pipeline
-from stageline.runtime.plans import Plans
-from stageline.runtime.transport import Address
+from stageline.runtime.plan_cache import Plans
 from stageline.runtime.worker import Stopwatch, Streams
 
 

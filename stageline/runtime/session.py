@@ -12,13 +12,14 @@ import numpy as np
 import onnx
 
 from stageline.backends import find_backend, runnable
-from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.plan import Plan
 from stageline.compiler.planning.planner import compile_plan
 from stageline.compiler.reading.importer import NeedsValues
 from stageline.compiler.reading.scores import doubtful_scores
 from stageline.compiler.reading.source import Source
 from stageline.compiler.targets import Cpu
+from stageline.compiler.training.hyperparameters import Optimizer
+from stageline.export.model import export_model
 from stageline.ir.dtypes import OBJECT
 from stageline.ir.errors import Error, printable, whole_number
 from stageline.ir.files import PathLike
@@ -28,7 +29,7 @@ from stageline.runtime import feeds as checks
 from stageline.runtime.arrangement import Count, Meshes, Rules, arrangement, fixed
 from stageline.runtime.calibration import find_target, is_cuda
 from stageline.runtime.checkpoint import Progress, save_checkpoint
-from stageline.runtime.export import export_model
+from stageline.runtime.distributed.world import world
 from stageline.runtime.loss_scaling import fixed_scale
 from stageline.runtime.options import Names, Size, check_training, fingerprints, purpose, wishes
 from stageline.runtime.outputs import Mode, presented, read_modes
@@ -38,7 +39,6 @@ from stageline.runtime.reports.report import Report, make_report
 from stageline.runtime.runner import Runner, Shared
 from stageline.runtime.variables import Variables
 from stageline.runtime.worker import Stopwatch
-from stageline.runtime.world import world
 
 
 class BareSession:

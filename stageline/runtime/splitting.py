@@ -19,12 +19,12 @@ from stageline.compiler.reading.importer import import_model
 from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_shapes
 from stageline.compiler.targets import TYPICAL_CPU, Target
+from stageline.export.model import all_arrays, save_model
 from stageline.ir import attachments, protos
 from stageline.ir.errors import Error, whole_number
 from stageline.ir.files import PathLike, as_path, atomic
 from stageline.ir.graph import Graph
 from stageline.ir.shapes import derived_types, inferred_types
-from stageline.runtime.export import all_arrays, save_model
 from stageline.runtime.feeds import check_shapes
 
 MANIFEST, VERSION = "manifest.json", 1

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from stageline.backends.base import Array, aligned
-from stageline.compiler.autodiff import is_accumulator
 from stageline.compiler.plan import Plan
+from stageline.compiler.training.autodiff import is_accumulator
 from stageline.ir.graph import Shape, Value
 from stageline.ir.parts import Panels, Parts, pieces
-from stageline.runtime.transport import Address, Ranks, addresses
+from stageline.runtime.distributed.transport import Address, Ranks, addresses
 
 Zeros = Callable[[Address, Shape, np.dtype], Array]  # in a worker's memory
 

@@ -29,13 +29,13 @@ from stageline.compiler.plan import (
     Send,
     Share,
 )
-from stageline.compiler.simulation import Span
+from stageline.compiler.planning.simulation import Span
 from stageline.ir.graph import Node, Role, Shape, Value
 from stageline.ir.parts import Piece, coordinates, pieces
 from stageline.ir.sizes import FIXED, Sizes
-from stageline.runtime.collectives import Group, exchange, share
+from stageline.runtime.distributed.collectives import Group, exchange, share
+from stageline.runtime.distributed.transport import Address, Link, Routes, Stopped, Transport
 from stageline.runtime.feeds import micro_batch
-from stageline.runtime.transport import Address, Link, Routes, Stopped, Transport
 from stageline.runtime.variables import Variables
 
 _MESSAGES = (Send, Recv)

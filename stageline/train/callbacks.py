@@ -8,7 +8,7 @@ from typing import Any
 from rich.progress import BarColumn, Progress, TextColumn
 
 from stageline.ir.errors import printable
-from stageline.runtime import launcher
+from stageline.runtime.distributed import launcher
 
 Logs = Mapping[str, Any]
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from stageline.ir.errors import Error, unknown
+from stageline.runtime.distributed.world import world
 from stageline.runtime.interrupts import interrupts_deferred
 from stageline.runtime.session import BareSession
-from stageline.runtime.world import world
 from stageline.train.batches import Data, size_of
 from stageline.train.best import Best
 from stageline.train.callbacks import Callback, Logs, ProgressBar

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stageline.ir.errors import Error, missing_extra
-from stageline.runtime.world import world
+from stageline.runtime.distributed.world import world
 
 Log = Callable[[int, Mapping[str, float]], None]
 

@@ -14,8 +14,8 @@ from typing import Any
 from stageline.ir.errors import Error
 from stageline.ir.files import RUN_MARK, PathLike, atomic
 from stageline.runtime.checkpoint import read_progress
+from stageline.runtime.distributed.world import world
 from stageline.runtime.session import BareSession
-from stageline.runtime.world import world
 
 
 def checkpoints_in(folder: Path) -> list[Path]:

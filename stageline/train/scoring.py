@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stageline.compiler.plan import Formula, Plan
-from stageline.compiler.totals import worked_out
+from stageline.compiler.training.totals import worked_out
 from stageline.ir.errors import Error, listed
 from stageline.runtime.outputs import presented
 from stageline.runtime.runner import Runner

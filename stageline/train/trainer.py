@@ -9,9 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from stageline.ir.errors import Error
+from stageline.runtime.distributed.world import world
 from stageline.runtime.interrupts import Interrupted, one_interrupt
 from stageline.runtime.session import BareSession
-from stageline.runtime.world import world
 from stageline.train.best import Best
 from stageline.train.callbacks import Callback, Logs
 from stageline.train.loader import Arrays, Update, updates

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from stageline.compiler.optimizers import SGD
 from stageline.compiler.plan import grad
 from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_feeds
+from stageline.compiler.training.optimizers import SGD
 from stageline.ir import modes
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike

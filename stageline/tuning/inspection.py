@@ -10,17 +10,17 @@ import numpy as np
 import onnx
 
 from stageline.builder.builder import Builder
-from stageline.compiler.optimizers import SGD
 from stageline.compiler.reading.importer import NeedsValues
 from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import other_shapes, sample_feeds, sample_shapes
+from stageline.compiler.training.optimizers import SGD
 from stageline.ir import protos
 from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike
 from stageline.ir.graph import Shape, Value
 from stageline.ops.tensor import Tensor
+from stageline.runtime.dry_run import padding_verdict
 from stageline.runtime.feeds import check_shapes
-from stageline.runtime.planning import padding_verdict
 from stageline.train.batches import fixed_size
 from stageline.train.session import Session
 from stageline.tuning.losses import LOSS, float_outputs, with_loss

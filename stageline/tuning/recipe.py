@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from stageline.compiler.optimizers import SGD, Adafactor, Adagrad, Adam, AdamW, Lamb, Optimizer, RMSprop
-from stageline.compiler.rates import Rate, cosine_decay, linear_decay
+from stageline.compiler.training.optimizers import SGD, Adafactor, Adagrad, Adam, AdamW, Lamb, Optimizer, RMSprop
+from stageline.compiler.training.rates import Rate, cosine_decay, linear_decay
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.tuning.losses import LABELS
 

@@ -14,10 +14,10 @@ import numpy as np
 import onnx
 
 from stageline.compiler.reading.source import Source
+from stageline.export.model import head_weights
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.ir.files import PathLike
 from stageline.runtime.checkpoint import read_progress
-from stageline.runtime.export import head_weights
 from stageline.runtime.reports.text import one_line
 from stageline.train.batches import Data, fixed_size, rows_of
 from stageline.train.callbacks import Callback, Logs

@@ -9,10 +9,10 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from stageline.compiler.optimizers import SGD
 from stageline.compiler.plan import grad
 from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_batches, sample_shapes
+from stageline.compiler.training.optimizers import SGD
 from stageline.ir import protos
 from stageline.ir.dtypes import HALVES, is_float
 from stageline.ir.errors import Error, unknown, whole_number

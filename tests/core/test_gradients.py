@@ -10,7 +10,8 @@ from gradient_cases.case import builder
 from oracles import BACKENDS, assert_close, normal
 
 import stageline as sl
-from stageline.compiler import autodiff, recognition
+from stageline.compiler.graph import recognition
+from stageline.compiler.training import autodiff
 from stageline.ir.operators import DROP, TAP, WITH_GRADIENT
 from stageline.ops.tables import DECOMPOSITIONS, GRADIENTS
 

@@ -5,7 +5,7 @@ import pytest
 from oracles import assert_all_close, assert_close, normal
 
 import stageline as sl
-from stageline.compiler import recognition
+from stageline.compiler.graph import recognition
 
 SEEN = np.tril(np.ones((5, 7), bool))
 

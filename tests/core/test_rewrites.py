@@ -15,8 +15,8 @@ from oracles import assert_close, normal
 from torch.nn import functional
 
 import stageline as sl
-from stageline.compiler import recognition, simplify
-from stageline.compiler.recognition import _PATTERNS
+from stageline.compiler.graph import recognition, simplify
+from stageline.compiler.graph.recognition import _PATTERNS
 from stageline.ops.tables import SIMPLIFY
 
 LOW, INF = np.finfo("float32").min, np.float32("inf")

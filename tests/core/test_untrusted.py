@@ -15,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 from oracles import BACKENDS, assert_close, mlp, normal, parsed, training
 
 import stageline as sl
-from stageline.compiler import rewriting
+from stageline.compiler.graph import rewriting
 from stageline.compiler.reading import unrolling
 from stageline.ir import limits
 

@@ -12,8 +12,8 @@ from oracles import chain, exported_mlp, mlp, normal, parsed
 import stageline as sl
 from stageline.backends.native import expressions
 from stageline.cli import main
-from stageline.compiler import recompute, updates
 from stageline.compiler.targets import read_target
+from stageline.compiler.training import recompute, updates
 from stageline.ops.tables import GRADIENTS
 from stageline.runtime import calibration
 

@@ -13,7 +13,7 @@ from stageline.builder.builder import Hollow
 from stageline.compiler.planning.shortfall import _rounded_up
 from stageline.ir.printing import parse_bytes
 from stageline.models import gpt
-from stageline.runtime.transport import Address, Link, Routes, Transport
+from stageline.runtime.distributed.transport import Address, Link, Routes, Transport
 
 pytestmark = pytest.mark.timeout(120)
 

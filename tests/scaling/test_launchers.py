@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import stageline as sl
-from stageline.runtime.launcher import check_launch, console
-from stageline.runtime.world import ALONE, launched_world
+from stageline.runtime.distributed.launcher import check_launch, console
+from stageline.runtime.distributed.world import ALONE, launched_world
 
 SRUN_PMIX = "PMIX_RANK=0 PMIX_NAMESPACE=slurm.pmix.17.0"
 
@@ -17,7 +17,7 @@ def launched(monkeypatch):
     for name in [name for name in os.environ if name.startswith(("PMI", "OMPI", "SLURM"))]:
         monkeypatch.delenv(name)
     monkeypatch.setitem(sys.modules, "mpi4py", None)
-    monkeypatch.delitem(sys.modules, "stageline.runtime.mpi", raising=False)
+    monkeypatch.delitem(sys.modules, "stageline.runtime.distributed.mpi", raising=False)
     return lambda settings: [monkeypatch.setenv(*setting.split("=")) for setting in settings.split()]
 
 

@@ -123,7 +123,8 @@ def test_stages_replicas_and_shards_give_the_one_device_weights(ranks, tmp_path)
 @pytest.mark.slow
 def test_gloo_carries_the_torch_backends_tensors(tmp_path):
     text = """
-        from stageline.runtime import nccl, transport
+        from stageline.runtime.distributed import nccl
+        from stageline.runtime.distributed import transport
         from transformers_in_small import trained
         transport.Wire.send = transport.Wire.receive = None
         for number, layout in enumerate([{"devices": 2, "replicas": 2}, {"shards": 3}, {"devices": 2, "shards": 2}]):
@@ -209,7 +210,7 @@ def test_one_thread_makes_a_ranks_transfers_in_an_order_that_needs_no_buffers(tm
 def test_a_rank_that_stops_while_gloo_waits_for_it_ends_the_job(tmp_path):
     text = """
         from stageline.runtime.worker import Worker
-        from stageline.runtime.world import world
+        from stageline.runtime.distributed.world import world
         with opened(devices=2, backend="torch") as session:
             session.run(mlp_feeds(4))
             world()._limit = 2
@@ -269,7 +270,7 @@ def test_a_rank_holds_only_its_own_devices_weights(tmp_path):
 )
 def test_a_failing_rank_ends_the_job_and_leaves_the_checkpoint_whole(fault, message, tmp_path):
     text = f"""
-        from stageline.runtime.world import world
+        from stageline.runtime.distributed.world import world
         with opened(devices=2) as session:
             session.run(mlp_feeds(4))
             session.save("saved")
@@ -321,7 +322,7 @@ def test_ranks_divide_the_quota_of_the_container_that_they_share(tmp_path):
     text = """
         from pathlib import Path
         from stageline.ir import machine
-        from stageline.runtime.mpi import MpiWorld
+        from stageline.runtime.distributed.mpi import MpiWorld
 
         def threads(group, first):
             os.sched_getaffinity = lambda _: set(range(first, first + 32))

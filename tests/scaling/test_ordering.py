@@ -7,11 +7,11 @@ import pytest
 from oracles import chain, mlp, mlp_feeds, normal, training
 
 import stageline as sl
-from stageline.runtime import collectives
-from stageline.runtime.ordering import order_transfers
+from stageline.runtime.distributed import collectives
+from stageline.runtime.distributed.ordering import order_transfers
+from stageline.runtime.distributed.transport import Routes, Transport
+from stageline.runtime.distributed.world import World
 from stageline.runtime.pipeline import Pipeline
-from stageline.runtime.transport import Routes, Transport
-from stageline.runtime.world import World
 
 pytestmark = pytest.mark.timeout(60)
 

@@ -5,7 +5,7 @@ import pytest
 from oracles import assert_all_close, chain, mlp, mlp_feeds, normal
 
 import stageline as sl
-from stageline.runtime import collectives
+from stageline.runtime.distributed import collectives
 
 pytestmark = pytest.mark.timeout(120)
 

@@ -25,7 +25,7 @@ class NativeBackend(Backend):
     name, lowering = "native", LOWERING
     running = staticmethod(blas.while_in_use)
 
-    def __init__(self, opset: int, threads: int, seat: int | None = None) -> None:
+    def __init__(self, opset: int, threads: int, index: int | None = None) -> None:
         toolchain = find_toolchain()
         assert toolchain
         self._toolchain, self._fallback = toolchain, OnnxRuntimeBackend(opset, threads)

@@ -8,9 +8,9 @@ from stageline.backends.looping import LOOP_RULES, is_settled, reduces_in_a_loop
 from stageline.backends.native.calls import C_TYPES
 from stageline.backends.native.expressions import has_expression
 from stageline.backends.native.templates import TEMPLATES, panel_width
-from stageline.compiler.fusion import REDUCTIONS, Form, domain, form
+from stageline.compiler.graph.rewriting import defined
+from stageline.compiler.lowering.fusion import REDUCTIONS, Form, domain, form
 from stageline.compiler.plan import Kernel, Kind, Lowering
-from stageline.compiler.rewriting import defined
 from stageline.ir.dtypes import HALVES
 from stageline.ir.graph import Node
 from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, EFFECTS, RANDOM_BITS, VIEWS

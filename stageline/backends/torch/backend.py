@@ -20,8 +20,8 @@ from stageline.backends.torch.calls import Argument, Calls
 from stageline.backends.torch.loops import emit_loop
 from stageline.backends.torch.lowering import lowering
 from stageline.backends.torch.templates import emit_template
+from stageline.compiler.lowering.views import View
 from stageline.compiler.plan import Kernel, Kind, Program
-from stageline.compiler.views import View
 from stageline.ir.dtypes import INT64
 from stageline.ir.graph import Node, Shape, Value
 from stageline.ir.operators import EFFECTS
@@ -36,15 +36,15 @@ Binder = Callable[[Callable[[Argument], torch.Tensor]], Callable[[], Any]]
 class TorchBackend(Backend):
     name, carrier, lowering = "torch", "gloo", lowering(attention.ON_THE_CPU)
 
-    def __init__(self, opset: int, threads: int, seat: int | None = None) -> None:
+    def __init__(self, opset: int, threads: int, index: int | None = None) -> None:
         super().__init__(opset, threads)
-        self.device, self._fallback = self.choose_device(seat), OnnxRuntimeBackend(opset, threads)
+        self.device, self._fallback = self.choose_device(index), OnnxRuntimeBackend(opset, threads)
         self._binders: weakref.WeakKeyDictionary[Kernel, Binder] = weakref.WeakKeyDictionary()
         self._constants: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._lookups: dict[str, tuple[int, Node]] = {}
         self._fault = self.zeros((2,), INT64).tensor
 
-    def choose_device(self, seat: int | None) -> torch.device:
+    def choose_device(self, index: int | None) -> torch.device:
         return torch.device("cpu")
 
     def zeros(self, shape: Shape, dtype: np.dtype) -> DeviceArray:

@@ -36,15 +36,15 @@ class _Steady:
 
 
 class CudaBackend(TorchBackend):
-    """The host's worker, which has no seat, stays on the CPU."""
+    """The host's worker, which has no index, stays on the CPU."""
 
     carrier, lowering = "nccl", LOWERING
     shares_host_memory = False
 
-    def __init__(self, opset: int, threads: int, seat: int | None = None) -> None:
-        self._seat = seat
-        super().__init__(opset, threads, seat)
-        if seat is not None:
+    def __init__(self, opset: int, threads: int, index: int | None = None) -> None:
+        self._index = index
+        super().__init__(opset, threads, index)
+        if index is not None:
             # PyTorch hands out 32 streams of each priority in turn, and no other work may land in one that captures.
             self._stream, self._uploads = torch.cuda.Stream(self.device, priority=-1), torch.cuda.Stream(self.device)
             self._pool = torch.cuda.graph_pool_handle()
@@ -52,8 +52,8 @@ class CudaBackend(TorchBackend):
         self._queued: deque[Any] = deque()  # an event for each program
         self._steady: dict[weakref.ref[Callable[[], None]], _Steady] = {}
 
-    def choose_device(self, seat: int | None) -> torch.device:
-        return torch.device("cpu") if seat is None else torch.device("cuda", seat % torch.cuda.device_count())
+    def choose_device(self, index: int | None) -> torch.device:
+        return torch.device("cpu") if index is None else torch.device("cuda", index % torch.cuda.device_count())
 
     def zeros(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
         array = super().zeros(shape, dtype)
@@ -61,12 +61,12 @@ class CudaBackend(TorchBackend):
         return array
 
     def wait(self) -> None:
-        if self._seat is not None:
+        if self._index is not None:
             torch.cuda.current_stream(self.device).synchronize()
 
     def feed(self, value: Value, array: Array, content: Any) -> None:
         """An upload has a stream of its own, so it is done while earlier micro-batches compute."""
-        if self._seat is None or value.dtype.hasobject:
+        if self._index is None or value.dtype.hasobject:
             return super().feed(value, array, content)
         tensor = host_tensor(content, value.dtype)
         if tensor.numel() == 1:
@@ -78,7 +78,7 @@ class CudaBackend(TorchBackend):
         return None
 
     def fetch(self, array: Array, deliver: Callable[[np.ndarray], None]) -> None:
-        if self._seat is None or not isinstance(array, DeviceArray):
+        if self._index is None or not isinstance(array, DeviceArray):
             return super().fetch(array, deliver)
         copy = torch.empty_like(array.tensor, device="cpu").pin_memory().copy_(array.tensor, non_blocking=True)
         self._fetches.append((self._stream.record_event(), lambda: deliver(host_array(copy, array.dtype))))
@@ -87,7 +87,7 @@ class CudaBackend(TorchBackend):
         return None
 
     def replay(self, instructions: Callable[[], None]) -> None:
-        if self._seat is None:
+        if self._index is None:
             return super().replay(instructions)
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             if any(launch() is None for launch in self._steady):
@@ -102,14 +102,14 @@ class CudaBackend(TorchBackend):
         return None
 
     def binder(self, kernel: Kernel, program: Program) -> Binder:
-        if self._seat is None or not is_triton(kernel):
+        if self._index is None or not is_triton(kernel):
             return super().binder(kernel, program)
         return functools.partial(Launches, launches(kernel, program, self.lookup_number), device=self.device)
 
     def joined(self, calls: list[Callable[[], Any]]) -> Callable[[], None]:
         """The first run compiles. The second is captured as a CUDA graph, which all later ones replay."""
         launch = in_turn(calls)
-        if self._seat is None:
+        if self._index is None:
             return launch
 
         def run() -> None:
@@ -135,7 +135,7 @@ class CudaBackend(TorchBackend):
             self._pool = torch.cuda.graph_pool_handle()
 
     def close(self) -> None:
-        if self._seat is not None:
+        if self._index is not None:
             self._forget_graphs()
 
     def _compile(self, calls: list[Callable[[], Any]]) -> None:

@@ -12,7 +12,7 @@ import torch
 
 from stageline.backends.torch.arrays import has_arithmetic, torch_type
 from stageline.backends.torch.calls import Calls
-from stageline.compiler.fusion import REDUCTIONS
+from stageline.compiler.lowering.fusion import REDUCTIONS
 from stageline.compiler.plan import Kernel
 from stageline.ir.dtypes import HALVES, UINT32
 from stageline.ir.graph import Node, Value

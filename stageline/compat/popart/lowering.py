@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stageline.compiler.rewriting import defined, rewrite
+from stageline.compiler.graph.rewriting import defined, rewrite
 from stageline.ir.dtypes import is_float
 from stageline.ir.graph import Graph, Role, ancestors
 from stageline.ir.operators import ATTENTION, DROP, TAKE, TAP

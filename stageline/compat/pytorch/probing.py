@@ -10,10 +10,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from stageline.compiler.optimizers import SGD
 from stageline.compiler.plan import grad
+from stageline.compiler.training.optimizers import SGD
 from stageline.ir import protos
-from stageline.runtime.world import on_its_own
+from stageline.runtime.distributed.world import on_its_own
 from stageline.train.session import Session
 
 # Both sides take these for every random number. Dropout thus keeps all elements, and its ratio shows in their scale.

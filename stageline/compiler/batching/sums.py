@@ -7,11 +7,11 @@ from weakref import WeakKeyDictionary
 
 from stageline.compiler.batching.axes import Fate, Outcome
 from stageline.compiler.batching.tracing import Trace, Tracer, constant_operands, exponent, keyed
+from stageline.compiler.graph.simplify import simplify
 from stageline.compiler.plan import Plan, Request
 from stageline.compiler.reading.importer import import_model
 from stageline.compiler.reading.source import Source
 from stageline.compiler.rows.following import Digit
-from stageline.compiler.simplify import simplify
 from stageline.ir import protos
 from stageline.ir.errors import Error
 from stageline.ir.graph import Graph, Node, Role, Shape, Value, descendants

@@ -11,15 +11,15 @@ from dataclasses import replace
 import numpy as np
 
 from stageline.compiler.passes import Dump, build, no_collection, read
-from stageline.compiler.pieces import heads
 from stageline.compiler.placement import named_in_full, read_annotations, stages_on
 from stageline.compiler.plan import AUTO, Layout, Plan, Request
 from stageline.compiler.planning.arranging import arrangements
 from stageline.compiler.planning.chain import make_chain
 from stageline.compiler.planning.proposals import Option, Proposal, Proposer, Singles
 from stageline.compiler.planning.shortfall import Shortfall, fits, fullness, refusal
+from stageline.compiler.planning.simulation import simulate
 from stageline.compiler.planning.skipping import build_skipping
-from stageline.compiler.simulation import simulate
+from stageline.compiler.training.pieces import heads
 from stageline.ir.errors import Error
 
 _LINKS, _LINKS_A_DEVICE = 256, 6

@@ -9,11 +9,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stageline.compiler.autodiff import differentiate
-from stageline.compiler.fusion import fuse
-from stageline.compiler.partition import lower, partition
+from stageline.compiler.lowering.fusion import fuse
+from stageline.compiler.lowering.partition import lower, partition
 from stageline.compiler.passes import build
-from stageline.compiler.pieces import heads
 from stageline.compiler.placement import place, table_lookups
 from stageline.compiler.plan import AUTO, EMBEDDINGS, OPTIMIZER, Layout, Plan, Request
 from stageline.compiler.planning import cutting
@@ -33,6 +31,8 @@ from stageline.compiler.schedules import (
     take_turns,
 )
 from stageline.compiler.sharding.shard import shard
+from stageline.compiler.training.autodiff import differentiate
+from stageline.compiler.training.pieces import heads
 
 _TABLE_ENTRIES = 400_000  # for all stages together: beyond it, no stage may be many times as long as the mean
 _MOST_PLAYED = 20_000  # beyond this effort, a formula takes the place of playing the schedule

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from stageline.compiler.autodiff import accumulated, is_accumulator
 from stageline.compiler.plan import Plan
+from stageline.compiler.training.autodiff import accumulated, is_accumulator
 from stageline.ir.errors import Error
 from stageline.ir.graph import Role
 from stageline.ir.printing import format_bytes

@@ -7,7 +7,7 @@ import onnx
 
 from stageline.builder.emitter import Emitter
 from stageline.builder.writer import write_graph
-from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
+from stageline.compiler.graph.rewriting import Rewriter, drop_dead_nodes
 from stageline.ir import protos
 from stageline.ir.dtypes import BOOL, INT64
 from stageline.ir.graph import Graph, Role, Value

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 
 from stageline.builder.custom import with_gradient
+from stageline.compiler.graph.rewriting import Rewriter, close_sizes_behind, drop_dead_nodes
 from stageline.compiler.plan import KEY, Plan, Request, Statistic, grad
 from stageline.compiler.reading import graphcore
 from stageline.compiler.reading.bodies import BodyWriter, with_standard_bodies
@@ -25,7 +26,6 @@ from stageline.compiler.reading.selections import Selections
 from stageline.compiler.reading.sequences import SEQUENCES, as_list, as_tensor
 from stageline.compiler.reading.unrolling import Unroller
 from stageline.compiler.reading.usual_forms import USUAL_FORMS
-from stageline.compiler.rewriting import Rewriter, close_sizes_behind, drop_dead_nodes
 from stageline.ir import limits, modes, protos
 from stageline.ir.dtypes import FLOAT64, OBJECT, UINT32, widened
 from stageline.ir.errors import MISFITS, Error, listed, misfit

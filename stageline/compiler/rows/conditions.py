@@ -12,7 +12,7 @@ import operator
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from stageline.compiler.masks import may_hide
+from stageline.compiler.graph.masks import may_hide
 from stageline.ir.dtypes import FLOAT32, INT32
 from stageline.ir.graph import Shape, Value
 from stageline.ir.operators import PUT

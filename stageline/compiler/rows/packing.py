@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from stageline.compiler.cost import multiply_adds
-from stageline.compiler.pieces import heads
+from stageline.compiler.graph.rewriting import Rewriter, clone, drop_dead_nodes, merge_equal_nodes
 from stageline.compiler.plan import Packing, Plan, Request
-from stageline.compiler.rewriting import Rewriter, clone, drop_dead_nodes, merge_equal_nodes
+from stageline.compiler.planning.cost import multiply_adds
 from stageline.compiler.rows.conditions import Condition, any_of, strays
 from stageline.compiler.rows.following import Rows, packed_shape, row_count, stride_of
 from stageline.compiler.rows.liveness import SKIPPED, Live, Liveness, Packed, find_live_rows, verdict
+from stageline.compiler.training.pieces import heads
 from stageline.ir.dtypes import INT64, UINT32
 from stageline.ir.graph import Graph, Node, Place, Role, Shape, Value, ancestors
 from stageline.ir.operators import ATTENTION, DROP, PUT, TAKE

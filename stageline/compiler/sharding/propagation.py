@@ -7,10 +7,10 @@ shards would run whole is divided, if all its readers want just a part and that 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
-from stageline.compiler.autodiff import is_accumulator
-from stageline.compiler.cost import multiply_adds
-from stageline.compiler.rewriting import Rewriter
+from stageline.compiler.graph.rewriting import Rewriter
+from stageline.compiler.planning.cost import multiply_adds
 from stageline.compiler.sharding.signatures import Signature, signatures
+from stageline.compiler.training.autodiff import is_accumulator
 from stageline.ir.graph import Graph, Node, Phase, Role, Value, readers
 from stageline.ir.operators import ACCUMULATE, CROSS_ENTROPY, EFFECTS, MOVE, TAP
 from stageline.ir.parts import BROADCAST, PARTIAL, Sharing, Split, Wish

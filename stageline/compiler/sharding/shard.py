@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from stageline.builder.emitter import Emitter
-from stageline.compiler.partition import repeat_views
+from stageline.compiler.graph.rewriting import draws, drop_dead_nodes
+from stageline.compiler.lowering.partition import repeat_views
 from stageline.compiler.plan import Plan, Request
-from stageline.compiler.rewriting import draws, drop_dead_nodes
 from stageline.compiler.sharding.hints import feed_wishes, hints
 from stageline.compiler.sharding.localising import Shard
 from stageline.compiler.sharding.propagation import Propagation, sharing_for

@@ -24,7 +24,7 @@ from stageline.models.bert.vocabularies import learnt_vocabulary
 from stageline.models.bert.weights import Pretrained
 from stageline.models.common import runs
 from stageline.models.common.listening import Listener, Numbers, Result
-from stageline.runtime.world import world
+from stageline.runtime.distributed.world import world
 from stageline.train.loader import Arrays, Update
 from stageline.train.session import Session
 

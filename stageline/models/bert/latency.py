@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stageline.builder.builder import Builder
-from stageline.compiler.optimizers import SGD
+from stageline.compiler.training.optimizers import SGD
 from stageline.ir.errors import whole_number
 from stageline.models.bert.config import Config
 from stageline.models.bert.network import Bert

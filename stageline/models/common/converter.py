@@ -118,7 +118,7 @@ class Converter(Generic[A]):
     def _shapes(self, config: A) -> dict[str, tuple[int, ...]]:
         return {name: entry.shape for entry in self.entries(config).values() for name in entry.names}
 
-    def _recognise(self, origin: sources.Source[A]) -> tuple[A, dict[str, list[str]]]:
+    def _recognise(self, origin: sources.StoredWeights[A]) -> tuple[A, dict[str, list[str]]]:
         """The config, and the keys that each tensor is stored under."""
         tensors, table = origin.tensors, next(iter(self.entries(self.kind())))
         if not (path := origin.beside("config.json")):

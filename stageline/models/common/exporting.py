@@ -12,9 +12,9 @@ import onnx
 import safetensors.numpy
 
 from stageline.compiler.reading.source import Source
+from stageline.export.model import export_model
 from stageline.ir.errors import Error, listed, unknown
 from stageline.ir.files import PathLike, as_path, atomic
-from stageline.runtime.export import export_model
 
 FORMATS = ("onnx", "hf")
 

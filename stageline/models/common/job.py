@@ -18,7 +18,7 @@ from stageline.models.common.listening import Listener, Numbers, Result
 from stageline.models.common.settings import Settings
 from stageline.models.common.sources import Pretrained, checkpoint_key
 from stageline.runtime.checkpoint import Progress, read_progress
-from stageline.runtime.world import world
+from stageline.runtime.distributed.world import world
 from stageline.train.best import Best
 from stageline.train.loader import Arrays, Update
 from stageline.train.loggers import new_run_id, open_loggers

@@ -39,7 +39,7 @@ class Pretrained(Generic[A]):
 
 
 @dataclass(frozen=True)
-class Source(Generic[A]):
+class StoredWeights(Generic[A]):
     tensors: Tensors
     config: A | None = None  # our own files carry theirs
 
@@ -79,7 +79,7 @@ def read_floats(tensors: Tensors, key: str, transposed: bool = False) -> np.ndar
         return np.array(values.T if transposed else values, np.float32, order="C")
 
 
-def open_source(source: PathLike, kind: type[A], vocabulary_files: Sequence[str]) -> Source[A]:
+def open_source(source: PathLike, kind: type[A], vocabulary_files: Sequence[str]) -> StoredWeights[A]:
     """From the hub, the `vocabulary_files` come with the weights."""
     name = hub.as_name(source)
     try:
@@ -93,22 +93,22 @@ def open_source(source: PathLike, kind: type[A], vocabulary_files: Sequence[str]
     return _open(path, kind)
 
 
-def _open(path: Path, kind: type[A]) -> Source[A]:
+def _open(path: Path, kind: type[A]) -> StoredWeights[A]:
     if path.suffix == ".onnx":
         tensors, metadata = read_onnx(path)
-        return Source(tensors, _our_config(path, metadata, onnx_key(kind), kind))
+        return StoredWeights(tensors, _our_config(path, metadata, onnx_key(kind), kind))
     if path.name == checkpoint.FILE:
         arrays, progress = checkpoint.read_checkpoint(path, state=False)
         stored = {name: Stored(array.shape, array.view) for name, array in arrays.items()}
-        return Source(Tensors(path, stored), _our_config(path, progress.extra, checkpoint_key(kind), kind))
+        return StoredWeights(Tensors(path, stored), _our_config(path, progress.extra, checkpoint_key(kind), kind))
     if path.name.endswith((".safetensors", ".safetensors.index.json")):
-        return Source(read_safetensors(path))
+        return StoredWeights(read_safetensors(path))
     if path.suffix in _PICKLES or (path.suffix == ".ckpt" and read_span(path, 0, 2, "a model") == b"PK"):
         raise Error(
             f"{path} is a pickle, which can run code when it is opened, so Stageline does not read it. If you trust "
             "it, load the model in transformers and call save_pretrained to get safetensors."
         )
-    return Source(read_tensors(path))
+    return StoredWeights(read_tensors(path))
 
 
 def _our_config(path: Path, notes: Mapping[str, Any], key: str, kind: type[A]) -> A | None:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from stageline.compiler.instructions import format_instruction
-from stageline.compiler.memory import padded, stashes
+from stageline.compiler.lowering.instructions import format_instruction
+from stageline.compiler.lowering.memory import padded, stashes
 from stageline.compiler.plan import Instruction, Plan, Program, Run
-from stageline.compiler.simulation import Timeline
+from stageline.compiler.planning.simulation import Timeline
 from stageline.ir.graph import Phase
 from stageline.ir.printing import format_bytes, format_seconds
 from stageline.runtime.reports import text

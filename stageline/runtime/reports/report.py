@@ -7,10 +7,10 @@ from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from stageline.compiler.cost import exchanged, kernel_work, priced, shares
 from stageline.compiler.plan import Kind, Memory, Plan, Request, Run, Send, Share
+from stageline.compiler.planning.cost import exchanged, kernel_work, priced, shares
+from stageline.compiler.planning.simulation import Timeline, predict, shared_bytes
 from stageline.compiler.reading.source import Source
-from stageline.compiler.simulation import Timeline, predict, shared_bytes
 from stageline.compiler.targets import Chip
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike, atomic

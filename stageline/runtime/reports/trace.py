@@ -6,9 +6,9 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from stageline.compiler.instructions import format_instruction
+from stageline.compiler.lowering.instructions import format_instruction
 from stageline.compiler.plan import Plan, Run
-from stageline.compiler.simulation import Span, Timeline
+from stageline.compiler.planning.simulation import Span, Timeline
 from stageline.runtime.reports import text
 from stageline.runtime.worker import Stopwatch
 

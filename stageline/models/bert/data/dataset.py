@@ -16,7 +16,7 @@ import numpy as np
 
 from stageline.data import pack
 from stageline.ir.errors import Error, whole_number
-from stageline.models.bert.data.sequences import RowShape, Run, Sequences, Source, packed_rows, unpacked_rows
+from stageline.models.bert.data.sequences import RowShape, Run, Sequences, SequenceSource, packed_rows, unpacked_rows
 
 _BLOCK_TOKENS, _LEAST_BLOCK = 1 << 20, 4096  # enough sequences to pack and to shuffle well
 _LONGEST_RUN, _LEAST_RUNS = 64, 256
@@ -41,7 +41,7 @@ class _Block(NamedTuple):
     bounds: np.ndarray
 
 
-def runs_of(source: Source, duplication_factor: int) -> list[np.ndarray]:
+def runs_of(source: SequenceSource, duplication_factor: int) -> list[np.ndarray]:
     """For each of the epochs that read the source once through, its runs, as rows of (shard, start, stop)."""
     if min(source.sizes) < duplication_factor:
         raise Error(
@@ -62,7 +62,7 @@ def runs_of(source: Source, duplication_factor: int) -> list[np.ndarray]:
 class Dataset:
     """Rows for BERT's pretraining. `open_dataset` and `generated` make one."""
 
-    def __init__(self, source: Source, parts: list[np.ndarray], options: Options) -> None:
+    def __init__(self, source: SequenceSource, parts: list[np.ndarray], options: Options) -> None:
         self._source, self._parts = source, parts
         self._blocks = [(part, runs) for part, all_runs in enumerate(parts) for runs in self._deal(all_runs, options)]
         self._latest: tuple[tuple[int, int], _Block] | None = None

@@ -24,7 +24,7 @@ from stageline.models.bert.data.examples import Examples, copy_examples
 from stageline.models.bert.data.generation import RandomText
 from stageline.models.bert.data.preparation import prepare
 from stageline.models.bert.data.sentences import read_sentences
-from stageline.models.bert.data.sequences import Source, row_length
+from stageline.models.bert.data.sequences import SequenceSource, row_length
 from stageline.models.bert.data.shards import MANIFEST, VERSION
 from stageline.models.bert.data.tfrecords import read_tfrecord
 from stageline.models.bert.data.tokenizer_options import FILES, SPECIAL_TOKENS
@@ -75,7 +75,7 @@ def open_dataset(
     duplication_factor = whole_number("duplication_factor", duplication_factor)
     kind, files = _survey(inputs)
 
-    source: Source
+    source: SequenceSource
     if kind == "prepared":
         source = Corpus(files, length, mask_tokens)
         if vocabulary and source.vocabulary:

@@ -58,7 +58,7 @@ class Run(NamedTuple):
     stop: int
 
 
-class Source(Protocol):
+class SequenceSource(Protocol):
     """Numbered sequences, in shards. Each keeps its length, whatever else is drawn afresh."""
 
     sizes: list[int]  # the sequences in each shard

@@ -76,7 +76,7 @@ def load(source: PathLike, config: Config | PathLike | None = None) -> Pretraine
     )
 
 
-def _config(origin: sources.Source[Config], found: Found, path: PathLike | None) -> Config:
+def _config(origin: sources.StoredWeights[Config], found: Found, path: PathLike | None) -> Config:
     if path is None and origin.config:
         return origin.config
     names = [candidate.name for group in found.values() for candidate in group]

@@ -12,10 +12,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
-from stageline.compiler.autodiff import is_accumulator
-from stageline.compiler.cost import exchanged
-from stageline.compiler.instructions import frame
+from stageline.compiler.lowering.instructions import frame
 from stageline.compiler.plan import BUCKET, Device, Extent, Kernel, Kind, Memory, Plan, Program, Request, Run, Share
+from stageline.compiler.planning.cost import exchanged
+from stageline.compiler.training.autodiff import is_accumulator
 from stageline.ir.dtypes import is_addressable
 from stageline.ir.errors import Error
 from stageline.ir.graph import Role, Value

@@ -9,13 +9,13 @@ import onnx
 from onnx import helper, numpy_helper
 
 from stageline.compiler.reading.source import Source
+from stageline.export.downgrading import Downgrader
 from stageline.ir import modes, protos
 from stageline.ir.attachments import Attachments
 from stageline.ir.dtypes import is_float
 from stageline.ir.errors import Error, printable
 from stageline.ir.graph import Graph, Value
 from stageline.ir.shapes import forget_stale_shapes, inferred_types
-from stageline.runtime.downgrading import Downgrader
 
 
 def with_head(

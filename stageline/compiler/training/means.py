@@ -10,10 +10,10 @@ from dataclasses import replace
 from stageline.builder.emitter import Emitter
 from stageline.compiler.batching.sums import Sums, find_sums
 from stageline.compiler.batching.tracing import ADDITIVE
+from stageline.compiler.graph.rewriting import Rewriter, clone, drop_dead_nodes, is_pure, merge_equal_nodes
 from stageline.compiler.plan import KEY, Plan, Request, grad
 from stageline.compiler.reading.importer import LOSS
-from stageline.compiler.rewriting import Rewriter, clone, drop_dead_nodes, is_pure, merge_equal_nodes
-from stageline.compiler.totals import split_totals
+from stageline.compiler.training.totals import split_totals
 from stageline.ir.dtypes import FLOAT64, is_float
 from stageline.ir.errors import Error
 from stageline.ir.graph import Graph, Node, Role, Value, ancestors, descendants

@@ -2,8 +2,8 @@
 
 import functools
 
+from stageline.compiler.graph.rewriting import rewrite
 from stageline.compiler.plan import Plan, Request
-from stageline.compiler.rewriting import rewrite
 from stageline.ops.rules import Rules
 from stageline.ops.tables import SIMPLIFY
 

@@ -23,8 +23,8 @@ import numpy as np
 
 from stageline.ir.errors import Error, missing_extra
 from stageline.ir.machine import allowances, cores
-from stageline.runtime.launcher import check_launch
-from stageline.runtime.world import World
+from stageline.runtime.distributed.launcher import check_launch
+from stageline.runtime.distributed.world import World
 
 try:
     from mpi4py import MPI

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from stageline.compiler.means import setting
+from stageline.compiler.graph.rewriting import Rewriter, drop_dead_nodes
 from stageline.compiler.plan import Plan, Request, grad
 from stageline.compiler.reading.importer import LOSS
-from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
+from stageline.compiler.training.means import setting
 from stageline.ir import protos
 from stageline.ir.dtypes import as_dtype, is_float
 from stageline.ir.errors import MISFITS, Error, listed, misfit

@@ -9,9 +9,9 @@ from collections.abc import Callable
 import numpy as np
 
 from stageline.builder.emitter import Emitter
-from stageline.compiler.autodiff import SEED
+from stageline.compiler.graph.rewriting import clone, drop_dead_nodes
 from stageline.compiler.plan import Plan, Request
-from stageline.compiler.rewriting import clone, drop_dead_nodes
+from stageline.compiler.training.autodiff import SEED
 from stageline.ir.dtypes import FLOAT32, HALVES
 from stageline.ir.graph import Graph, Node, Place, Role, Value, descendants
 from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, VIEWS

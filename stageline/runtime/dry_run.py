@@ -6,8 +6,6 @@ from dataclasses import replace
 import onnx
 
 from stageline.backends import find_backend
-from stageline.compiler.hyperparameters import Optimizer
-from stageline.compiler.optimizers import AdamW
 from stageline.compiler.passes import no_collection, read
 from stageline.compiler.plan import Plan
 from stageline.compiler.planning.planner import compile_plan
@@ -15,6 +13,9 @@ from stageline.compiler.reading.importer import NeedsValues
 from stageline.compiler.reading.source import Source
 from stageline.compiler.rows.liveness import find_live_rows, verdict
 from stageline.compiler.samples import sample_feeds, sample_shapes
+from stageline.compiler.training.hyperparameters import Optimizer
+from stageline.compiler.training.optimizers import AdamW
+from stageline.export.model import all_arrays, save_model
 from stageline.ir import annotations, protos
 from stageline.ir.errors import whole_number
 from stageline.ir.files import PathLike, as_path
@@ -23,7 +24,6 @@ from stageline.ir.limits import MOST_MICRO_BATCHES
 from stageline.ir.meshes import write_sharding
 from stageline.runtime.arrangement import Count, Meshes, Rules, arrangement
 from stageline.runtime.calibration import find_target, is_cuda
-from stageline.runtime.export import all_arrays, save_model
 from stageline.runtime.feeds import check_shapes
 from stageline.runtime.options import Names, Size, check_training, purpose, wishes
 from stageline.runtime.outputs import read_modes

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
+from stageline.compiler.graph.rewriting import drop_dead_nodes
 from stageline.compiler.plan import Plan, Request
-from stageline.compiler.rewriting import drop_dead_nodes
 from stageline.ir.graph import Node, Phase, Value, viewed_through
 from stageline.ir.operators import ACCUMULATE, ASSIGN, PUT, VIEWS
 

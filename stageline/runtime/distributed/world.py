@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from stageline.ir.errors import Error
-from stageline.runtime.launcher import is_alone
+from stageline.runtime.distributed.launcher import is_alone
 
 _TEXT, _ARRAY, _THROUGH, FIRST_TAG = 2, 3, 4, 5  # tags; the first two are the watch's
 
@@ -130,4 +130,4 @@ def world() -> World:
 def launched_world() -> World:
     if is_alone():
         return ALONE
-    return importlib.import_module("stageline.runtime.mpi").MpiWorld()
+    return importlib.import_module("stageline.runtime.distributed.mpi").MpiWorld()

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from stageline.builder.emitter import Emitter
-from stageline.compiler.deferring import bring_forward
+from stageline.compiler.graph.rewriting import clone, drop_dead_nodes, rewrite
 from stageline.compiler.plan import Plan, Program, Request
-from stageline.compiler.rewriting import clone, drop_dead_nodes, rewrite
+from stageline.compiler.training.deferring import bring_forward
 from stageline.ir.graph import Graph, Node, Place, Value, viewed_through
 from stageline.ir.operators import MOVE, VIEWS
 

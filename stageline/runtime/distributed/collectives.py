@@ -9,7 +9,7 @@ import numpy as np
 from stageline.backends.base import Array
 from stageline.compiler.plan import BUCKET
 from stageline.ir.parts import BROADCAST, PARTIAL, Parts, Sharing, Split, pieces
-from stageline.runtime.transport import Address, Link, Transport
+from stageline.runtime.distributed.transport import Address, Link, Transport
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from stageline.builder.emitter import Emitter
-from stageline.compiler.autodiff import setting
-from stageline.compiler.means import beyond_feeds
+from stageline.compiler.training.autodiff import setting
+from stageline.compiler.training.means import beyond_feeds
 from stageline.ir.dtypes import INT64
 from stageline.ir.errors import Error
 from stageline.ir.graph import Graph, Node, Role, Value, readers

@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 
 from stageline.builder.emitter import Emitter
 from stageline.builder.inference import frozen
-from stageline.compiler.shape_arithmetic import folded_sizes
+from stageline.compiler.graph.shape_arithmetic import folded_sizes
 from stageline.ir import protos
 from stageline.ir.dtypes import OBJECT
 from stageline.ir.errors import MISFITS, misfit

@@ -17,7 +17,7 @@ import numpy as np
 from stageline.backends.base import Array, handed_over
 from stageline.compiler.plan import Channel, Plan, Send
 from stageline.ir.errors import Error
-from stageline.runtime.world import ALONE, FIRST_TAG, World
+from stageline.runtime.distributed.world import ALONE, FIRST_TAG, World
 
 
 class Address(NamedTuple):

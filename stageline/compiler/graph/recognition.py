@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import Polynomial
 
-from stageline.compiler.masks import Fill, Step, as_bias, is_hiding, without_leaks
+from stageline.compiler.graph.masks import Fill, Step, as_bias, is_hiding, without_leaks
+from stageline.compiler.graph.rewriting import rewrite
 from stageline.compiler.plan import Plan, Request
-from stageline.compiler.rewriting import rewrite
 from stageline.ir.dtypes import BOOL, FLOAT32, is_float
 from stageline.ir.graph import Node, Value
 from stageline.ir.operators import ATTENTION, DROP

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from stageline.builder.emitter import Emitter
+from stageline.compiler.graph.rewriting import Rewriter, drop_dead_nodes
 from stageline.compiler.plan import Plan, Request
-from stageline.compiler.rewriting import Rewriter, drop_dead_nodes
 from stageline.ir.graph import Graph, Node, Value, readers, viewed_through
 from stageline.ir.operators import CROSS_ENTROPY, VIEWS
 from stageline.ir.sizes import capacity, example

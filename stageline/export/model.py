@@ -14,6 +14,7 @@ from onnx import numpy_helper
 
 from stageline.compiler.reading.classical import write_coefficients
 from stageline.compiler.reading.source import Source
+from stageline.export.grafting import with_head
 from stageline.ir import attachments, forms, modes, protos
 from stageline.ir.attachments import Attachments
 from stageline.ir.copies import Copy
@@ -21,7 +22,6 @@ from stageline.ir.dtypes import widened
 from stageline.ir.errors import Error, as_names, listed, printable, unknown
 from stageline.ir.files import PathLike, as_path, atomic
 from stageline.ir.shapes import inferred_types
-from stageline.runtime.grafting import with_head
 
 _MOST_INLINE_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph
 _LEAST_EXTERNAL_BYTES = 1024

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 
-from stageline.compiler.cost import program_seconds
 from stageline.compiler.plan import (
     Channel,
     Device,
@@ -19,6 +18,7 @@ from stageline.compiler.plan import (
     Send,
     Share,
 )
+from stageline.compiler.planning.cost import program_seconds
 from stageline.compiler.schedules import lanes_of, take_turns
 from stageline.ir.graph import Phase, Role, Value
 from stageline.ir.operators import EFFECTS, MOVE

@@ -1,0 +1,1 @@
+"""Rewriting a graph into fewer and more regular operators."""

@@ -1,0 +1,1 @@
+"""From a graph to each device's kernels, instructions and memory."""

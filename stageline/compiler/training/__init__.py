@@ -1,0 +1,1 @@
+"""Gradients, losses and optimizers as graphs, and the ways to make training fit."""

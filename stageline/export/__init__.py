@@ -1,0 +1,1 @@
+"""Writing a trained model back as the user's own graph."""

@@ -1,0 +1,1 @@
+"""How workers and ranks find each other and exchange tensors."""
