@@ -1,6 +1,7 @@
 import functools
 import os
 import signal
+import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -28,6 +29,16 @@ def pytest_make_parametrize_id(val, argname):
 def default_backend(request):
     if name := request.config.getoption("--backend"):
         sl.Session.__init__.__kwdefaults__["backend"] = name
+
+
+@pytest.fixture(autouse=True, scope="session")
+def exact_elementary_functions():
+    """MKL picks a function's kernel at its first call. If two threads make that call, one may get an inexact kernel."""
+    if torch := sys.modules.get("torch"):
+        names = "sqrt exp expm1 log log1p log2 log10 sin cos tan tanh asin acos atan erf erfc erfinv"
+        for name in names.split():
+            for dtype in (torch.float32, torch.float64):
+                getattr(torch, name)(torch.full([1], 0.5, dtype=dtype))
 
 
 @pytest.fixture

@@ -36,6 +36,7 @@ class Best:
         self.patience = math.inf if patience is None else whole_number("patience", patience)
         self.session, self.keep, self.folder, self.record = session, keep, folder, _Record(monitor)
         self.weights: Mapping[str, np.ndarray] | None = None
+        self.ends_on_best = False  # by a last validation that the record leaves out
 
     def resume(self, saved: Mapping[str, Any]) -> None:
         """A record of another score, or one whose weights were not kept, starts again."""
@@ -50,13 +51,15 @@ class Best:
     def gives_up(self) -> bool:
         return self.record.since >= self.patience
 
-    def see(self, scores: Logs) -> None:
+    def see(self, scores: Logs, scheduled: bool) -> None:
         if self.name not in scores:
             raise unknown("held-out score to monitor", self.name, scores)
         old, step, score = self.record, self.session.step, scores[self.name]
-        if step == old.seen:
+        better = math.isfinite(score) and (old.score is None or self.sign * score > self.sign * old.score)
+        self.ends_on_best = better and not scheduled
+        if step == old.seen or not scheduled:
             return
-        if not math.isfinite(score) or (old.score is not None and self.sign * score <= self.sign * old.score):
+        if not better:
             self.record = _Record(old.monitor, old.score, old.step, old.since + 1, step)
             return
         if self.keep and self.folder:
@@ -70,7 +73,7 @@ class Best:
         record, lines = self.record, []
         if self.gives_up:
             lines.append(f"Stopped early, as the held-out {self.name} has not improved since step {record.step}.")
-        if self.keep and record.score is not None and record.step != self.session.step:
+        if self.keep and record.score is not None and record.step != self.session.step and not self.ends_on_best:
             weights = read_checkpoint(self.folder.best, state=False)[0] if self.folder else self.weights
             self.session.set_weights(weights or {})
             lines.append(f"Went back to the weights of step {record.step}, whose {self.name} is {record.score:.4g}.")

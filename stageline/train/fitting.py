@@ -5,11 +5,13 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from stageline.ir.errors import Error, unknown
+from stageline.runtime.checkpoint import Progress, read_progress
 from stageline.runtime.distributed.world import world
 from stageline.runtime.interrupts import interrupts_deferred
 from stageline.runtime.session import BareSession
@@ -132,7 +134,7 @@ class Fit:
             raise Error("The data has no whole batch to train on. An iterator can be read only once.")
         # An iterator that `steps` has ended cannot be taken up again, so its epoch counts as whole.
         cut_short = (trainer.stopped or (self.steps_left == 0 and self.data.repeats)) and not self._has_seen_all()
-        scores = {f"validation_{name}": score for name, score in trainer.validate().items()}
+        scores = {f"validation_{name}": score for name, score in trainer.validate(not cut_short).items()}
         logs = self._logs(self.totals, self.examples, self.seconds) | scores
         with interrupts_deferred():
             self.history.append(logs)
@@ -150,6 +152,15 @@ class Fit:
         if self.data.whole and self.length is not None:
             return self.rows >= self.length * self.updater.size
         return self.made == self.length
+
+
+def last_step(checkpoint: Path | None, epochs: int, examples: int, size: int) -> int:
+    """Of a run over whole arrays that goes on from the checkpoint, perhaps with another batch size."""
+    saved = read_progress(checkpoint) if checkpoint else Progress()
+    left, used = epochs - saved.extra.get("epochs", 0), saved.extra.get("epoch", {}).get("rows", 0)
+    if left < 1:
+        return saved.step
+    return saved.step + math.ceil(max(examples - used, 0) / size) + (left - 1) * math.ceil(examples / size)
 
 
 @dataclass(frozen=True)
@@ -170,9 +181,10 @@ def run_fit(
     periods: Periods,
     callbacks: Sequence[Callback | Callable[..., Any]],
     watching: Watching,
-    note: Callable[[str], object] = lambda text: None,
+    checkpoint: Path | None,
+    **options: Any,
 ) -> None:
-    """Goes on from the folder's newest checkpoint, if it has one."""
+    """Goes on from the `checkpoint`, if there is one. `options` are the trainer's."""
     session, best, task.folder = task.session, None, folder
     if watching.patience is not None or watching.keep_best:
         if not task.validate:
@@ -180,8 +192,8 @@ def run_fit(
         best = Best(session, watching.monitor, watching.patience, watching.keep_best, folder)
         if best.name not in (scalars := task.updater.runner.request.outputs):
             raise unknown("score to monitor", best.name, scalars)
-    if folder and (latest := folder.latest()):
-        task.resume(saved := session.restore(latest))
+    if checkpoint:
+        task.resume(saved := session.restore(checkpoint))
         if best:
             best.resume(saved)
     with ExitStack() as stack:
@@ -190,6 +202,6 @@ def run_fit(
         logs = []
         if folder:
             logs = open_loggers(stack, folder.path, session.step, watching.tensorboard, watching.wandb, task.run_id, {})
-        trainer = Trainer(session, task, periods, callbacks, logs, folder, best, note=note)
+        trainer = Trainer(session, task, periods, callbacks, logs, folder, best, **options)
         trainer.run()
         trainer.finish()

@@ -94,9 +94,10 @@ def _runs(
             return group, *runner.run(feeds, 1, len(group))
 
     empty = True
-    for update in updates(run, groups()):
-        empty = False
-        yield update.outputs
+    with updates(run, groups()) as made:
+        for update in made:
+            empty = False
+            yield update.outputs
     if empty:
         raise Error("The data has no batches. An iterator can be read only once.")
 

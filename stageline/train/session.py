@@ -8,6 +8,7 @@ from typing import Any
 
 from stageline.ir.errors import Error, whole_number
 from stageline.ir.files import PathLike
+from stageline.runtime.interrupts import cleaning_up_first
 from stageline.runtime.outputs import read_modes
 from stageline.runtime.runner import Runner
 from stageline.runtime.session import BareSession
@@ -55,12 +56,14 @@ class Session(BareSession):
         every = [] if steps_per_save is None else [whole_number("steps_per_save", steps_per_save)]
         with ExitStack() as stack:
             folder = None if checkpoints is None else stack.enter_context(closing(RunFolder(checkpoints)))
-            if folder and folder.latest() and not resume:
+            latest = folder.latest() if folder else None
+            if latest and not resume:
                 raise Error(
                     f"{checkpoints} already holds a run. Continue it with resume=True, or choose another folder."
                 )
             watching = Watching(progress, patience, keep_best, monitor, tensorboard, wandb)
-            run_fit(task, folder, Periods(every, save_each_epoch=True), callbacks, watching)
+            periods = Periods(every, save_each_epoch=True)
+            run_fit(task, folder, periods, callbacks, watching, latest, signals=cleaning_up_first)
         return task.history
 
     def _fit_task(

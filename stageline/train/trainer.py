@@ -1,7 +1,7 @@
 """The training loop, with what every run needs around it: callbacks, logs, validation and checkpoints."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,7 +10,7 @@ import numpy as np
 
 from stageline.ir.errors import Error
 from stageline.runtime.distributed.world import world
-from stageline.runtime.interrupts import Interrupted, one_interrupt
+from stageline.runtime.interrupts import interrupts_deferred, one_interrupt
 from stageline.runtime.session import BareSession
 from stageline.train.best import Best
 from stageline.train.callbacks import Callback, Logs
@@ -62,6 +62,7 @@ class Trainer:
     best: Best | None = None
     steps: int | None = None  # at which the run ends, if that is known
     note: Callable[[str], object] = lambda text: None
+    signals: Callable[[], AbstractContextManager[None]] = one_interrupt  # what turns them into exceptions
     stopped: bool = field(default=False, init=False)  # by a callback, or for lack of progress
 
     def run(self) -> None:
@@ -74,7 +75,7 @@ class Trainer:
                 self._epoch(batches)
 
     def _epoch(self, batches: Iterable[Arrays]) -> None:
-        with closing(updates(self.task.update, batches)) as made:
+        with updates(self.task.update, batches) as made:
             for update in made:
                 self._after(update)
                 if self.stopped:
@@ -110,12 +111,13 @@ class Trainer:
         for log in self.loggers:
             log(self.session.step, {f"{prefix}/{name}": number for name, number in numbers.items()})
 
-    def validate(self) -> Logs:
+    def validate(self, scheduled: bool = True) -> Logs:
+        """One that is made only because the run ends here must not sway a run that goes on later."""
         scores = self.task.scores()
         self.log("validation", scores)
-        if self.best and not self.stopped:  # a run that goes on later must count as one that never stopped
-            self.best.see(scores)
-            self.stopped = self.best.gives_up
+        if self.best:
+            self.best.see(scores, scheduled)
+            self.stopped |= self.best.gives_up
         return scores
 
     def save(self) -> Path | None:
@@ -135,15 +137,16 @@ class Trainer:
             return
         # Ranks would not stop at the same step, so they cannot save as they stop.
         alone, first = world().size == 1, self.session.step
-        with one_interrupt():
+        with self.signals():
             try:
                 yield
-            except (Interrupted, BrokenPipeError):
-                if alone and (path := self.save()):
-                    self.note(f"Stopped, and saved {path}. Continue with --resume.")
+            except (KeyboardInterrupt, BrokenPipeError):
+                with interrupts_deferred():
+                    if alone and (path := self.save()):
+                        self.note(f"Stopped, and saved {path}. Continue with --resume.")
                 raise
-            except (Error, OSError):  # such as damage far into the data, which is no fault of the updates so far
+            except Exception:  # such as damage far into the data, which is no fault of the updates so far
                 if alone and self.session.step > first:
-                    with suppress(Error, OSError):
+                    with interrupts_deferred(), suppress(Error, OSError):
                         self.save()
                 raise

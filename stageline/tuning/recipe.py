@@ -14,7 +14,7 @@ from stageline.tuning.losses import LABELS
 OPTIMIZERS = {kind.__name__.lower(): kind for kind in (AdamW, Adam, Lamb, SGD, Adafactor, RMSprop, Adagrad)}
 RATES = ("linear", "cosine", "constant")
 _INCIDENTAL = (
-    *("devices", "target", "backend", "layout"),
+    *("devices", "replicas", "target", "backend", "layout"),
     *("checkpoint_dir", "resume", "steps_per_save", "tensorboard", "wandb", "wandb_project"),
 )
 

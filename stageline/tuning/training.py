@@ -1,12 +1,10 @@
 """From an ONNX file and arrays to the tuned file."""
 
 import functools
-import hashlib
 import math
-import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,31 +15,24 @@ from stageline.compiler.reading.source import Source
 from stageline.export.model import head_weights
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.ir.files import PathLike
-from stageline.runtime.checkpoint import read_progress
 from stageline.runtime.reports.text import one_line
 from stageline.train.batches import Data, fixed_size, rows_of
 from stageline.train.callbacks import Callback, Logs
-from stageline.train.fitting import Watching, run_fit
-from stageline.train.run_folder import RunFolder
+from stageline.train.fitting import Watching, last_step, run_fit
 from stageline.train.session import Session
 from stageline.train.trainer import Periods
 from stageline.tuning.lora import with_lora
 from stageline.tuning.losses import KINDS, LOSS, with_loss
 from stageline.tuning.predicting import paired
 from stageline.tuning.recipe import Recipe, batch_layout, optimizer
+from stageline.tuning.resuming import Clearing, Diverged, origin_of, run_folder, to_go_on_from
 
 Arrays = Mapping[str, np.ndarray]
 
 _PATIENCE = 50  # updates in a row whose loss may be NaN or infinite
 _TRIALS = 8  # batches, on one of which the tuned model must have a finite loss
 _PASSED_ON = ("freeze", "devices", "replicas", "target", "backend", "precision", "seed", "padding")
-_HASHED_ROWS = 256  # at a time
-_FIXED = ("model", "data", "optimizer", "lora", "lora_rank", "seed")  # as a run is resumed
 _ADVICE = "so nothing was written. Look for NaN in the data, or lower --lr"
-
-
-class _Diverged(Error):
-    """Going on from a checkpoint would only meet the same."""
 
 
 class _Recorder(Callback):
@@ -57,7 +48,7 @@ class _Recorder(Callback):
             self.say(f"{session.report()}\n\nTraining {trained:,} of {sum(self.sizes.values()):,} parameters.")
         self.losses.append(logs[self.loss])
         if len(self.losses) >= _PATIENCE and not any(map(math.isfinite, self.losses[-_PATIENCE:])):
-            raise _Diverged(f"The loss has been {self.losses[-1]} for {_PATIENCE} updates, {_ADVICE}.")
+            raise Diverged(f"The loss has been {self.losses[-1]} for {_PATIENCE} updates, {_ADVICE}.")
 
 
 def fine_tune(
@@ -79,13 +70,14 @@ def fine_tune(
     columns, count = Data(arrays, feeds).columns(arrays, feeds)
     size, accumulation = batch_layout(count, fixed_size(feeds), recipe)
     epochs = whole_number("epochs", recipe.epochs) if recipe.steps is None else None
-    steps = epochs * -(-count // size) if epochs else whole_number("steps", recipe.steps)
     periods = Periods(
         [whole_number("steps_per_save", recipe.steps_per_save)], save_each_epoch=bool(recipe.checkpoint_dir)
     )
-    origin = functools.cache(lambda: {"origin": _origin(files, columns, recipe)})
+    origin = functools.cache(lambda: {"origin": origin_of(files, columns, validation, recipe)})
     with ExitStack() as stack:
-        folder = stack.enter_context(_run_folder(output, origin, recipe, say))
+        folder = stack.enter_context(run_folder(output, recipe))
+        checkpoint = to_go_on_from(folder, origin, recipe, say)
+        steps = last_step(checkpoint, epochs, count, size) if epochs else whole_number("steps", recipe.steps)
         session = Session(
             model,
             loss=loss,
@@ -99,74 +91,29 @@ def fine_tune(
         stack.enter_context(session)
         del model  # the session has its own copy of the weights
         micro_batch = -(-size // (accumulation * recipe.replicas))
-        if validation and not folder.latest():  # a mistake in it must not wait for the end of an epoch
+        if validation and not checkpoint:  # a mistake in it must not wait for the end of an epoch
             scores = session.evaluate(validation, batch_size=micro_batch)
             say("Held-out, before training: " + ", ".join(f"{one_line(x)} {y:.4g}" for x, y in scores.items()))
-        task = session._fit_task(arrays, epochs, steps, size, validation=validation or None)
+        task = session._fit_task(arrays, epochs, recipe.steps, size, validation=validation or None)
         task.origin = origin
         project = recipe.wandb_project if recipe.wandb else None
         monitor = recipe.monitor or f"min:{loss}"
         watching = Watching(True, recipe.patience, recipe.keep_best, monitor, recipe.tensorboard, project)
+        callbacks: list[Callback] = [Clearing(folder), recorder] if folder.latest() and not checkpoint else [recorder]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "A gradient was not finite")  # they are counted below
-            run_fit(task, folder, periods, [recorder], watching, say)
+            run_fit(task, folder, periods, callbacks, watching, checkpoint, note=say)
         if session.skipped == session.step:
             scaled = f", or give --loss-scaling a number below {session.loss_scale:g}" * (session.loss_scale > 1)
-            raise _Diverged(
+            raise Diverged(
                 f"No update had a finite gradient, so nothing was written. Look for NaN in the data{scaled}."
             )
         if _has_diverged(session, loss, columns, count, micro_batch):
-            raise _Diverged(f"The tuned model's loss is not finite, {_ADVICE}.")
+            raise Diverged(f"The tuned model's loss is not finite, {_ADVICE}.")
         if session.skipped:
             say(f"{session.skipped} of {session.step} updates were skipped, because their gradients were not finite.")
         session.export(output, outputs)
     return recorder.losses
-
-
-def _origin(files: Sequence[Path], columns: Arrays, recipe: Recipe) -> dict[str, Any]:
-    """What tells this run from another."""
-    model, data = hashlib.sha256(), hashlib.sha256()
-    for path in sorted(files):
-        with path.open("rb") as file:
-            hashlib.file_digest(file, lambda: model)
-    for name, array in columns.items():
-        data.update(repr((name, array.dtype.str, array.shape)).encode())
-        rows = np.atleast_1d(array)
-        for start in range(0, len(rows), _HASHED_ROWS):  # a memory map may be larger than the memory
-            part = rows[start : start + _HASHED_ROWS]
-            data.update(repr(part.tolist()).encode() if part.dtype.hasobject else part.tobytes())
-    return {"model": model.hexdigest(), "data": data.hexdigest(), **recipe.deciding()}
-
-
-@contextmanager
-def _run_folder(
-    output: PathLike, origin: Callable[[], Mapping[str, Any]], recipe: Recipe, say: Callable[[str], object]
-) -> Iterator[RunFolder]:
-    """The same command goes on with a stopped run, which gives what starting again would."""
-    own = not recipe.checkpoint_dir
-    with closing(RunFolder(recipe.checkpoint_dir or f"{os.fspath(output)}.run")) as folder:
-        if latest := folder.latest():
-            before, now = read_progress(latest).extra.get("origin", {}), origin()["origin"]
-            changed = [name for name in now if before.get(name) != now[name]]
-            fixed = [name for name in changed if name in _FIXED]
-            if not changed or (recipe.resume and not fixed):
-                say(f"Resuming from {latest}" + "".join(f", with another {name}" for name in changed) + ".")
-            elif own and not recipe.resume:
-                say(f"Starting again, as the stopped run in {folder.path} had another {changed[0]}.")
-                folder.clear()
-            else:
-                advice = "Choose another folder." if fixed else "Go on with --resume, or choose another folder."
-                raise Error(f"{folder.path} holds a run with another {(fixed or changed)[0]}. {advice}")
-        elif recipe.resume:
-            say(f"There is no checkpoint in {folder.path}, so the run starts from the beginning.")
-        try:
-            yield folder
-        except _Diverged:
-            if own:
-                folder.clear()
-            raise
-        if own:
-            folder.clear()
 
 
 def _with_head(source: Source) -> list[str] | None:

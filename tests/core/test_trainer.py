@@ -72,7 +72,7 @@ def test_fit_resumes_inside_an_epoch(form, how, step):
     expected, whole = fitted(data, validation=HELD_OUT)
     if how == "signal":
         with pytest.raises(KeyboardInterrupt):
-            fitted(data, callbacks=[At(step, terminate)], **options)
+            fitted(data, callbacks=[At(step, lambda: signal.raise_signal(signal.SIGINT))], **options)
     else:
         fitted(data, **{"steps": step} if how == "steps" else {"callbacks": [At(step, lambda: True)]}, **options)
     assert checkpoints_in(Path("run"))[-1].name == f"step-{step:08}"
@@ -136,15 +136,16 @@ def test_a_data_loaders_workers_end_well():
     assert [worker.exitcode for worker in workers] == [0, 0]
 
 
-@pytest.mark.parametrize("stop", [None, 14, 20])
-def test_it_stops_early_and_goes_back_to_the_best_weights(stop):
+@pytest.mark.parametrize("how", ["callback", "steps"])
+def test_it_stops_early_and_goes_back_to_the_best_weights_however_often_it_was_stopped(how):
     losses = [logs["validation_loss"] for logs in fitted(epochs=12, validation=HELD_OUT)[1]]
     best = 1 + int(np.argmin(losses))
     assert 1 < best < 9
     options = {"epochs": 12, "validation": HELD_OUT, "patience": 3, "keep_best": True}
-    if stop:
-        options |= {"checkpoints": "run", "resume": True}
-        fitted(callbacks=[At(stop, lambda: True)], **options)
+    assert_all_close(fitted(**options)[0], fitted(epochs=best)[0], 0)
+    options |= {"checkpoints": "run", "resume": True}
+    for stop in (2, 6 * best - 1, 6 * best, 6 * best + 1, 6 * best + 2, 6 * best + 3):
+        fitted(**{"steps": stop} if how == "steps" else {"callbacks": [At(stop, lambda: True)]}, **options)
     for _ in range(2):  # a run that has given up stays so
         weights, history = fitted(**options)
         assert len(history) == best + 3
@@ -166,6 +167,49 @@ def test_mistakes_are_named_before_any_update(options, message):
         with pytest.raises(sl.Error, match=message):
             session.fit(DATA, **options)
         assert session.step == 0
+
+
+def test_the_last_weights_stay_if_an_epoch_that_was_cut_short_is_the_best():
+    options = {"validation": DATA, "steps": 9}
+    assert_all_close(fitted(keep_best=True, **options)[0], fitted(**options)[0], 0)
+
+
+def test_any_error_in_the_data_saves_the_updates_so_far():
+    def batches():
+        yield from [DATA] * 4
+        raise ValueError("unreadable")
+
+    with pytest.raises(ValueError, match="unreadable"):
+        fitted(batches(), epochs=1, checkpoints="run")
+    assert [path.name for path in checkpoints_in(Path("run"))] == ["step-00000004"]
+
+
+def test_a_programs_own_handler_is_left_alone():
+    caught, before = [], signal.signal(signal.SIGTERM, lambda number, _: caught.append(number))
+    try:
+        assert len(fitted(checkpoints="run", callbacks=[At(3, terminate)])[1]) == 3
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert caught == [signal.SIGTERM]
+
+
+STALLING = """
+import os, signal, threading, numpy as np, stageline as sl
+def batches():
+    yield from [dict(np.load("data.npz"))] * 2
+    threading.Event().wait()
+class Later(sl.Callback):
+    def on_update(self, session, logs):
+        if session.step == 2:
+            threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGTERM]).start()
+session = sl.Session(sl.with_loss("model.onnx", "cross_entropy"), loss="loss", optimizer=sl.optim.SGD())
+session.fit(batches(), checkpoints="run", callbacks=[Later()])
+"""
+
+
+def test_sigterm_saves_and_ends_a_process_whose_data_has_stalled():
+    assert subprocess.run([sys.executable, "-c", STALLING], timeout=100).returncode == -signal.SIGTERM
+    assert [path.name for path in checkpoints_in(Path("run"))] == ["step-00000002"]
 
 
 def test_fit_logs_to_tensorboard():
@@ -215,6 +259,15 @@ def test_other_settings_start_again_unless_it_is_told_to_resume(stopped, capsys)
     np.savez("data.npz", **HELD_OUT)
     assert train("--checkpoint-dir run --epochs 4 --resume") == 1
     assert "another data. Choose another folder" in capsys.readouterr().err
+
+
+def test_a_refused_command_loses_nothing_and_a_larger_batch_trains_the_epochs_that_are_left(stopped, capsys):
+    stopped("--validation held.npz --keep-best")
+    assert train("--optimizer adamww") == train("--patience 2") == 1
+    assert train("--validation data.npz --keep-best --resume") == 1
+    assert "another validation" in capsys.readouterr().err
+    assert train("--batch-size 21 --resume --checkpoint-dir model.tuned.onnx.run") == 0
+    assert checkpoints_in(Path("model.tuned.onnx.run"))[-1].name == "step-00000012"  # 8, then 26 examples, then 42
 
 
 @pytest.mark.slow

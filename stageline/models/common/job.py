@@ -304,7 +304,7 @@ class Job:
         if self.session.skipped:
             self.listener.note(f"{self.session.skipped} updates were skipped, because their gradients were not finite.")
         if self.validates and self.session.step not in self.result.validations:
-            trainer.validate()
+            trainer.validate(scheduled=False)
         trainer.finish()
 
     def logs(self, update: Update) -> Numbers:
