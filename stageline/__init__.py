@@ -9,15 +9,15 @@ if TYPE_CHECKING:
     from stageline import data, init, layers, losses, optim
     from stageline.builder.builder import Builder
     from stageline.builder.custom import register_operator
+    from stageline.checks.layouts import verify
     from stageline.compiler.plan import grad
+    from stageline.frontend.attaching.lora import with_lora
+    from stageline.frontend.attaching.losses import with_loss
     from stageline.ops.tensor import Tensor
     from stageline.runtime.dry_run import plan
     from stageline.runtime.splitting import split
     from stageline.train.callbacks import Callback
     from stageline.train.session import Session
-    from stageline.tuning.lora import with_lora
-    from stageline.tuning.losses import with_loss
-    from stageline.tuning.verifying import verify
 
 __all__ = [
     "Builder",
@@ -49,10 +49,10 @@ _HOMES = {
     "Session": "train.session",
     "grad": "compiler.plan",
     "plan": "runtime.dry_run",
-    "verify": "tuning.verifying",
+    "verify": "checks.layouts",
     "split": "runtime.splitting",
-    "with_lora": "tuning.lora",
-    "with_loss": "tuning.losses",
+    "with_lora": "frontend.attaching.lora",
+    "with_loss": "frontend.attaching.losses",
 }
 
 

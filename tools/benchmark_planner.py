@@ -19,9 +19,9 @@ import numpy as np
 import stageline as sl
 from stageline import layers
 from stageline.compiler.planning.simulation import predict
-from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_batches
 from stageline.compiler.targets import cores, cpu
+from stageline.frontend.source import Source
 from stageline.models.catalogue import built_in
 from stageline.runtime.calibration import Probes
 

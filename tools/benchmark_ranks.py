@@ -17,8 +17,8 @@ from pathlib import Path
 import numpy as np
 
 import stageline as sl
-from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_batches
+from stageline.frontend.source import Source
 from stageline.models import bert
 from stageline.models.catalogue import built_in
 

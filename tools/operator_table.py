@@ -7,9 +7,9 @@ import onnx
 from stageline.backends.native.expressions import EXPRESSIONS
 from stageline.backends.native.lowering import LOWERING
 from stageline.backends.native.templates import TEMPLATES
-from stageline.compiler.reading.functions import BY_FUNCTION
-from stageline.compiler.reading.randomness import DRAWN
-from stageline.compiler.reading.sequences import SEQUENCES
+from stageline.compiler.importing.functions import BY_FUNCTION
+from stageline.compiler.importing.randomness import DRAWN
+from stageline.compiler.importing.sequences import SEQUENCES
 from stageline.ir.operators import VIEWS
 from stageline.ops.tables import DECOMPOSITIONS, GRADIENTS, SIMPLIFY
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from stageline.checks.gradients import TOLERANCE, Check, check_gradients
+from stageline.checks.inspection import inspect
 from stageline.cli import options
 from stageline.cli.arguments import add_shapes, model_parser
 from stageline.cli.display import say
@@ -9,8 +11,6 @@ from stageline.data.arrays import read_arrays
 from stageline.ir.errors import Error, listed
 from stageline.ir.graph import Value
 from stageline.runtime.reports.text import one_line
-from stageline.tuning.checking import TOLERANCE, Check, check_gradients
-from stageline.tuning.inspection import inspect
 
 _UNDECIDED = "Whether it trains is not known, since it runs at none of the sizes guessed. Give real ones with --shape"
 

@@ -13,15 +13,15 @@ from stageline.backends import BACKENDS
 from stageline.cli import options
 from stageline.cli.arguments import ABOUT_PADDING, add_shapes
 from stageline.compiler.plan import AUTO, OFFLOADS, PADDINGS
-from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_shapes
 from stageline.compiler.schedules import SCHEDULES
 from stageline.compiler.targets import CHIPS
 from stageline.compiler.training.precision import PRECISIONS
+from stageline.frontend.attaching.losses import KINDS, LOSS, with_loss
+from stageline.frontend.source import Source
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.models.catalogue import NAMES, built_in
 from stageline.models.common.readers import flag
-from stageline.tuning.losses import KINDS, LOSS, with_loss
 
 _PASSED_ON = ("target", "devices", "replicas", "accumulation", "backend", "precision", "padding")
 

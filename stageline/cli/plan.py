@@ -12,8 +12,8 @@ from stageline.cli.destinations import reserved
 from stageline.cli.display import say
 from stageline.cli.layout import Subject, layout_parser, subject
 from stageline.compiler.plan import AUTO
-from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_batches, sample_shapes
+from stageline.frontend.source import Source
 from stageline.ir.errors import Error
 from stageline.runtime.calibration import calibrate
 from stageline.runtime.dry_run import plan

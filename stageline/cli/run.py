@@ -12,7 +12,7 @@ from stageline.cli.display import say
 from stageline.data.arrays import plain_arrays, read_arrays, write_arrays
 from stageline.ir.errors import Error
 from stageline.runtime.reports.text import one_line
-from stageline.tuning.predicting import predict
+from stageline.train.predicting import predict
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -11,10 +11,10 @@ from stageline.cli.destinations import files_of, reserved
 from stageline.cli.display import say
 from stageline.cli.layout import add_arrangement, arrangement
 from stageline.data.arrays import read_arrays
+from stageline.frontend.attaching.losses import KINDS
 from stageline.ir.errors import Error
-from stageline.tuning.losses import KINDS
-from stageline.tuning.recipe import OPTIMIZERS, RATES, Recipe
-from stageline.tuning.training import fine_tune
+from stageline.train.fine_tuning.recipe import OPTIMIZERS, RATES, Recipe
+from stageline.train.fine_tuning.training import fine_tune
 
 _OPTIONS = [
     ("loss", str, "NAME", f"{', '.join(KINDS)}, or a tensor (default: the model's own 'loss', or {KINDS[0]})"),

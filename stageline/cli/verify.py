@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from stageline.checks.layouts import usual_tolerance, verify
 from stageline.cli import options
 from stageline.cli.display import say
 from stageline.cli.layout import layout_parser, subject
 from stageline.data.arrays import read_arrays
 from stageline.ir.errors import Error
-from stageline.tuning.verifying import usual_tolerance, verify
 
 
 def main(arguments: Sequence[str]) -> None:

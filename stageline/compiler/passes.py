@@ -9,6 +9,7 @@ from dataclasses import replace
 from stageline.compiler.graph.recognition import recognise
 from stageline.compiler.graph.rewriting import copied
 from stageline.compiler.graph.simplify import simplify
+from stageline.compiler.importing.importer import import_model
 from stageline.compiler.lowering.clearing import skip_clearing
 from stageline.compiler.lowering.fusion import fuse
 from stageline.compiler.lowering.instructions import format_instruction, schedule
@@ -19,7 +20,6 @@ from stageline.compiler.placement import place
 from stageline.compiler.plan import Layout, Plan, Program, Request
 from stageline.compiler.planning.simulation import check_deadlock
 from stageline.compiler.prelude import add_prelude
-from stageline.compiler.reading.importer import import_model
 from stageline.compiler.rows.packing import pack_rows
 from stageline.compiler.rows.zeroing import zero_padding
 from stageline.compiler.sharding.shard import shard

@@ -23,8 +23,8 @@ from stageline.ops.rules import Rules
 from stageline.ops.tensor import Tensor
 
 if TYPE_CHECKING:
-    from stageline.compiler.reading.source import Source
     from stageline.compiler.training.hyperparameters import Optimizer
+    from stageline.frontend.source import Source
 
 KEY = "stageline/key"  # the feed that random masks are drawn from
 NORM = "stageline/gradient_norm"  # the output of each update

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from stageline.compiler.reading.source import Source
+from stageline.frontend.source import Source
 from stageline.ir.dtypes import is_float
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.ir.graph import Shape

@@ -10,7 +10,7 @@ import onnx
 
 from stageline.builder.emitter import Emitter
 from stageline.builder.inference import infer
-from stageline.compiler.reading.functions import function_body
+from stageline.compiler.importing.functions import function_body
 from stageline.ir import protos
 from stageline.ir.errors import MISFITS, Error
 from stageline.ir.graph import Graph, Node, Place, Value

@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from stageline.compiler.reading.source import Source
 from stageline.export.downgrading import Downgrader
+from stageline.frontend.source import Source
 from stageline.ir import modes, protos
 from stageline.ir.attachments import Attachments
 from stageline.ir.dtypes import is_float

@@ -12,9 +12,9 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from stageline.compiler.reading.classical import write_coefficients
-from stageline.compiler.reading.source import Source
 from stageline.export.grafting import with_head
+from stageline.frontend.dialects.classical import write_coefficients
+from stageline.frontend.source import Source
 from stageline.ir import attachments, forms, modes, protos
 from stageline.ir.attachments import Attachments
 from stageline.ir.copies import Copy

@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from stageline.compiler.plan import AUTO, REPLICAS, SHARDS
-from stageline.compiler.reading.source import Source
 from stageline.compiler.targets import Cpu, Target
+from stageline.frontend.source import Source
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.ir.limits import MOST_DEVICES
 from stageline.ir.meshes import MODEL, ROLES, USUAL_RULES, Mesh, Tensors, Wishes, checked_mesh, checked_wish

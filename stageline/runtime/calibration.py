@@ -19,10 +19,10 @@ from stageline.builder import layers
 from stageline.builder.builder import Builder, Hollow
 from stageline.compiler.plan import Request
 from stageline.compiler.planning.cost import kernel_work
-from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_shapes
 from stageline.compiler.targets import TYPICAL_CPU, TYPICAL_PRICES, Target, cores, cpu, read_target
 from stageline.compiler.training.optimizers import AdamW
+from stageline.frontend.source import Source
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike, atomic
 from stageline.runtime.checkpoint import Progress

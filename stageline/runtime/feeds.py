@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from stageline.compiler.plan import Bounds
-from stageline.compiler.reading.inputs import LooseName
+from stageline.frontend.inputs import LooseName
 from stageline.ir.dtypes import OBJECT, as_numpy, convert, is_float
 from stageline.ir.errors import Error, listed, unknown
 from stageline.ir.graph import Shape, Value

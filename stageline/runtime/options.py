@@ -9,12 +9,12 @@ import numpy as np
 
 from stageline.backends.base import Backend
 from stageline.compiler.plan import AUTO, OFFLOADS, PADDINGS, Request
-from stageline.compiler.reading.obstacles import check_not_quantised
-from stageline.compiler.reading.source import Source
 from stageline.compiler.schedules import SCHEDULES
 from stageline.compiler.targets import Target
 from stageline.compiler.training.hyperparameters import Optimizer
 from stageline.compiler.training.precision import PRECISIONS
+from stageline.frontend.obstacles import check_not_quantised
+from stageline.frontend.source import Source
 from stageline.ir.errors import Error, as_names, listed, unknown, whole_number
 from stageline.ir.limits import MOST_DEVICES
 from stageline.runtime.outputs import Mode, tensor_of

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stageline.compiler.plan import GRADIENT
-from stageline.compiler.reading.source import Source
+from stageline.frontend.source import Source
 from stageline.ir.dtypes import HALVES, INT64, widened
 from stageline.ir.errors import Error, as_names, unknown
 from stageline.ir.graph import Value

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stageline.compiler.reading.source import Source
 from stageline.compiler.training.hyperparameters import Optimizer
 from stageline.compiler.training.updates import state_name
+from stageline.frontend.source import Source
 from stageline.ir.dtypes import widened
 from stageline.ir.errors import Error, listed, printable, unknown
 from stageline.ir.files import PathLike

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from stageline.compiler.importing.importer import NeedsValues
 from stageline.compiler.plan import Plan, Request
 from stageline.compiler.planning.open_sizes import Axis, Shapes, StaysClosed, compile_open, sizes_of
 from stageline.compiler.planning.planner import compile_plan
-from stageline.compiler.reading.importer import NeedsValues
 from stageline.ir.errors import Error, printable
 from stageline.ir.limits import machine_memory
 

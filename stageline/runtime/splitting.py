@@ -13,13 +13,13 @@ import onnx
 from onnx import helper
 
 from stageline.backends import find_backend
+from stageline.compiler.importing.importer import import_model
 from stageline.compiler.plan import Layout, Plan, Request
 from stageline.compiler.planning.planner import estimated_layout
-from stageline.compiler.reading.importer import import_model
-from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_shapes
 from stageline.compiler.targets import TYPICAL_CPU, Target
 from stageline.export.model import all_arrays, save_model
+from stageline.frontend.source import Source
 from stageline.ir import attachments, protos
 from stageline.ir.errors import Error, whole_number
 from stageline.ir.files import PathLike, as_path, atomic

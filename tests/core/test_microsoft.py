@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 from oracles import assert_all_close, normal
 
 import stageline as sl
-from stageline.compiler.reading.microsoft import FUSED
+from stageline.frontend.dialects.microsoft import FUSED
 
 X, GAIN, SHIFT = normal(2, 5, 8), normal(8, seed=1), normal(8, seed=2)
 IDS, MASK = np.arange(10, dtype=np.int32).reshape(2, 5) % 7, np.array([[1] * 5, [1, 1, 1, 0, 0]], np.int32)

@@ -16,8 +16,8 @@ from oracles import assert_all_close, assert_close, normal, stock_onnxruntime
 import stageline as sl
 from stageline.cli import main
 from stageline.runtime.checkpoint import FILE
+from stageline.train.fine_tuning import training
 from stageline.train.run_folder import checkpoints_in
-from stageline.tuning import training
 
 pytestmark = pytest.mark.timeout(120)
 

@@ -16,7 +16,7 @@ from oracles import BACKENDS, assert_close, mlp, normal, parsed, training
 
 import stageline as sl
 from stageline.compiler.graph import rewriting
-from stageline.compiler.reading import unrolling
+from stageline.compiler.importing import unrolling
 from stageline.ir import limits
 
 pytestmark = pytest.mark.timeout(120)

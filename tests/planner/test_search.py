@@ -17,8 +17,8 @@ from stageline.compiler.plan import Layout, Request
 from stageline.compiler.planning import cutting
 from stageline.compiler.planning.planner import compile_plan
 from stageline.compiler.planning.simulation import simulate
-from stageline.compiler.reading.source import Source
 from stageline.compiler.targets import read_target
+from stageline.frontend.source import Source
 from stageline.models import bert, gpt
 
 pytestmark = pytest.mark.timeout(120)

@@ -13,14 +13,14 @@ from stageline.compat.popart.builder import Builder
 from stageline.compat.popart.lowering import lower
 from stageline.compat.popart.tensors import TensorInfo
 from stageline.compat.popart.transcribing import Transcriber
+from stageline.compiler.importing.importer import import_model
 from stageline.compiler.placement import stages_on
 from stageline.compiler.plan import Layout, Plan, Request
 from stageline.compiler.planning.planner import compile_plan, estimated_layout
-from stageline.compiler.reading.importer import import_model
-from stageline.compiler.reading.source import Source
 from stageline.compiler.samples import sample_shapes
 from stageline.compiler.training.optimizers import AdamW
 from stageline.export.model import save_model
+from stageline.frontend.source import Source
 from stageline.ir import popart_files, protos
 from stageline.ir.dtypes import FLOAT32, widened
 from stageline.ir.errors import Error, listed

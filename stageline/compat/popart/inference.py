@@ -14,11 +14,11 @@ from onnx import helper, numpy_helper
 from stageline.backends import find_backend
 from stageline.builder.emitter import Emitter
 from stageline.compiler.graph.rewriting import Rewriter
+from stageline.compiler.importing.importer import import_model
 from stageline.compiler.plan import Plan
-from stageline.compiler.reading import graphcore
-from stageline.compiler.reading.importer import import_model
-from stageline.compiler.reading.old_forms import DOMAIN, OLD_FORMS
-from stageline.compiler.reading.source import OLDEST_WORKING_OPSET, Source
+from stageline.frontend.dialects import graphcore
+from stageline.frontend.dialects.old_forms import DOMAIN, OLD_FORMS
+from stageline.frontend.source import OLDEST_WORKING_OPSET, Source
 from stageline.ir import popart_files, protos
 from stageline.ir.dtypes import BOOL, INT64, as_dtype, widened
 from stageline.ir.errors import Error

@@ -29,7 +29,7 @@ from stageline.compat.popart.options import SessionOptions
 from stageline.compat.popart.tensors import InputShapeInfo
 from stageline.compiler.passes import read
 from stageline.compiler.plan import GRADIENT
-from stageline.compiler.reading.source import Source
+from stageline.frontend.source import Source
 from stageline.ir import protos
 from stageline.ir.dtypes import FLOAT32, HALVES, is_float
 from stageline.ir.errors import Error

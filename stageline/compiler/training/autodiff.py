@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from stageline.compiler.graph.rewriting import Rewriter, drop_dead_nodes
+from stageline.compiler.importing.importer import LOSS
 from stageline.compiler.plan import Plan, Request, grad
-from stageline.compiler.reading.importer import LOSS
 from stageline.compiler.training.means import setting
 from stageline.ir import protos
 from stageline.ir.dtypes import as_dtype, is_float

@@ -11,8 +11,8 @@ from stageline.builder.emitter import Emitter
 from stageline.compiler.batching.sums import Sums, find_sums
 from stageline.compiler.batching.tracing import ADDITIVE
 from stageline.compiler.graph.rewriting import Rewriter, clone, drop_dead_nodes, is_pure, merge_equal_nodes
+from stageline.compiler.importing.importer import LOSS
 from stageline.compiler.plan import KEY, Plan, Request, grad
-from stageline.compiler.reading.importer import LOSS
 from stageline.compiler.training.totals import split_totals
 from stageline.ir.dtypes import FLOAT64, is_float
 from stageline.ir.errors import Error

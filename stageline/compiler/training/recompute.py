@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from stageline.compiler.graph.rewriting import clone, drop_dead_nodes, is_pure
+from stageline.compiler.importing.importer import KEPT
 from stageline.compiler.plan import Plan, Request
-from stageline.compiler.reading.importer import KEPT
 from stageline.compiler.schedules import in_flight, lanes_of
 from stageline.ir.graph import Node, Phase, Place, Value, viewed_through
 from stageline.ir.operators import TAP, VIEWS

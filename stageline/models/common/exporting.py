@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 import safetensors.numpy
 
-from stageline.compiler.reading.source import Source
 from stageline.export.model import export_model
+from stageline.frontend.source import Source
 from stageline.ir.errors import Error, listed, unknown
 from stageline.ir.files import PathLike, as_path, atomic
 

@@ -10,8 +10,8 @@ from typing import Any
 from stageline.compiler.plan import Kind, Memory, Plan, Request, Run, Send, Share
 from stageline.compiler.planning.cost import exchanged, kernel_work, priced, shares
 from stageline.compiler.planning.simulation import Timeline, predict, shared_bytes
-from stageline.compiler.reading.source import Source
 from stageline.compiler.targets import Chip
+from stageline.frontend.source import Source
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike, atomic
 from stageline.ir.graph import Node, Phase, Role, Value

@@ -1,1 +1,0 @@
-"""From a model as its author or exporter wrote it, to a graph."""

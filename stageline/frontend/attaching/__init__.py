@@ -1,0 +1,1 @@
+"""What changes a finished model: losses, and low-rank adapters."""

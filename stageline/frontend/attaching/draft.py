@@ -1,0 +1,79 @@
+"""A user's model, opened to have more attached to it."""
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from stageline.frontend.dialects import old_forms
+from stageline.frontend.source import Source
+from stageline.ir import annotations, attachments, forms, protos
+from stageline.ir.attachments import Attachments
+from stageline.ir.files import PathLike
+from stageline.ir.graph import Place
+from stageline.ir.meshes import write_sharding
+
+
+class Draft:
+    """The model in the compiler's opset, so that what is attached need not be written in the file's, however old.
+
+    It remembers the user's own graph, which is the one that export writes.
+    """
+
+    def __init__(self, model: onnx.ModelProto | PathLike) -> None:
+        source = self.source = Source(model)
+        self.attached = source.attached or _nothing_attached(source)
+        self.arrays: dict[str, np.ndarray] = {**source.constants, **source.initial}
+        self.headers = {header.name: forms.as_initializer(header) for header in source.headers}
+        self.roles = {
+            name: annotations.FROZEN if name in source.frozen else annotations.WEIGHT for name in source.weights
+        }
+        self.names = {*source.names, *(node.name for node in source.nodes)}
+        self.names.update(name for node in protos.all_nodes(source.nodes) for name in node.output)
+
+        self.model = onnx.ModelProto()
+        self.model.CopyFrom(source.skeleton)
+        standard = [entry for entry in self.model.opset_import if entry.domain in ("", "ai.onnx")]
+        for entry in standard or [self.model.opset_import.add(domain="")]:
+            entry.version = source.opset
+        oldest = helper.find_min_ir_version_for([helper.make_opsetid("", source.opset)])
+        self.model.ir_version = max(self.model.ir_version, oldest)
+        called = {node.domain for node in protos.all_nodes(source.nodes)}
+        if old_forms.DOMAIN in called - {entry.domain for entry in self.model.opset_import}:
+            self.model.opset_import.add(domain=old_forms.DOMAIN, version=1)
+        self.model.ClearField("functions")
+        self.model.functions.extend(function for function in source.skeleton.functions if function.domain in called)
+
+        graph = self.graph = self.model.graph
+        graph.ClearField("input")
+        graph.input.extend(value for value in source.skeleton.graph.input if value.name in source.feeds)
+        graph.ClearField("node")
+        graph.node.extend(source.nodes)
+        notes = {node.output[0]: node.metadata_props for node in source.skeleton.graph.node}
+        for node in graph.node:
+            node.metadata_props.extend([] if node.metadata_props else notes.get(node.output[0], []))
+            node.ClearField("device_configurations")
+            annotations.write_place(node, source.places.get(node.output[0], Place()))
+
+    def add_weight(self, name: str, array: np.ndarray) -> None:
+        self.arrays[name], self.roles[name] = array, annotations.WEIGHT
+
+    def finish(self) -> onnx.ModelProto:
+        read = {name for node in self.graph.node for name in protos.names_read(node)}
+        kept = read.union(self.headers, self.roles)  # export needs each of the user's, read or not
+        for name, array in self.arrays.items():
+            if name in kept:
+                tensor = self.graph.initializer.add()
+                tensor.CopyFrom(numpy_helper.from_array(array, name))
+                tensor.MergeFrom(self.headers.get(name, onnx.TensorProto()))
+                annotations.write_role(tensor, self.roles.get(name, annotations.CONSTANT))
+        annotations.declare_devices(self.model)
+        write_sharding(self.model, self.source.sharding)
+        attachments.write(self.model, self.attached)
+        return self.model
+
+
+def _nothing_attached(source: Source) -> Attachments:
+    original = onnx.ModelProto()
+    original.CopyFrom(source.skeleton)
+    original.graph.initializer.extend(source.headers)
+    return Attachments(original, source.copies, source.aliases, source.notes, source.warnings, findings=source.findings)

@@ -1,0 +1,1 @@
+"""`stageline train`: from any ONNX file and arrays to the tuned file."""
