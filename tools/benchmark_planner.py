@@ -18,7 +18,7 @@ import numpy as np
 
 import stageline as sl
 from stageline import layers
-from stageline.compiler.planning.simulation import predict
+from stageline.compiler.lowering.simulation import predict
 from stageline.compiler.samples import sample_batches
 from stageline.compiler.targets import cores, cpu
 from stageline.frontend.source import Source

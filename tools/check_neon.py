@@ -16,7 +16,7 @@ import numpy as np
 import stageline as sl
 from stageline.backends.native.backend import NativeBackend
 from stageline.backends.native.toolchain import FLAGS, c_file
-from stageline.compiler.lowering.views import View
+from stageline.compiler.views import View
 from stageline.models import bert
 
 # The file holds the number of arguments, each with whether it is an offset into the file, and then the arrays.

@@ -25,8 +25,8 @@ from triton.backends.compiler import GPUTarget
 
 import stageline as sl
 from stageline.backends.torch.arrays import torch_type
-from stageline.backends.triton.launches import Launches
-from stageline.backends.triton.lowering import is_triton, launches, workspace
+from stageline.backends.torch.triton.launches import Launches
+from stageline.backends.torch.triton.lowering import is_triton, launches, workspace
 from stageline.models import bert
 
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most for one program

@@ -16,9 +16,9 @@ from stageline.compiler.lowering.instructions import format_instruction, schedul
 from stageline.compiler.lowering.memory import allocate
 from stageline.compiler.lowering.panels import keep_in_panels
 from stageline.compiler.lowering.partition import lower, partition
+from stageline.compiler.lowering.simulation import check_deadlock
 from stageline.compiler.placement import place
 from stageline.compiler.plan import Layout, Plan, Program, Request
-from stageline.compiler.planning.simulation import check_deadlock
 from stageline.compiler.prelude import add_prelude
 from stageline.compiler.rows.packing import pack_rows
 from stageline.compiler.rows.zeroing import zero_padding

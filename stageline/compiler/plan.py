@@ -7,12 +7,14 @@ import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from stageline.compiler.lowering.views import View
+from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.targets import TYPICAL_CPU, Chip, Target
+from stageline.compiler.views import View
+from stageline.frontend.source import Source
 from stageline.ir.dtypes import FLOAT32
 from stageline.ir.errors import Error
 from stageline.ir.graph import Graph, Node, Phase, Shape, Value
@@ -21,10 +23,6 @@ from stageline.ir.parts import Parts
 from stageline.ir.sizes import OpenAxes
 from stageline.ops.rules import Rules
 from stageline.ops.tensor import Tensor
-
-if TYPE_CHECKING:
-    from stageline.compiler.training.hyperparameters import Optimizer
-    from stageline.frontend.source import Source
 
 KEY = "stageline/key"  # the feed that random masks are drawn from
 NORM = "stageline/gradient_norm"  # the output of each update

@@ -17,8 +17,8 @@ from stageline.backends import find_backend
 from stageline.backends.native.toolchain import cache_folder, find_toolchain
 from stageline.builder import layers
 from stageline.builder.builder import Builder, Hollow
+from stageline.compiler.lowering.cost import kernel_work
 from stageline.compiler.plan import Request
-from stageline.compiler.planning.cost import kernel_work
 from stageline.compiler.samples import sample_shapes
 from stageline.compiler.targets import TYPICAL_CPU, TYPICAL_PRICES, Target, cores, cpu, read_target
 from stageline.compiler.training.optimizers import AdamW

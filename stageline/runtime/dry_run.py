@@ -6,13 +6,13 @@ from dataclasses import replace
 import onnx
 
 from stageline.backends import find_backend
+from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.importing.importer import NeedsValues
 from stageline.compiler.passes import no_collection, read
 from stageline.compiler.plan import Plan
 from stageline.compiler.planning.planner import compile_plan
 from stageline.compiler.rows.liveness import find_live_rows, verdict
 from stageline.compiler.samples import sample_feeds, sample_shapes
-from stageline.compiler.training.hyperparameters import Optimizer
 from stageline.compiler.training.optimizers import AdamW
 from stageline.export.model import all_arrays, save_model
 from stageline.frontend.source import Source

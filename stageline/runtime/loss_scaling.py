@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stageline.compiler.training.hyperparameters import DYNAMIC, Optimizer
+from stageline.compiler.hyperparameters import DYNAMIC, Optimizer
 from stageline.runtime.checkpoint import Progress
 
 _PATIENCE = 2000  # updates without an overflow, after which a dynamic scale doubles

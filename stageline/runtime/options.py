@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from stageline.backends.base import Backend
+from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.plan import AUTO, OFFLOADS, PADDINGS, Request
 from stageline.compiler.schedules import SCHEDULES
 from stageline.compiler.targets import Target
-from stageline.compiler.training.hyperparameters import Optimizer
 from stageline.compiler.training.precision import PRECISIONS
 from stageline.frontend.obstacles import check_not_quantised
 from stageline.frontend.source import Source

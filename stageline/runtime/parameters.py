@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stageline.compiler.training.hyperparameters import Optimizer
+from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.training.updates import state_name
 from stageline.frontend.source import Source
 from stageline.ir.dtypes import widened

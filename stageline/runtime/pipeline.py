@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from stageline.backends.base import Array, Backend
+from stageline.compiler.lowering.cost import program_seconds
 from stageline.compiler.plan import Instruction, Plan
-from stageline.compiler.planning.cost import program_seconds
 from stageline.compiler.targets import TYPICAL_CPU, core_shares
 from stageline.ir.errors import Error
 from stageline.ir.graph import Shape
@@ -72,9 +72,7 @@ class Pipeline:
         if self.ranks.world.size == 1 or not self._backend.carrier:
             return Wire(self.ranks)
         backends = {address: worker.backend for address, (worker, _) in self._workers.items()}
-        return import_module("stageline.runtime.distributed.nccl").open_wire(
-            self.ranks, self._backend.carrier, backends
-        )
+        return import_module("stageline.runtime.nccl.wire").open_wire(self.ranks, self._backend.carrier, backends)
 
     def _zeros(self, address: Address, shape: Shape, dtype: np.dtype) -> Array:
         return self._workers[address][0].backend.zeros(shape, dtype)

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from stageline.backends.base import Backend
+from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.importing.importer import LOSS, NeedsValues
 from stageline.compiler.plan import KEY, NORM, Layout, Plan, Request
 from stageline.compiler.planning.open_sizes import Shapes
 from stageline.compiler.training import updates
-from stageline.compiler.training.hyperparameters import Optimizer
 from stageline.compiler.training.sparse import rows_name
 from stageline.frontend.scores import Scores
 from stageline.ir import protos

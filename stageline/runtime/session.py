@@ -12,11 +12,11 @@ import numpy as np
 import onnx
 
 from stageline.backends import find_backend, runnable
+from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.importing.importer import NeedsValues
 from stageline.compiler.plan import Plan
 from stageline.compiler.planning.planner import compile_plan
 from stageline.compiler.targets import Cpu
-from stageline.compiler.training.hyperparameters import Optimizer
 from stageline.export.model import export_model
 from stageline.frontend.scores import doubtful_scores
 from stageline.frontend.source import Source

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from stageline.backends.base import Array, Backend, Storage, in_turn
+from stageline.compiler.lowering.simulation import Span
 from stageline.compiler.plan import (
     COORDINATE,
     Extent,
@@ -29,7 +30,6 @@ from stageline.compiler.plan import (
     Send,
     Share,
 )
-from stageline.compiler.planning.simulation import Span
 from stageline.ir.graph import Node, Role, Shape, Value
 from stageline.ir.parts import Piece, coordinates, pieces
 from stageline.ir.sizes import FIXED, Sizes

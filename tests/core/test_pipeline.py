@@ -10,8 +10,8 @@ from oracles import BACKENDS, assert_all_close, assert_close, chain, mlp, mlp_fe
 
 import stageline as sl
 from stageline.compiler import schedules
+from stageline.compiler.lowering.simulation import check_deadlock
 from stageline.compiler.plan import Recv, Send
-from stageline.compiler.planning.simulation import check_deadlock
 from stageline.ir.graph import Phase
 
 pytestmark = pytest.mark.timeout(120)

@@ -12,7 +12,7 @@ from oracles import assert_all_close, assert_close, normal, training
 import stageline as sl
 from stageline.backends.torch.loops import FORMULAS
 
-loops = pytest.importorskip("stageline.backends.triton.loops")
+loops = pytest.importorskip("stageline.backends.torch.triton.loops")
 pytestmark = pytest.mark.usefixtures("gpu")
 
 

@@ -5,8 +5,8 @@ import pytest
 from oracles import assert_all_close, chain, mlp, mlp_feeds, normal
 
 import stageline as sl
+from stageline.compiler.lowering.simulation import simulate
 from stageline.compiler.plan import Run
-from stageline.compiler.planning.simulation import simulate
 from stageline.compiler.schedules import SCHEDULES
 from stageline.ir.graph import Phase
 from stageline.models import bert, gpt

@@ -13,10 +13,10 @@ import stageline as sl
 from stageline.backends import find_backend
 from stageline.builder.builder import Hollow
 from stageline.compiler import passes
+from stageline.compiler.lowering.simulation import simulate
 from stageline.compiler.plan import Layout, Request
 from stageline.compiler.planning import cutting
 from stageline.compiler.planning.planner import compile_plan
-from stageline.compiler.planning.simulation import simulate
 from stageline.compiler.targets import read_target
 from stageline.frontend.source import Source
 from stageline.models import bert, gpt

@@ -123,7 +123,7 @@ def test_stages_replicas_and_shards_give_the_one_device_weights(ranks, tmp_path)
 @pytest.mark.slow
 def test_gloo_carries_the_torch_backends_tensors(tmp_path):
     text = """
-        from stageline.runtime.distributed import nccl
+        from stageline.runtime.nccl import wire as nccl
         from stageline.runtime.distributed import transport
         from transformers_in_small import trained
         transport.Wire.send = transport.Wire.receive = None

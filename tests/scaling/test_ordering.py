@@ -8,9 +8,9 @@ from oracles import chain, mlp, mlp_feeds, normal, training
 
 import stageline as sl
 from stageline.runtime.distributed import collectives
-from stageline.runtime.distributed.ordering import order_transfers
 from stageline.runtime.distributed.transport import Routes, Transport
 from stageline.runtime.distributed.world import World
+from stageline.runtime.nccl.ordering import order_transfers
 from stageline.runtime.pipeline import Pipeline
 
 pytestmark = pytest.mark.timeout(60)

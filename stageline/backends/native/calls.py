@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stageline.backends.base import Storage
-from stageline.compiler.lowering.views import View
+from stageline.compiler.views import View
 from stageline.ir.dtypes import HALVES
 from stageline.ir.sizes import Size, Sizes, computed
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from stageline.backends.native.calls import C_TYPES, Call, threads_for
 from stageline.backends.native.expressions import expression
+from stageline.compiler.lowering.cost import PER_ELEMENT
 from stageline.compiler.lowering.fusion import Form, domain, form, widest_domain
-from stageline.compiler.lowering.views import View, coalesce
 from stageline.compiler.plan import Kernel, Program
-from stageline.compiler.planning.cost import PER_ELEMENT
+from stageline.compiler.views import View, coalesce
 from stageline.ir.dtypes import BOOL
 from stageline.ir.graph import Node, Value, readers
 from stageline.ir.operators import EFFECTS, RANDOM_BITS

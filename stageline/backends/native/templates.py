@@ -11,9 +11,9 @@ import numpy as np
 from stageline.backends.native.blas import LARGE, gemm_address, is_faster
 from stageline.backends.native.calls import C_TYPES, Call, threads_for
 from stageline.backends.native.toolchain import c_file, find_toolchain
-from stageline.compiler.lowering.views import View, coalesce
+from stageline.compiler.lowering.cost import PER_ELEMENT
 from stageline.compiler.plan import Kernel, Program
-from stageline.compiler.planning.cost import PER_ELEMENT
+from stageline.compiler.views import View, coalesce
 from stageline.ir.dtypes import FLOAT32, FLOAT64, HALVES, INT64
 from stageline.ir.graph import Node
 from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, PUT, STORE, TAKE

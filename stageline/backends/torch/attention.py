@@ -13,7 +13,7 @@ import numpy as np
 from stageline.backends.torch.calls import Calls
 from stageline.builder.emitter import Emitter
 from stageline.builder.inference import frozen
-from stageline.compiler.lowering.views import View
+from stageline.compiler.views import View
 from stageline.ir.dtypes import FLOAT32, HALVES
 from stageline.ir.graph import Graph, Node, Value
 from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, VIEWS

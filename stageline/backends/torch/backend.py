@@ -20,8 +20,8 @@ from stageline.backends.torch.calls import Argument, Calls
 from stageline.backends.torch.loops import emit_loop
 from stageline.backends.torch.lowering import lowering
 from stageline.backends.torch.templates import emit_template
-from stageline.compiler.lowering.views import View
 from stageline.compiler.plan import Kernel, Kind, Program
+from stageline.compiler.views import View
 from stageline.ir.dtypes import INT64
 from stageline.ir.graph import Node, Shape, Value
 from stageline.ir.operators import EFFECTS

@@ -15,8 +15,8 @@ import torch
 from stageline.backends.base import Array, in_turn
 from stageline.backends.torch.arrays import DeviceArray, host_array, host_tensor
 from stageline.backends.torch.backend import Binder, TorchBackend
-from stageline.backends.triton.launches import Launches
-from stageline.backends.triton.lowering import LOWERING, is_triton, launches
+from stageline.backends.torch.triton.launches import Launches
+from stageline.backends.torch.triton.lowering import LOWERING, is_triton, launches
 from stageline.compiler.passes import no_collection
 from stageline.compiler.plan import Kernel, Program
 from stageline.ir.graph import Shape, Value

@@ -9,8 +9,8 @@ from stageline.backends.torch.loops import can_compute, has_formula
 from stageline.backends.torch.templates import TEMPLATES, absorbs, backward_ranges, takes_conv
 from stageline.compiler.graph.rewriting import defined
 from stageline.compiler.lowering.fusion import REDUCTIONS
-from stageline.compiler.lowering.views import View
 from stageline.compiler.plan import Kernel, Kind, Lowering
+from stageline.compiler.views import View
 from stageline.ir.dtypes import FLOAT32, HALVES, is_addressable
 from stageline.ir.graph import Node
 from stageline.ir.operators import ACCUMULATE, ASSIGN, ATTENTION, ATTENTION_GRAD, PUT, RANDOM_BITS, TAKE, VIEWS

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from stageline.compiler.training.hyperparameters import Optimizer
+from stageline.compiler.hyperparameters import Optimizer
 from stageline.ir.graph import Shape
 from stageline.ops.elementwise import expm1
 from stageline.ops.tensor import Tensor

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx
 
 from stageline.compat.popart.enums import CommGroupType, DataType, ReductionType, ScatterReduction
 from stageline.compat.popart.errors import translated
-from stageline.compat.popart.opsets import renamed
+from stageline.compat.popart.opsets import NodeWriter, renamed
 from stageline.compat.popart.tensors import dtype_of
 from stageline.ir.dtypes import onnx_type
 from stageline.ir.errors import Error
 from stageline.ir.popart_files import GRAPHCORE
-
-if TYPE_CHECKING:
-    from stageline.compat.popart.builder import Builder
 
 _NEEDED = ...  # in place of a default
 _MEAN = ReductionType.Mean
@@ -65,7 +62,7 @@ def _window(op: str, inputs: tuple[int, int], **more: Any) -> Callable[..., Any]
 class AiGraphcore:
     version = 1
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: NodeWriter) -> None:
         self._builder = builder
 
     def add(self, op: str, inputs: Sequence[str], count: int = 1, /, debugContext: Any = "", **attrs: Any) -> Any:
@@ -115,7 +112,7 @@ class AiGraphcore:
         )
 
     @translated
-    def call(self, args: Sequence[str], num_outputs: int, callee: Builder, debugContext: Any = "") -> list[str]:
+    def call(self, args: Sequence[str], num_outputs: int, callee: NodeWriter, debugContext: Any = "") -> list[str]:
         return self._builder.add_node("Call", args, [attribute("callee", callee)], num_outputs, debugContext, GRAPHCORE)
 
     @translated

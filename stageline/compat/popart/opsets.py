@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import onnx
@@ -16,9 +16,6 @@ from stageline.compat.popart.tensors import dtype_of
 from stageline.ir import popart_files
 from stageline.ir.dtypes import onnx_type
 from stageline.ir.errors import Error
-
-if TYPE_CHECKING:
-    from stageline.compat.popart.builder import Builder
 
 VERSIONS = range(6, 12)
 _LOGICAL = ("And", "Or", "Not", "Xor", "If")
@@ -48,8 +45,27 @@ def _signature(schema: OpSchema) -> inspect.Signature:
     )
 
 
+class NodeWriter(Protocol):
+    """What an opset needs of the builder that it belongs to."""
+
+    @property
+    def aiOnnx(self) -> AiOnnx: ...
+
+    def getTensorShape(self, id: str, /) -> list[int]: ...
+
+    def add_node(
+        self,
+        op: str,
+        inputs: Sequence[str],
+        attributes: Sequence[onnx.AttributeProto],
+        count: int,
+        name: Any,
+        domain: str = "",
+    ) -> list[str]: ...
+
+
 class AiOnnx:
-    def __init__(self, builder: Builder, version: int, domain: str = "") -> None:
+    def __init__(self, builder: NodeWriter, version: int, domain: str = "") -> None:
         self._builder, self.version, self._domain = builder, version, domain
 
     def __dir__(self) -> list[str]:

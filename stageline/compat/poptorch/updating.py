@@ -10,8 +10,8 @@ import torch
 from stageline.compat.poptorch import optim
 from stageline.compat.poptorch.batches import to_array, to_tensor
 from stageline.compat.poptorch.errors import UnsupportedError, UsageError
+from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.training import optimizers
-from stageline.compiler.training.hyperparameters import Optimizer
 from stageline.ops.tensor import Tensor
 from stageline.train.session import Session
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from stageline.compiler.lowering.views import dense_strides
-from stageline.compiler.rows.following import Digit
+from stageline.compiler.graph.following import Digit
+from stageline.compiler.views import dense_strides
 from stageline.ir.graph import Node, Value
 from stageline.ir.operators import TAKE
 from stageline.ir.parts import PARTIAL

@@ -7,10 +7,10 @@ from weakref import WeakKeyDictionary
 
 from stageline.compiler.batching.axes import Fate, Outcome
 from stageline.compiler.batching.tracing import Trace, Tracer, constant_operands, exponent, keyed
+from stageline.compiler.graph.following import Digit
 from stageline.compiler.graph.simplify import simplify
 from stageline.compiler.importing.importer import import_model
 from stageline.compiler.plan import Plan, Request
-from stageline.compiler.rows.following import Digit
 from stageline.frontend.source import Source
 from stageline.ir import protos
 from stageline.ir.errors import Error

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from stageline.compiler.batching.axes import Fate, Outcome, follow
-from stageline.compiler.rows.following import Digit
+from stageline.compiler.graph.following import Digit
 from stageline.ir.dtypes import is_float
 from stageline.ir.graph import Graph, Node, Role, Value, ancestors, descendants, viewed_through
 from stageline.ir.operators import DETACH, TAP, VIEWS

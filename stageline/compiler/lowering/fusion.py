@@ -13,8 +13,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from stageline.builder.emitter import Emitter
-from stageline.compiler.lowering.views import View
 from stageline.compiler.plan import Kernel, Kind, Lowering, Plan, Program, Request
+from stageline.compiler.views import View
 from stageline.ir.graph import Graph, Node, Shape, Value, readers
 from stageline.ir.operators import EFFECTS, EXCHANGE
 from stageline.ir.sizes import capacity

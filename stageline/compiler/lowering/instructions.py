@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 
+from stageline.compiler.lowering.cost import program_seconds
 from stageline.compiler.plan import (
     Channel,
     Device,
@@ -18,7 +19,6 @@ from stageline.compiler.plan import (
     Send,
     Share,
 )
-from stageline.compiler.planning.cost import program_seconds
 from stageline.compiler.schedules import lanes_of, take_turns
 from stageline.ir.graph import Phase, Role, Value
 from stageline.ir.operators import EFFECTS, MOVE

@@ -12,9 +12,9 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
+from stageline.compiler.lowering.cost import exchanged
 from stageline.compiler.lowering.instructions import frame
 from stageline.compiler.plan import BUCKET, Device, Extent, Kernel, Kind, Memory, Plan, Program, Request, Run, Share
-from stageline.compiler.planning.cost import exchanged
 from stageline.compiler.training.autodiff import is_accumulator
 from stageline.ir.dtypes import is_addressable
 from stageline.ir.errors import Error

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stageline.compiler.lowering.cost import kernel_work, priced, shares
 from stageline.compiler.lowering.memory import constants, foreign_bytes, stashes
 from stageline.compiler.placement import table_lookups
 from stageline.compiler.plan import EMBEDDINGS, OPTIMIZER, Plan, Program, Request
 from stageline.compiler.planning.chain import Chain
-from stageline.compiler.planning.cost import kernel_work, priced, shares
 from stageline.compiler.targets import Chip
 from stageline.compiler.training.pieces import heads
 from stageline.ir.graph import Graph, Phase, Role, Value

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from stageline.compiler.lowering.simulation import simulate
 from stageline.compiler.passes import Dump, build, no_collection, read
 from stageline.compiler.placement import named_in_full, read_annotations, stages_on
 from stageline.compiler.plan import AUTO, Layout, Plan, Request
@@ -17,7 +18,6 @@ from stageline.compiler.planning.arranging import arrangements
 from stageline.compiler.planning.chain import make_chain
 from stageline.compiler.planning.proposals import Option, Proposal, Proposer, Singles
 from stageline.compiler.planning.shortfall import Shortfall, fits, fullness, refusal
-from stageline.compiler.planning.simulation import simulate
 from stageline.compiler.planning.skipping import build_skipping
 from stageline.compiler.training.pieces import heads
 from stageline.ir.errors import Error

@@ -8,11 +8,11 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from stageline.compiler.graph.following import Rows, leading_rows, row_count, rows_of_inputs
 from stageline.compiler.graph.masks import may_hide
 from stageline.compiler.plan import GRADIENT
 from stageline.compiler.rows import conditions
 from stageline.compiler.rows.conditions import Condition, Mask
-from stageline.compiler.rows.following import Rows, leading_rows, row_count, rows_of_inputs
 from stageline.compiler.training.means import beyond_feeds
 from stageline.ir.dtypes import FLOAT32
 from stageline.ir.graph import Graph, Node, Role, Value, descendants, viewed_through

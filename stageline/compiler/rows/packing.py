@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from stageline.compiler.graph.following import Rows, packed_shape, row_count, stride_of
 from stageline.compiler.graph.rewriting import Rewriter, clone, drop_dead_nodes, merge_equal_nodes
+from stageline.compiler.lowering.cost import multiply_adds
 from stageline.compiler.plan import Packing, Plan, Request
-from stageline.compiler.planning.cost import multiply_adds
 from stageline.compiler.rows.conditions import Condition, any_of, strays
-from stageline.compiler.rows.following import Rows, packed_shape, row_count, stride_of
 from stageline.compiler.rows.liveness import SKIPPED, Live, Liveness, Packed, find_live_rows, verdict
 from stageline.compiler.training.pieces import heads
 from stageline.ir.dtypes import INT64, UINT32

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from stageline.compiler.graph.following import Rows, leading_rows, row_count, rows_of_inputs
 from stageline.compiler.graph.rewriting import Rewriter
 from stageline.compiler.plan import Plan, Request
 from stageline.compiler.rows.conditions import Condition, Mask, mask_in, visible
-from stageline.compiler.rows.following import Rows, leading_rows, row_count, rows_of_inputs
 from stageline.compiler.rows.liveness import is_self_attention
 from stageline.compiler.training.means import beyond_feeds
 from stageline.ir.dtypes import is_float

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from stageline.compiler.graph.rewriting import Rewriter
-from stageline.compiler.planning.cost import multiply_adds
+from stageline.compiler.lowering.cost import multiply_adds
 from stageline.compiler.sharding.signatures import Signature, signatures
 from stageline.compiler.training.autodiff import is_accumulator
 from stageline.ir.graph import Graph, Node, Phase, Role, Value, readers

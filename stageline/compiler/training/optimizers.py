@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stageline.compiler.training.hyperparameters import Optimizer, Setting
+from stageline.compiler.hyperparameters import Optimizer, Setting
 from stageline.ir.errors import Error
 from stageline.ir.graph import Shape
 from stageline.ops.tensor import Tensor

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from stageline.compiler.graph.rewriting import Rewriter, drop_dead_nodes
+from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.plan import NORM, OPTIMIZER, Plan, Request
 from stageline.compiler.training.autodiff import SEED, UNSCALE, accumulated, is_accumulator
-from stageline.compiler.training.hyperparameters import Optimizer
 from stageline.compiler.training.means import MICRO_BATCHES, setting, total_name
 from stageline.compiler.training.sparse import Rows, Whole, row_settings, rows_name
 from stageline.ir.dtypes import FLOAT32, FLOAT64

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from stageline.compiler.hyperparameters import DYNAMIC
 from stageline.compiler.training import rates
-from stageline.compiler.training.hyperparameters import DYNAMIC
 from stageline.compiler.training.optimizers import SGD, Adafactor, Adagrad, AdamW, Lamb, Optimizer, RMSprop, Setting
 from stageline.ir.errors import Error
 from stageline.models.common.architecture import Architecture

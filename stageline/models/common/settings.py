@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 from stageline.backends import BACKENDS
+from stageline.compiler.hyperparameters import DYNAMIC
 from stageline.compiler.plan import AUTO
 from stageline.compiler.schedules import SCHEDULES
-from stageline.compiler.training.hyperparameters import DYNAMIC
 from stageline.compiler.training.precision import PRECISIONS
 from stageline.ir.errors import Error, unknown
 from stageline.models.common.readers import (

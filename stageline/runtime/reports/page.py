@@ -1,25 +1,20 @@
 """A report as one HTML page, with its charts as SVG. It has no script, and every name from the model is escaped."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from html import escape
 from importlib import resources
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from stageline.compiler.lowering.instructions import format_instruction
 from stageline.compiler.lowering.memory import padded, stashes
+from stageline.compiler.lowering.simulation import Timeline
 from stageline.compiler.plan import Instruction, Plan, Program, Run
-from stageline.compiler.planning.simulation import Timeline
 from stageline.ir.graph import Phase
 from stageline.ir.printing import format_bytes, format_seconds
 from stageline.runtime.reports import text
-
-if TYPE_CHECKING:
-    from stageline.runtime.reports.report import Report
+from stageline.runtime.reports.figures import Figures
 
 _WIDTH, _LEFT, _RIGHT = 1100, 70, 1020
 _MOST_DEVICES = 32  # that are drawn
@@ -27,7 +22,7 @@ _COLOURS = {"forward": "forward", "backward": "backward", "weights": "weights' g
 _HELD = {"resident": "weights, state and buffers", "stashes": "stashes", "scratch": "scratch"}
 
 
-def render(report: Report, plan: Plan, timelines: Mapping[str, Timeline]) -> str:
+def render(report: Figures, plan: Plan, timelines: Mapping[str, Timeline]) -> str:
     count = len(plan.devices)
     shown = np.unique(np.linspace(0, count - 1, min(count, _MOST_DEVICES)).round()).astype(int).tolist()
     longest = max(timeline.seconds for timeline in timelines.values()) or 1.0
@@ -64,7 +59,7 @@ def _colour(instruction: Instruction) -> str:
     return "transfer" if not isinstance(instruction, Run) else phase.name.lower() if phase.repeats else "update"
 
 
-def _schedule(report: Report, plan: Plan, timeline: Timeline, shown: list[int], longest: float) -> str:
+def _schedule(report: Figures, plan: Plan, timeline: Timeline, shown: list[int], longest: float) -> str:
     height, scale, shapes = 30 if len(shown) <= 8 else 16, (_RIGHT - _LEFT) / longest, []
     for row, device in enumerate(shown):
         top = row * (height + 3)
@@ -84,7 +79,7 @@ def _schedule(report: Report, plan: Plan, timeline: Timeline, shown: list[int], 
     return _chart(shapes, len(shown) * (height + 3), longest, "The instructions of each device over time")
 
 
-def _memory(report: Report, plan: Plan, timeline: Timeline, shown: list[int], longest: float) -> str:
+def _memory(report: Figures, plan: Plan, timeline: Timeline, shown: list[int], longest: float) -> str:
     height, scale, shapes = 70 if len(shown) <= 8 else 34, (_RIGHT - _LEFT) / longest, []
     reports = [*report.devices, *filter(None, [report.host])]
     ceiling = max(max(x.peak_bytes, min(x.budget_bytes or 0, 2 * x.peak_bytes)) for x in report.devices) or 1
@@ -123,7 +118,7 @@ def _held(plan: Plan, device: int, timeline: Timeline) -> Iterator[tuple[float, 
             yield end, resident, stashed, 0
 
 
-def _lane(report: Report, device: int, top: float, height: float) -> list[str]:
+def _lane(report: Figures, device: int, top: float, height: float) -> list[str]:
     name = text.device_name(report, device)
     return [
         f'<text x="0" y="{top + height / 2 + 4}">{name if name == "host" else f"device {name}"}</text>',
@@ -144,7 +139,7 @@ def _chart(shapes: list[str], height: float, seconds: float, label: str) -> str:
     return f'<div class="wide"><svg {box}>{"".join(shapes)}</svg></div>'
 
 
-def _layers(report: Report) -> str:
+def _layers(report: Figures) -> str:
     kinds = {"predicted": text.basis(report).partition(",")[0]}
     kinds |= {} if report.measured_seconds is None else {"measured": "measured"}
     times = [[x.seconds, x.measured_seconds or 0.0][: len(kinds)] for x in report.layers]

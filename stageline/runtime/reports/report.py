@@ -4,12 +4,12 @@ import json
 import math
 import re
 from collections import Counter, defaultdict
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import Any
 
-from stageline.compiler.plan import Kind, Memory, Plan, Request, Run, Send, Share
-from stageline.compiler.planning.cost import exchanged, kernel_work, priced, shares
-from stageline.compiler.planning.simulation import Timeline, predict, shared_bytes
+from stageline.compiler.lowering.cost import exchanged, kernel_work, priced, shares
+from stageline.compiler.lowering.simulation import Timeline, predict, shared_bytes
+from stageline.compiler.plan import Kind, Plan, Request, Run, Send, Share
 from stageline.compiler.targets import Chip
 from stageline.frontend.source import Source
 from stageline.ir.errors import Error
@@ -19,76 +19,15 @@ from stageline.ir.operators import EXCHANGE
 from stageline.ir.parts import PARTIAL, Split
 from stageline.ir.sizes import Size, capacity
 from stageline.runtime.reports import page, text, trace
+from stageline.runtime.reports.figures import DeviceReport, Figures, LayerReport, StageReport
 from stageline.runtime.worker import Stopwatch
 
 _JSON_VERSION = 1
 _RECENT = 4  # layers that may go on after others have begun. Later, as with a tied head, the name starts a new one.
 
 
-@dataclass(frozen=True)
-class StageReport:
-    device: int
-    weights: tuple[str, ...]
-    parameters: int
-    recomputes: bool
-    seconds: float  # predicted, for one micro-batch
-
-
-@dataclass(frozen=True)
-class DeviceReport:
-    peak_bytes: int
-    memory: Memory  # the same, by kind
-    budget_bytes: int | None
-    sent_bytes: int  # in a step
-    idle_share: float
-    mesh: dict[str, int]  # the figures above are those of each of its shards
-
-
-@dataclass(frozen=True)
-class LayerReport:
-    name: str
-    stage: int
-    seconds: float  # predicted, for one micro-batch
-    measured_seconds: float | None
-
-
-@dataclass(frozen=True, eq=False)
-class Report:
-    """A step is an update, or for inference a run. docs/planning.md describes each field."""
-
-    backend: str
-    precision: str
-    target: str
-    estimate: bool  # whether the target's figures are assumed, not measured
-    schedule: str | None
-    reduction: str | None
-    replicas: int
-    micro_batches: int  # of each
-    pieces: bool
-    offloaded: tuple[str, ...]
-    step_seconds: float
-    measured_seconds: float | None
-    trainable: tuple[str, ...]
-    splits: dict[str, dict[str, int]]  # for each weight that is split, its dimension along each axis of the mesh
-    exchanges: dict[str, int]  # how many of each kind the shards make for a micro-batch
-    stages: tuple[StageReport, ...]
-    devices: tuple[DeviceReport, ...]
-    host: DeviceReport | None
-    layers: tuple[LayerReport, ...]
-    fallbacks: dict[str, int]  # operators that ONNX Runtime runs, and how many of each
-    aliases: dict[str, str]  # a readable name for each weight that has none
-    repairs: tuple[str, ...]  # what was undone of an exporter's work
-    warnings: tuple[str, ...]  # what could not be
-    compiles: int  # of plans, in the session's life
-    _plan: Plan = field(repr=False)
-    _timelines: dict[str, Timeline] = field(repr=False)
-    _stopwatch: Stopwatch | None = field(repr=False)
-    padding: str = ""  # whether it is skipped, and if not why, for a model that has some
-    capacities: dict[str, int] = field(default_factory=dict)  # of the feeds' open axes. All figures are for these.
-
-    @property
-    def idle_share(self) -> float:
-        return sum(device.idle_share for device in self.devices) / len(self.devices)
+class Report(Figures):
+    """The figures, and the ways to show them."""
 
     def __str__(self) -> str:
         return text.describe(self)

@@ -1,15 +1,10 @@
 """A report as text."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from stageline.ir.errors import printable
 from stageline.ir.printing import format_bytes, format_seconds
-
-if TYPE_CHECKING:
-    from stageline.runtime.reports.report import DeviceReport, Report
+from stageline.runtime.reports.figures import DeviceReport, Figures
 
 Table = Sequence[tuple[str, ...]]  # the first row is the heading
 _MOST_ROWS = 64
@@ -21,14 +16,14 @@ def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n")
 
 
-def describe(report: Report) -> str:
+def describe(report: Figures) -> str:
     parts = [layout(report), _aligned(stages(report)), _aligned(devices(report)), timing(report)]
     if report.fallbacks and report.backend != "onnxruntime":
         parts.append("On ONNX Runtime: " + ", ".join(f"{n} {one_line(op)}" for op, n in report.fallbacks.items()))
     return "\n\n".join([*parts, *map(one_line, (*report.repairs, *report.warnings))])
 
 
-def layout(report: Report) -> str:
+def layout(report: Figures) -> str:
     summary = f"{_count(len(report.stages), 'stage')} on {_count(len(report.devices), 'device')}"
     summary += f", in each of {report.replicas:,} replicas" * (report.replicas > 1) + f", {report.backend} backend"
     summary += f", products in {report.precision}" * (report.precision != "float32")
@@ -45,7 +40,7 @@ def layout(report: Report) -> str:
     return summary + f"\nThe host keeps {kept}." * bool(kept)
 
 
-def _meshes(report: Report) -> str:
+def _meshes(report: Figures) -> str:
     meshes = [" x ".join(f"{size} {one_line(axis)}" for axis, size in x.mesh.items()) for x in report.devices]
     if not any(meshes):
         return ""
@@ -57,7 +52,7 @@ def _meshes(report: Report) -> str:
     )
 
 
-def timing(report: Report) -> str:
+def timing(report: Figures) -> str:
     batches = f"{report.micro_batches:,} micro-batch{'es' * (report.micro_batches > 1)}"
     batches += " on each replica" * (report.replicas > 1)
     line = f"A step of {batches} takes {format_seconds(report.step_seconds)} on {one_line(report.target)}"
@@ -67,11 +62,11 @@ def timing(report: Report) -> str:
     return line
 
 
-def basis(report: Report) -> str:
+def basis(report: Figures) -> str:
     return "estimate, from figures that were not measured" if report.estimate else "predicted"
 
 
-def stages(report: Report) -> Table:
+def stages(report: Figures) -> Table:
     time = f"time ({basis(report).partition(',')[0]})"
     return [("stage", "device", "parameters", time, "recomputes", "weights")] + [
         (
@@ -86,11 +81,11 @@ def stages(report: Report) -> Table:
     ]
 
 
-def device_name(report: Report, number: int) -> str:
+def device_name(report: Figures, number: int) -> str:
     return str(number) if number < len(report.devices) else "host"
 
 
-def devices(report: Report) -> Table:
+def devices(report: Figures) -> Table:
     everyone = [*report.devices, *filter(None, [report.host])]
     kinds = [kind for kind in vars(everyone[0].memory) if any(getattr(x.memory, kind) for x in everyone)]
 

@@ -1,22 +1,18 @@
 """A report in the Trace Event format, which Perfetto opens: a process for each step, a thread for each device."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stageline.compiler.lowering.instructions import format_instruction
+from stageline.compiler.lowering.simulation import Span, Timeline
 from stageline.compiler.plan import Plan, Run
-from stageline.compiler.planning.simulation import Span, Timeline
 from stageline.runtime.reports import text
+from stageline.runtime.reports.figures import Figures
 from stageline.runtime.worker import Stopwatch
 
-if TYPE_CHECKING:
-    from stageline.runtime.reports.report import Report
 
-
-def render(report: Report, plan: Plan, timelines: Mapping[str, Timeline], watch: Stopwatch | None) -> str:
+def render(report: Figures, plan: Plan, timelines: Mapping[str, Timeline], watch: Stopwatch | None) -> str:
     events: list[dict[str, Any]] = []
     for process, (kind, timeline) in enumerate(timelines.items(), start=1):
         title = "measured" if kind == "measured" else f"{report.target}: {text.basis(report)}"

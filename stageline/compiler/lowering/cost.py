@@ -4,10 +4,10 @@ import math
 from collections import defaultdict
 
 from stageline.compiler.lowering.fusion import REDUCTIONS, domain
-from stageline.compiler.lowering.views import View, coalesce
 from stageline.compiler.plan import Kernel, Kind, Program
 from stageline.compiler.targets import TYPES, Chip
 from stageline.compiler.training.precision import PRODUCTS
+from stageline.compiler.views import View, coalesce
 from stageline.ir.dtypes import HALVES
 from stageline.ir.graph import Node
 from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, EFFECTS, PUT, STORE, TAKE, VIEWS

@@ -19,12 +19,12 @@ import numpy as np
 import triton
 from triton.language.extra import libdevice
 
-from stageline.backends.triton import expressions
-from stageline.backends.triton.expressions import ATTRIBUTES, EXPRESSIONS, computed_in, converted
-from stageline.backends.triton.launches import Launch, Scratch, is_huge, power_of_two, tiles
+from stageline.backends.torch.triton import expressions
+from stageline.backends.torch.triton.expressions import ATTRIBUTES, EXPRESSIONS, computed_in, converted
+from stageline.backends.torch.triton.launches import Launch, Scratch, is_huge, power_of_two, tiles
 from stageline.compiler.lowering.fusion import REDUCTIONS, Form, domain, form
-from stageline.compiler.lowering.views import coalesce
 from stageline.compiler.plan import Kernel, Program
+from stageline.compiler.views import coalesce
 from stageline.ir.dtypes import BOOL, FLOAT32, HALVES, UINT32
 from stageline.ir.graph import Node, Value
 from stageline.ir.operators import ASSIGN, EFFECTS, RANDOM_BITS

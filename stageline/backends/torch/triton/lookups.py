@@ -8,7 +8,7 @@ import triton.language as tl
 
 from stageline.backends.base import entries
 from stageline.backends.torch.calls import FAULT
-from stageline.backends.triton.launches import Launch, power_of_two, tiles
+from stageline.backends.torch.triton.launches import Launch, power_of_two, tiles
 from stageline.compiler.plan import Kernel, Program
 from stageline.ir.operators import ACCUMULATE, PUT, STORE, TAKE
 

@@ -6,12 +6,12 @@ import numpy as np
 import triton.language as tl
 
 from stageline.backends.torch.attention import Fused
-from stageline.backends.triton import attention_kernels as kernels
-from stageline.backends.triton.attention_kernels import Rows, Scores
-from stageline.backends.triton.launches import Launch, Scratch, is_huge, power_of_two, tiles
+from stageline.backends.torch.triton import attention_kernels as kernels
+from stageline.backends.torch.triton.attention_kernels import Rows, Scores
+from stageline.backends.torch.triton.launches import Launch, Scratch, is_huge, power_of_two, tiles
 from stageline.builder.emitter import Emitter
-from stageline.compiler.lowering.views import View
 from stageline.compiler.plan import Program
+from stageline.compiler.views import View
 from stageline.ir.dtypes import FLOAT32, HALVES, INT32, INT64, UINT32
 from stageline.ir.graph import Node, Value
 from stageline.ir.operators import ATTENTION, ATTENTION_GRAD

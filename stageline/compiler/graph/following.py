@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from stageline.compiler.lowering.views import dense_strides
+from stageline.compiler.views import dense_strides
 from stageline.ir.graph import Node, Shape
 from stageline.ir.operators import ATTENTION, DROP, PUT, RANDOM_BITS, TAKE
 from stageline.ir.sizes import capacity

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stageline.backends.base import Array, Backend
+from stageline.compiler.lowering.cost import kernel_work, priced
 from stageline.compiler.plan import Instruction, Kind, Plan, Program, Recv, Run, Send, Share
-from stageline.compiler.planning.cost import kernel_work, priced
 from stageline.ir.errors import Error
 from stageline.ir.graph import Shape, Value
 from stageline.runtime.distributed.transport import Address, Link, Routes, Transport, addresses

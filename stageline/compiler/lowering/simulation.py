@@ -5,9 +5,9 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from stageline.compiler.lowering.cost import program_seconds
 from stageline.compiler.lowering.instructions import format_instruction
 from stageline.compiler.plan import BUCKET, Channel, Instruction, Plan, Recv, Request, Run, Send, Share
-from stageline.compiler.planning.cost import program_seconds
 from stageline.compiler.targets import Chip, Target
 from stageline.ir.errors import Error
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from stageline.backends.torch import lowering as aten
 from stageline.backends.torch.loops import can_compute
-from stageline.backends.triton import attention, lookups
-from stageline.backends.triton.launches import Launch
-from stageline.backends.triton.loops import loop_launches, loop_workspace
-from stageline.compiler.lowering.views import View
+from stageline.backends.torch.triton import attention, lookups
+from stageline.backends.torch.triton.launches import Launch
+from stageline.backends.torch.triton.loops import loop_launches, loop_workspace
 from stageline.compiler.plan import Kernel, Kind, Program
+from stageline.compiler.views import View
 from stageline.ir.dtypes import FLOAT32, HALVES
 from stageline.ir.graph import Node
 from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, PUT, STORE, TAKE

@@ -25,8 +25,8 @@ from stageline.backends.torch import arrays
 from stageline.backends.torch.backend import TorchBackend
 from stageline.compiler.plan import Plan
 from stageline.ir.errors import Error
-from stageline.runtime.distributed.ordering import Transfer, order_transfers
 from stageline.runtime.distributed.transport import Address, Link, Ranks, Routes, Wire
+from stageline.runtime.nccl.ordering import Transfer, order_transfers
 
 _PATIENCE = timedelta(days=1)  # a rank may compile for long, and one that falls silent is noticed through MPI
 _thread = ThreadPoolExecutor(1, "stageline-nccl")  # for all sessions

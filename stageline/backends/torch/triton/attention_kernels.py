@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from stageline.backends.triton.expressions import open_stream, scramble
+from stageline.backends.torch.triton.expressions import open_stream, scramble
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
