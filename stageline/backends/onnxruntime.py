@@ -68,10 +68,10 @@ class OnnxRuntimeBackend(Backend):
         nodes = [node for node in kernel.nodes if node.op in EFFECTS]
         targets = [[viewed(program, storage, value) for value in node.operands[:-1]] for node in nodes]
         types = [(storage.sizes.shape(node.operands[-1].shape), node.operands[-1].dtype) for node in nodes]
-        boxed = any(array.dtype.hasobject for array in (*inputs, *outputs))
+        has_objects = any(array.dtype.hasobject for array in (*inputs, *outputs))
 
         def bound(results: list[np.ndarray]) -> Callable[[], None]:
-            if boxed:
+            if has_objects:
                 return _by_copies(session, self._run_options, kernel, inputs, results)
             return _in_place(session, self._run_options, inputs, results)
 
@@ -142,15 +142,15 @@ def _in_place(session: Any, options: Any, inputs: list[np.ndarray], outputs: lis
 def _by_copies(
     session: Any, options: Any, kernel: Kernel, inputs: list[np.ndarray], outputs: list[np.ndarray]
 ) -> Callable[[], None]:
-    """Strings and boxes have no address to bind."""
+    """Strings and opaque values have no address to bind."""
     sources = list(zip(_inputs(kernel), inputs, strict=True))
-    boxes = {number for number, value in enumerate(kernel.outputs) if value.opaque}
+    opaque = {number for number, value in enumerate(kernel.outputs) if value.opaque}
 
     def call() -> None:
-        # A copy, since a result may be the very array that was fed, and its box outlives the arena's content.
+        # A copy, since a result may be the very array that was fed, and it must outlive the arena's content.
         feeds = {f"#in{n}": array[()] if value.opaque else array.copy() for n, (value, array) in enumerate(sources)}
         for number, (array, result) in enumerate(zip(outputs, session.run(None, feeds, options), strict=True)):
-            if number in boxes:
+            if number in opaque:
                 array[()] = result
             else:
                 array[...] = result.reshape(array.shape)

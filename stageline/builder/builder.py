@@ -17,9 +17,9 @@ from stageline.ir import protos
 from stageline.ir.dtypes import as_dtype, is_float
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.ir.graph import Graph, Place, Role, Shape, Value
-from stageline.ir.meshes import Mesh, Sharding, checked_mesh, checked_wish, write_sharding
+from stageline.ir.meshes import Mesh, Sharding, checked_constraint, checked_mesh, write_sharding
 from stageline.ir.operators import ATTENTION, CHECKPOINT, DETACH
-from stageline.ir.parts import Wish
+from stageline.ir.parts import Constraint
 from stageline.ops.tables import DEFINITIONS
 from stageline.ops.tensor import Tensor
 
@@ -116,13 +116,15 @@ class Builder(Emitter):
 
     def shard(self, x: Tensor, **axes: int | str) -> Tensor:
         """Says how x lies along axes of the builder's mesh: split along a dimension, "broadcast" or "partial"."""
-        wishes = {axis: checked_wish(self._annotated(x), wish) for axis, wish in axes.items()}
-        for axis, wish in wishes.items():
+        constraints = {axis: checked_constraint(self._annotated(x), constraint) for axis, constraint in axes.items()}
+        for axis, constraint in constraints.items():
             if axis not in self._sharding.mesh:
                 raise unknown("axis of the builder's mesh", axis, self._sharding.mesh)
-            if isinstance(wish, int) and not -x.ndim <= wish < x.ndim:
-                raise Error(f"{x.value} has no dimension {wish} to split over {axis!r}.")
-        positive: dict[str, Wish] = {axis: w % x.ndim if isinstance(w, int) else w for axis, w in wishes.items()}
+            if isinstance(constraint, int) and not -x.ndim <= constraint < x.ndim:
+                raise Error(f"{x.value} has no dimension {constraint} to split over {axis!r}.")
+        positive: dict[str, Constraint] = {
+            axis: w % x.ndim if isinstance(w, int) else w for axis, w in constraints.items()
+        }
         self._sharding.tensors.setdefault(self._annotated(x), {}).update(positive)
         return x
 

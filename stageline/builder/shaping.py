@@ -34,7 +34,7 @@ def result_types(node: Node, count: int, opset: int) -> list[Value]:
         return infer(node, count, opset)
     plain = {x: _in_the_example(x) for x in node.operands}
     results = infer(replace(node, inputs=tuple(x and plain[x] for x in node.inputs)), count, opset)
-    if any(x.opaque or not is_known(x.shape) for x in results):  # a box, which may be of any size
+    if any(x.opaque or not is_known(x.shape) for x in results):  # an opaque value, which may be of any size
         return _by_names(node, count, opset)
     shapes = SHAPES[node.op](count, *node.inputs, **node.attrs) if node.op in SHAPES else None
     shapes = shapes or [x.shape for x in _by_names(node, count, opset)]

@@ -14,7 +14,7 @@ from stageline.compiler.samples import sample_batches, sample_shapes
 from stageline.compiler.training.optimizers import SGD
 from stageline.frontend.source import Source
 from stageline.ir import protos
-from stageline.ir.dtypes import HALVES, is_float
+from stageline.ir.dtypes import HALF_FLOATS, is_float
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.ir.files import PathLike
 from stageline.runtime.arrangement import fixed
@@ -174,7 +174,8 @@ def _error(actual: Any, expected: Any) -> float:
         return _worst(actual.flat, expected.flat)
     if not is_float(expected.dtype):
         return float(np.mean(actual != expected)) if expected.size else 0.0
-    last_digit = float(ml_dtypes.finfo(expected.dtype).eps) if expected.dtype in HALVES else 0  # may round either way
+    # A half float's last digit may round either way.
+    last_digit = float(ml_dtypes.finfo(expected.dtype).eps) if expected.dtype in HALF_FLOATS else 0
     actual, expected = actual.astype(float), expected.astype(float)
     differing = ~np.isclose(actual, expected, rtol=last_digit, atol=0, equal_nan=True)
     return _size(actual[differing] - expected[differing]) / (_size(expected[np.isfinite(expected)]) or 1)

@@ -145,9 +145,9 @@ def _pair(text: str) -> tuple[str, str]:
 def _rules(texts: list[str]) -> dict[str, Any]:
     rules: dict[str, Any] = {}
     for name, rule in map(_pair, texts):
-        axis, colon, wish = rule.partition(":")
+        axis, colon, constraint = rule.partition(":")
         earlier = rules[name] if isinstance(rules.get(name), dict) else {}
-        rules[name] = earlier | {axis.strip(): _count(wish)} if colon else axis
+        rules[name] = earlier | {axis.strip(): _count(constraint)} if colon else axis
     return rules
 
 

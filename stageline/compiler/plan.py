@@ -18,7 +18,7 @@ from stageline.frontend.source import Source
 from stageline.ir.dtypes import FLOAT32
 from stageline.ir.errors import Error
 from stageline.ir.graph import Graph, Node, Phase, Shape, Value
-from stageline.ir.meshes import Mesh, Wishes
+from stageline.ir.meshes import Constraints, Mesh
 from stageline.ir.parts import Parts
 from stageline.ir.sizes import OpenAxes
 from stageline.ops.rules import Rules
@@ -65,7 +65,7 @@ class Lowering:
     reads: Callable[[Node, int, View], bool]  # whether a template can read an input through these strides
     absorbs: Callable[[Node, Node], bool]  # whether a template can also do the one node that reads its result
     workspace: Callable[[Kernel], int] = lambda kernel: 0  # no fewer bytes than each of a kernel's threads needs
-    takes_halves: Callable[[Node], bool] = lambda product: False
+    takes_half_floats: Callable[[Node], bool] = lambda product: False
     prepare: Callable[[Graph], None] = lambda graph: None  # a rewrite of several nodes together, before the rules
     takes_open_sizes: bool = False
     takes_packed_rows: bool = False  # whether its attention does
@@ -116,7 +116,7 @@ class Request:
     offload: frozenset[str] | None = None
     target: Target = TYPICAL_CPU
     held_here: bool = False  # whether the plan is to run in this machine's memory
-    wishes: Wishes = Wishes()
+    constraints: Constraints = Constraints()
     choices: frozenset[str] = frozenset()  # of REPLICAS and SHARDS, those that are left to the planner
     totals: bool = False  # whether to give only the scalar outputs, in a form that adds up over batches
     values: Mapping[str, np.ndarray] = field(default_factory=dict)  # of the feeds that decide a shape

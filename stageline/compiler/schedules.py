@@ -60,18 +60,18 @@ def interleaved(devices: Sequence[int], batches: int) -> Lanes:
     The paper needs whole rounds and whole groups. So both are filled up with phantoms, which are then left out.
     """
     ring = list(dict.fromkeys(devices))
-    size, seats, seat = len(ring), {}, -1
+    size, stage_at, position = len(ring), {}, -1
     for stage, device in enumerate(devices):
-        seat += 1 + (ring.index(device) - seat - 1) % size
-        seats[seat] = stage
-    rounds = seat // size + 1
+        position += 1 + (ring.index(device) - position - 1) % size
+        stage_at[position] = stage
+    rounds = position // size + 1
     if rounds == 1:
         return one_f_one_b(devices, batches)
 
     def passes(rank: int, phase: Phase) -> list[Action]:
         laps = range(rounds) if phase is FORWARD else range(rounds)[::-1]
         order = itertools.product(range(0, batches, size), laps, range(size))
-        return [(seats.get(lap * size + rank, -1), phase, group + member) for group, lap, member in order]
+        return [(stage_at.get(lap * size + rank, -1), phase, group + member) for group, lap, member in order]
 
     lanes = (
         _alternate(passes(rank, FORWARD), passes(rank, BACKWARD), 2 * (size - rank - 1) + (rounds - 1) * size)

@@ -15,8 +15,8 @@ INT64 = np.dtype(np.int64)
 UINT32 = np.dtype(np.uint32)
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
-OBJECT = np.dtype(object)  # of strings, and of boxes
-HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+OBJECT = np.dtype(object)  # of strings, and of opaque values
+HALF_FLOATS = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 
 
 def as_dtype(spelling: Any) -> np.dtype:
@@ -35,7 +35,7 @@ def onnx_type(dtype: np.dtype) -> int:
 
 
 def is_float(dtype: np.dtype) -> bool:
-    return dtype in (FLOAT32, FLOAT64, *HALVES)
+    return dtype in (FLOAT32, FLOAT64, *HALF_FLOATS)
 
 
 def is_addressable(dtype: np.dtype) -> bool:
@@ -45,7 +45,7 @@ def is_addressable(dtype: np.dtype) -> bool:
 
 def widened(dtype: np.dtype) -> np.dtype:
     """The type that a CPU computes `dtype` in."""
-    return FLOAT32 if dtype in HALVES else dtype
+    return FLOAT32 if dtype in HALF_FLOATS else dtype
 
 
 def as_numpy(content: Any) -> np.ndarray:

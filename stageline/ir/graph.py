@@ -56,7 +56,7 @@ class Value:
     role: Role = Role.RESULT
     producer: Node | None = None
     const: np.ndarray | None = None
-    # The TypeProto of a sequence, an optional or a tensor of unknown rank. After import such a value is a box: one
+    # The TypeProto of a sequence, an optional or a tensor of unknown rank. After import it is held as one
     # Python object, which only ONNX Runtime opens. So is a tensor with a size that the data decides.
     opaque: bytes | None = None
     parts: Parts | None = None  # of a variable on a mesh, whose shape is then one shard's
@@ -117,7 +117,7 @@ class Node:
 
     @property
     def is_dynamic(self) -> bool:
-        """Whether the node reads or makes a box. No rule applies to such a node."""
+        """Whether the node reads or makes an opaque value. No rule applies to such a node."""
         return any(value and value.opaque for value in (*self.inputs, *self.outputs))
 
     @property
@@ -162,11 +162,11 @@ class Graph:
     held_here: bool = False  # whether its tensors are to be in this machine's memory
     folded: int = 0  # bytes of the constants that were computed while compiling
 
-    def fresh_name(self, wish: str) -> str:
-        name = wish
+    def fresh_name(self, wanted: str) -> str:
+        name = wanted
         while name in self.names:
-            self.names[wish] += 1
-            name = f"{wish}_{self.names[wish]}"
+            self.names[wanted] += 1
+            name = f"{wanted}_{self.names[wanted]}"
         self.names[name] = 0
         return name
 

@@ -1,7 +1,7 @@
-"""Meshes, and what a model or its user wishes for its tensors on one.
+"""Meshes, and the sharding constraints that a model or its user puts on tensors.
 
 A split is written as ONNX's sharding spec, in a device configuration of its own whose devices are one mesh's shards.
-What those specs cannot say is JSON in the model's metadata: the mesh's names, logical axes, and wishes for no split.
+What those specs cannot say is JSON in the model's metadata: the mesh's names, logical axes, and unsplit tensors.
 """
 
 import itertools
@@ -17,10 +17,10 @@ import onnx
 
 from stageline.ir.annotations import FIRST_IR_VERSION, MESH_CONFIGURATION, configurations, entries, parts_of
 from stageline.ir.errors import Error, whole_number
-from stageline.ir.parts import BROADCAST, PARTIAL, Wish
+from stageline.ir.parts import BROADCAST, PARTIAL, Constraint
 
 Mesh = Mapping[str, int]
-Tensors = dict[str, dict[str, Wish]]  # for each tensor, by the mesh's axis
+Tensors = dict[str, dict[str, Constraint]]  # for each tensor, by the mesh's axis
 _Split = tuple[int, int, int]  # a dimension, the devices from one of its parts to the next, and how many parts
 
 MODEL, DATA = "model", "data"
@@ -32,7 +32,7 @@ _MOST_SHARDS = 4096
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Constraints:
     tensors: Tensors = field(default_factory=dict)
     rules: Mapping[str, str] = field(default_factory=dict)  # from the axes that the compiler names, to the mesh's
 
@@ -56,12 +56,12 @@ def checked_mesh(given: Any) -> dict[str, int]:
     return mesh
 
 
-def checked_wish(tensor: str, wish: Any) -> Wish:
-    if isinstance(wish, int | np.integer) and not isinstance(wish, bool):
-        return int(wish)
-    if not isinstance(wish, str) or wish not in (BROADCAST, PARTIAL):
-        raise Error(f"{tensor!r} must be given a dimension to split, 'broadcast' or 'partial', not {wish!r}.")
-    return PARTIAL if wish == PARTIAL else BROADCAST
+def checked_constraint(tensor: str, constraint: Any) -> Constraint:
+    if isinstance(constraint, int | np.integer) and not isinstance(constraint, bool):
+        return int(constraint)
+    if not isinstance(constraint, str) or constraint not in (BROADCAST, PARTIAL):
+        raise Error(f"{tensor!r} must be given a dimension to split, 'broadcast' or 'partial', not {constraint!r}.")
+    return PARTIAL if constraint == PARTIAL else BROADCAST
 
 
 def write_sharding(model: onnx.ModelProto, said: Sharding) -> None:
@@ -73,10 +73,10 @@ def write_sharding(model: onnx.ModelProto, said: Sharding) -> None:
     nodes = {name: node for node in reversed(model.graph.node) for name in node.input}
     nodes |= {name: node for node in model.graph.node for name in node.output}
     unsplit = {}
-    for name, wishes in ((name, wishes) for name, wishes in said.tensors.items() if name in nodes):
-        if rest := {axis: wish for axis, wish in wishes.items() if not isinstance(wish, int)}:
+    for name, constraints in ((name, constraints) for name, constraints in said.tensors.items() if name in nodes):
+        if rest := {axis: constraint for axis, constraint in constraints.items() if not isinstance(constraint, int)}:
             unsplit[name] = rest
-        if splits := {axis: wish for axis, wish in wishes.items() if isinstance(wish, int)}:
+        if splits := {axis: constraint for axis, constraint in constraints.items() if isinstance(constraint, int)}:
             own = (x for x in nodes[name].device_configurations if x.configuration_id == MESH_CONFIGURATION)
             configuration = next(own, None) or nodes[name].device_configurations.add(
                 configuration_id=MESH_CONFIGURATION
@@ -127,9 +127,9 @@ def read_sharding(model: onnx.ModelProto) -> Sharding:
             said.meshes = [{MODEL: groups[first]} for first in sorted(groups)]
     strides = {axis: math.prod(list(said.mesh.values())[n + 1 :]) for n, axis in enumerate(said.mesh)}
     for name, (_, splits) in found.items():
-        wishes = said.tensors.setdefault(name, dict.fromkeys(said.mesh if foreign else (), BROADCAST))
+        constraints = said.tensors.setdefault(name, dict.fromkeys(said.mesh if foreign else (), BROADCAST))
         for dim, stride, count in splits:
-            wishes |= {x: dim for x in said.mesh if stride <= strides[x] < stride * count and said.mesh[x] > 1}
+            constraints |= {x: dim for x in said.mesh if stride <= strides[x] < stride * count and said.mesh[x] > 1}
     return said
 
 
@@ -169,8 +169,9 @@ def _record(model: onnx.ModelProto) -> Sharding:
         if (version := record.get("version", 1)) != _VERSION:
             raise Error(f"The model's {_KEY} is in format {version}, and this release reads {_VERSION}. Upgrade.")
         tensors: Tensors = defaultdict(dict)
-        for name, axis, wish in ((name, *pair) for name, each in record["unsplit"].items() for pair in each.items()):
-            tensors[name][axis] = checked_wish(name, wish)
+        for name, by_axis in record["unsplit"].items():
+            for axis, constraint in by_axis.items():
+                tensors[name][axis] = checked_constraint(name, constraint)
         names = {name: [x if x is None else str(x) for x in each] for name, each in record["names"].items()}
         return Sharding(checked_mesh(record["mesh"]), list(map(checked_mesh, record["meshes"])), dict(tensors), names)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):

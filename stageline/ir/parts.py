@@ -36,8 +36,8 @@ class Split:
 
 Unsplit = Literal["broadcast", "partial"]
 Sharing = Split | Unsplit
-Wish = int | Unsplit  # a sharing as a user gives it: a split is its dimension
-Box = tuple[range, ...]
+Constraint = int | Unsplit  # a sharing as a user gives it: a split is its dimension
+Region = tuple[range, ...]
 Index = tuple[Any, ...]
 
 
@@ -69,13 +69,13 @@ class Parts:
         """Of each shard's array."""
         return functools.reduce(local_shape, self.sharings, self.whole)
 
-    def box(self, shard: int) -> Box:
+    def region(self, shard: int) -> Region:
         """The positions that a shard has, at the start of its array."""
-        box = list(map(range, self.whole))
+        region = list(map(range, self.whole))
         for index, x in zip(coordinates(self.mesh, shard), self.sharings, strict=True):
             if isinstance(x, Split):
-                box[x.dim] = box[x.dim][index * x.chunk : (index + 1) * x.chunk]
-        return tuple(box)
+                region[x.dim] = region[x.dim][index * x.chunk : (index + 1) * x.chunk]
+        return tuple(region)
 
 
 def coordinates(mesh: tuple[int, ...], shard: int) -> tuple[int, ...]:
@@ -94,20 +94,20 @@ class Piece:
 
 @functools.lru_cache(4096)
 def pieces(source: Parts, target: Parts) -> list[Piece]:
-    """All that must travel. Shards that have the same box take turns to supply it."""
-    holders: dict[Box, list[int]] = {}
+    """All that must travel. Shards that have the same region take turns to supply it."""
+    holders: dict[Region, list[int]] = {}
     for shard in range(source.shards):
-        holders.setdefault(source.box(shard), []).append(shard)
+        holders.setdefault(source.region(shard), []).append(shard)
     found = []
     for shard, (had, shards) in itertools.product(range(target.shards), holders.items()):
-        needed = target.box(shard)
+        needed = target.region(shard)
         common = tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(had, needed, strict=True))
         if all(common):
             found.append(Piece(shards[shard % len(shards)], shard, _within(common, had), _within(common, needed)))
     return found
 
 
-def _within(inner: Box, outer: Box) -> Index:
+def _within(inner: Region, outer: Region) -> Index:
     return *(slice(a.start - b.start, a.stop - b.start) for a, b in zip(inner, outer, strict=True)), ...
 
 

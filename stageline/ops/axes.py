@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from stageline.ir.graph import Node, Value
-from stageline.ir.parts import BROADCAST, Wish
+from stageline.ir.parts import BROADCAST, Constraint
 from stageline.ops.tables import AXES, Unsupported
 
 
@@ -23,8 +23,8 @@ class Axis:
     """
 
     size: int
-    inputs: Sequence[Wish]
-    outputs: Sequence[Wish]
+    inputs: Sequence[Constraint]
+    outputs: Sequence[Constraint]
 
     def in_input(self, node: Node, position: int) -> int | None:
         """The dimension of that input, counted from the first."""
@@ -51,7 +51,7 @@ def axis_through(node: Node, position: int, dim: int) -> Axis | None:
     return next((axis for axis in described_axes(node) or () if axis.in_input(node, position) == dim), None)
 
 
-def aligned(x: Value | None, dim: int) -> Wish:
+def aligned(x: Value | None, dim: int) -> Constraint:
     """Dimension `dim`, counted from the end, unless x is broadcast along it."""
     return dim if x and -dim <= len(x.shape) and x.shape[dim] != 1 else BROADCAST
 

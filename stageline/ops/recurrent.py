@@ -8,7 +8,7 @@ from typing import Any
 
 from stageline.ir.graph import Node, Value
 from stageline.ir.limits import check_steps
-from stageline.ir.parts import BROADCAST, Wish
+from stageline.ir.parts import BROADCAST, Constraint
 from stageline.ir.sizes import capacity
 from stageline.ops.axes import Axis
 from stageline.ops.helpers import expand
@@ -69,7 +69,7 @@ def lstm(y: Tensor, *inputs: Any, input_forget: int = 0, **attrs: Any) -> State:
 @axes_of("RNN", "GRU", "LSTM")
 def recurrent_axes(node: Node, x: Value, *_: Any, layout: int = 0, **__: Any) -> Iterator[Axis]:
     batch = 0 if layout else 1
-    weights: list[Wish] = [BROADCAST, BROADCAST, BROADCAST]
+    weights: list[Constraint] = [BROADCAST, BROADCAST, BROADCAST]
     lengths, states = 0, [batch, batch]
     yield Axis(x.shape[batch], [batch, *weights, lengths, *states], [2 * batch, *states][: len(node.outputs)])
 

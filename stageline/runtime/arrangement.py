@@ -10,7 +10,7 @@ from stageline.compiler.targets import Cpu, Target
 from stageline.frontend.source import Source
 from stageline.ir.errors import Error, unknown, whole_number
 from stageline.ir.limits import MOST_DEVICES
-from stageline.ir.meshes import MODEL, ROLES, USUAL_RULES, Mesh, Tensors, Wishes, checked_mesh, checked_wish
+from stageline.ir.meshes import MODEL, ROLES, USUAL_RULES, Constraints, Mesh, Tensors, checked_constraint, checked_mesh
 from stageline.runtime.distributed.world import world
 
 Count = int | str  # or AUTO
@@ -50,10 +50,14 @@ def arrangement(
     choices = frozenset(name for name, x in ((REPLICAS, replicas), (SHARDS, shards)) if isinstance(x, str))
     axes = {axis: max(each.get(axis, 1) for each in meshes) for each in meshes for axis in each}
     in_use = [axis for axis, size in axes.items() if size > 1 or (axis == MODEL and SHARDS in choices)]
-    return {"target": target, "choices": choices, "wishes": _wishes(source, list(axes), in_use, sharding or {})}
+    return {
+        "target": target,
+        "choices": choices,
+        "constraints": _constraints(source, list(axes), in_use, sharding or {}),
+    }
 
 
-def _wishes(source: Source, axes: Sequence[str], in_use: Sequence[str], sharding: Rules) -> Wishes:
+def _constraints(source: Source, axes: Sequence[str], in_use: Sequence[str], sharding: Rules) -> Constraints:
     """An axis that is called "model" or "data", and that nothing is said of, follows the usual rules."""
     if not isinstance(sharding, Mapping) or not all(isinstance(key, str) for key in sharding):
         raise Error(f"sharding must look like {{'heads': 'model', '*/kernel': {{'data': 0}}}}, not {sharding!r}.")
@@ -67,22 +71,24 @@ def _wishes(source: Source, axes: Sequence[str], in_use: Sequence[str], sharding
         if not isinstance(axis, str) or axis not in axes:
             raise unknown("axis of the mesh", axis, axes)
 
-    tensors: Tensors = {name: dict(wishes) for name, wishes in source.sharding.tensors.items()}
+    tensors: Tensors = {name: dict(constraints) for name, constraints in source.sharding.tensors.items()}
     for name, each in names.items():
         for dim, logical in reversed(list(enumerate(each))):  # of two that ask for one axis, the first has it
             if over := rules.get(logical or ""):
                 tensors.setdefault(name, {})[over] = dim
-    for pattern, wishes in ((pattern, x) for pattern, x in sharding.items() if isinstance(x, Mapping)):
+    for pattern, constraints in ((pattern, x) for pattern, x in sharding.items() if isinstance(x, Mapping)):
         for name in _matching(source, pattern):
-            tensors.setdefault(name, {}).update({x: checked_wish(name, wish) for x, wish in wishes.items()})
-    tensors = {name: {x: wish for x, wish in each.items() if x in in_use} for name, each in tensors.items()}
+            tensors.setdefault(name, {}).update(
+                {x: checked_constraint(name, constraint) for x, constraint in constraints.items()}
+            )
+    tensors = {name: {x: constraint for x, constraint in each.items() if x in in_use} for name, each in tensors.items()}
 
     roles = {role: axis for role, axis in rules.items() if role in ROLES and axis}
     mentioned = {*roles.values(), *(axis for each in tensors.values() for axis in each)}
     roles |= {role: axis for role, axis in USUAL_RULES.items() if axis not in mentioned and role not in rules}
     for axis in set(in_use) - mentioned - set(roles.values()):
         raise Error(f"Nothing is split over the mesh's axis {axis!r}. Say in `sharding` what should be.")
-    return Wishes({name: x for name, x in tensors.items() if x}, {k: x for k, x in roles.items() if x in in_use})
+    return Constraints({name: x for name, x in tensors.items() if x}, {k: x for k, x in roles.items() if x in in_use})
 
 
 def _matching(source: Source, pattern: str) -> list[str]:

@@ -25,7 +25,7 @@ from stageline.ir.meshes import write_sharding
 from stageline.runtime.arrangement import Count, Meshes, Rules, arrangement
 from stageline.runtime.calibration import find_target, is_cuda
 from stageline.runtime.feeds import check_shapes
-from stageline.runtime.options import Names, Size, check_training, purpose, wishes
+from stageline.runtime.options import Names, Size, check_training, layout_fields, purpose
 from stageline.runtime.outputs import read_modes
 from stageline.runtime.reports.report import Report, make_report
 from stageline.runtime.splitting import stages_of_tensors
@@ -76,7 +76,7 @@ def plan(
     sample = {name: sample[name] for name in source.feeds_for([*request.outputs, *request.gradients, loss or ""])}
     hardware = find_target(target, measure=True).with_memory(memory)
     how = arrangement(source, hardware, replicas, shards, mesh, sharding, max_devices)
-    how |= wishes(source, how["target"], devices, schedule, recompute, offload)
+    how |= layout_fields(source, how["target"], devices, schedule, recompute, offload)
     request = replace(
         request, shapes=sample, micro_batches=count, optimizer=optimizer, shard_optimizer=bool(shard_optimizer), **how
     )

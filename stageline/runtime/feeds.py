@@ -78,9 +78,9 @@ def _read_feeds(
 ) -> tuple[dict[str, np.ndarray], bool]:
     """The needed feeds, each shaped [count, *micro-batch], and whether the caller left that first axis off."""
     check_names(feeds, declared, needed)
-    boxed = [name for name in needed if declared[name].opaque and declared[name].dtype == OBJECT]
-    ragged = {x: each for x in needed if x not in boxed and (each := _ragged(feeds[x], declared[x], count))}
-    arrays = {x: checked_array("feed", feeds[x], x, declared[x].dtype) for x in needed if x not in (*boxed, *ragged)}
+    opaque = [name for name in needed if declared[name].opaque and declared[name].dtype == OBJECT]
+    ragged = {x: each for x in needed if x not in opaque and (each := _ragged(feeds[x], declared[x], count))}
+    arrays = {x: checked_array("feed", feeds[x], x, declared[x].dtype) for x in needed if x not in (*opaque, *ragged)}
     bare = count == 1 and all(
         declared[name].opaque or x.ndim <= len(declared[name].shape) for name, x in arrays.items()
     )
@@ -91,8 +91,8 @@ def _read_feeds(
             reason += " It may be left off, but then off every feed." if count == 1 and not bare else ""
             raise Error(f"The feed {name!r} has shape {list(array.shape)}, and should have {list(wanted)}.{reason}")
     arrays = {name: array[None] if bare else array for name, array in arrays.items()}
-    boxes = {name: _boxes(name, [feeds[name]] if bare else feeds[name], count) for name in boxed}
-    found: dict[str, Any] = arrays | boxes | ragged
+    objects = {name: _object_array(name, [feeds[name]] if bare else feeds[name], count) for name in opaque}
+    found: dict[str, Any] = arrays | objects | ragged
     return {name: found[name] for name in needed}, bare
 
 
@@ -104,7 +104,7 @@ def _ragged(content: Any, feed: Value, count: int) -> list[np.ndarray] | None:
     return arrays if len({array.shape for array in arrays}) > 1 else None
 
 
-def _boxes(name: str, contents: Any, count: int) -> np.ndarray:
+def _object_array(name: str, contents: Any, count: int) -> np.ndarray:
     """Sequences, maps and optionals go to ONNX Runtime as they are."""
     if not isinstance(contents, Sequence | np.ndarray) or len(contents) != count:
         raise Error(f"The feed {name!r} must be a list with an item for each of the run's micro-batches: {count}.")

@@ -74,7 +74,7 @@ def purpose(
     )
 
 
-def wishes(
+def layout_fields(
     source: Source,
     target: Target,
     devices: int | str | None,
@@ -82,7 +82,7 @@ def wishes(
     recompute: bool | Names | None,
     offload: Names | None,
 ) -> dict[str, Any]:
-    """The request's fields that say how."""
+    """The request's fields that say how the model is laid out: devices, schedule, recomputation and offloading."""
     chosen = isinstance(devices, str) and devices == AUTO
     if schedule is None:
         schedule = AUTO if chosen or target.is_limited else "1f1b"
@@ -129,5 +129,5 @@ def fingerprints(request: Request) -> dict[str, object]:
         "shard_optimizer": request.shard_optimizer,
         **{name: getattr(target, name) for name in ("replicas", "memory")},
         "mesh": (target.meshes, target.most, sorted(request.choices)),
-        "sharding": request.wishes,
+        "sharding": request.constraints,
     }

@@ -9,7 +9,7 @@ import numpy as np
 
 from stageline.compiler.plan import GRADIENT
 from stageline.frontend.source import Source
-from stageline.ir.dtypes import HALVES, INT64, widened
+from stageline.ir.dtypes import HALF_FLOATS, INT64, widened
 from stageline.ir.errors import Error, as_names, unknown
 from stageline.ir.graph import Value
 from stageline.ir.limits import check_memory
@@ -46,11 +46,11 @@ def tensor_of(output: str, source: Source) -> str:
 
 
 def presented(source: Source, name: str, array: Any) -> Any:
-    """An output in its declared type, and likewise each array in a list, or in an array of boxes."""
+    """An output in its declared type, and likewise each array in a list, or in an array of objects."""
     if isinstance(array, list):
         return [presented(source, name, each) for each in array]
     declared = source.declared_types.get(tensor_of(name, source), array.dtype)
-    if array.dtype.hasobject and declared in HALVES:
+    if array.dtype.hasobject and declared in HALF_FLOATS:
         for index in np.ndindex(array.shape):
             array[index] = array[index].astype(declared)
     return array.astype(declared, copy=False) if widened(declared) == array.dtype else array

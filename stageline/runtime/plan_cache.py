@@ -31,18 +31,18 @@ class Plans:
         self._load = load
         self._plans: dict[Hashable, Plan] = {}  # the most recently used comes last
         self._deciding: list[str] = []
-        self._found: dict[Hashable, Plan] = {}  # for each wish since the last compile
+        self._found: dict[Hashable, Plan] = {}  # for each query since the last compile
         self._seen: dict[Axis, tuple[int, int]] = {}  # the least and the greatest size
         self._closed: dict[Axis, str] = {}  # the axes that cannot be opened, and why
         self._forced = 0  # compiles, by those
         self.sizes = functools.lru_cache(_MOST_SHAPES)(sizes_of)
 
-    def again(self, wish: Hashable) -> Plan | None:
-        """The plan that was found for the same `wish`, unless one has been compiled since."""
-        return None if self._deciding else self._found.get(wish)
+    def again(self, query: Hashable) -> Plan | None:
+        """The plan that was found for the same `query`, unless one has been compiled since."""
+        return None if self._deciding else self._found.get(query)
 
     def find(
-        self, request: Request, shapes: Sequence[Shapes], feeds: Mapping[str, Any] | None, wish: Hashable, exact: bool
+        self, request: Request, shapes: Sequence[Shapes], feeds: Mapping[str, Any] | None, query: Hashable, exact: bool
     ) -> Plan:
         """A plan that is ready to run micro-batches of all these shapes.
 
@@ -73,7 +73,7 @@ class Plans:
                     del self._plans[next(iter(self._plans))]
                 if len(self._found) >= _MOST_SHAPES:
                     self._found.clear()
-                self._plans[key] = self._found[wish] = plan
+                self._plans[key] = self._found[query] = plan
                 self._seen = seen
                 return plan
 

@@ -60,9 +60,11 @@ class Runner:
         self._doubtful = [scores for scores in shared.doubtful if scores.reader in made]
 
     def _load(self, plan: Plan) -> None:
-        boxed = [name for name, value in plan.graph.outputs.items() if value.dtype.hasobject]
-        if boxed and self.shared.pipeline.ranks.world.size > 1:
-            raise Error(f"{boxed[0]!r} holds strings or has a shape that the data decides, so it cannot leave a rank.")
+        objects = [name for name, value in plan.graph.outputs.items() if value.dtype.hasobject]
+        if objects and self.shared.pipeline.ranks.world.size > 1:
+            raise Error(
+                f"{objects[0]!r} holds strings or has a shape that the data decides, so it cannot leave a rank."
+            )
         self.shared.pipeline.load(plan)
         self.shared.compiles += 1
         self.shared.layout = self.shared.layout or plan.layout

@@ -31,7 +31,7 @@ from stageline.runtime.calibration import find_target, is_cuda
 from stageline.runtime.checkpoint import Progress, save_checkpoint
 from stageline.runtime.distributed.world import world
 from stageline.runtime.loss_scaling import fixed_scale
-from stageline.runtime.options import Names, Size, check_training, fingerprints, purpose, wishes
+from stageline.runtime.options import Names, Size, check_training, fingerprints, layout_fields, purpose
 from stageline.runtime.outputs import Mode, presented, read_modes
 from stageline.runtime.parameters import Parameters
 from stageline.runtime.pipeline import Pipeline
@@ -89,7 +89,7 @@ class BareSession:
         trained = loss if optimizer else None
         request = replace(
             purpose(source, self._modes, kind, trained, reduction, trainable, freeze, precision, padding),
-            **wishes(source, where["target"], devices, schedule, recompute, offload),
+            **layout_fields(source, where["target"], devices, schedule, recompute, offload),
             **where,
             shard_optimizer=bool(shard_optimizer),
             held_here=kind.shares_host_memory,

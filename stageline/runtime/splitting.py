@@ -94,8 +94,8 @@ def stages_of_tensors(source: Source, nodes: Sequence[onnx.NodeProto], cuts: Map
         if earlier or any(inner.op_type.startswith(_DRAWING) for inner in protos.all_nodes([node])):
             outputs = list(filter(None, node.output))
             # A Shape is folded before placement, so it stays with its input, and only the sizes cross a cut.
-            wish = cuts.get(node.name if node.name and uses[node.name] == 1 else outputs[0], cuts.get(outputs[0], 0))
-            stages.update(dict.fromkeys(outputs, max([wish, *earlier])))
+            asked = cuts.get(node.name if node.name and uses[node.name] == 1 else outputs[0], cuts.get(outputs[0], 0))
+            stages.update(dict.fromkeys(outputs, max([asked, *earlier])))
     return {name: stage for name, stage in stages.items() if name not in source.feeds}
 
 

@@ -29,7 +29,7 @@ class _Home(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        return tuple(map(len, self.parts.box(self.address.shard))) == self.parts.whole
+        return tuple(map(len, self.parts.region(self.address.shard))) == self.parts.whole
 
     def fill(self, array: Array, whole: np.ndarray) -> None:
         whole = self.panels.packed(whole) if self.panels else whole

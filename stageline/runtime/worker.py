@@ -96,7 +96,8 @@ class Worker:
         self.address, self.replicas, self.backend, self.variables = address, replicas, backend, variables
         self.replica, self.number, self.shard = address
         self._arena: Array = np.empty(0, np.uint8)  # shared by every plan, as only one runs at a time
-        self._objects: dict[tuple[int, Shape], np.ndarray] = {}  # strings and boxes, by their place in the arena
+        # Strings and opaque values, by their place in the arena.
+        self._objects: dict[tuple[int, Shape], np.ndarray] = {}
         self._bindings: weakref.WeakKeyDictionary[Program, dict[int, _Binding]] = weakref.WeakKeyDictionary()
         self._mesh: tuple[int, ...] = ()  # these three are the present replay's
         self._transport = Transport(Routes())

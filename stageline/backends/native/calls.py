@@ -11,14 +11,14 @@ import numpy as np
 
 from stageline.backends.base import Storage
 from stageline.compiler.views import View
-from stageline.ir.dtypes import HALVES
+from stageline.ir.dtypes import HALF_FLOATS
 from stageline.ir.sizes import Size, Sizes, computed
 
 C_TYPES = {
     np.dtype(np.bool_): "uint8_t",
     np.dtype(np.float32): "float",
     np.dtype(np.float64): "double",
-    **dict.fromkeys(HALVES, "uint16_t"),  # they are only ever cast
+    **dict.fromkeys(HALF_FLOATS, "uint16_t"),  # they are only ever cast
     **{np.dtype(f"{sign}int{bits}"): f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stageline.ir.dtypes import BOOL, FLOAT32, HALVES
+from stageline.ir.dtypes import BOOL, FLOAT32, HALF_FLOATS
 from stageline.ir.graph import Node
 
 # Keyed by operator: the kinds of input that it is for (NumPy's letters), and its expression. `{T}` is the first
@@ -52,7 +52,7 @@ EXPRESSIONS = {
 
 
 def has_expression(node: Node) -> bool:
-    if any(value.dtype in HALVES for value in (*node.operands, *node.outputs)):
+    if any(value.dtype in HALF_FLOATS for value in (*node.operands, *node.outputs)):
         return node.op == "Cast" and FLOAT32 in (node.operands[0].dtype, node.output.dtype)
     return node.op in EXPRESSIONS and all(value.dtype.kind in EXPRESSIONS[node.op][0] for value in node.operands)
 
@@ -60,7 +60,7 @@ def has_expression(node: Node) -> bool:
 def expression(op: str, operands: list[str], given: np.dtype, result: np.dtype) -> str:
     if op == "Cast" and result == BOOL:
         return f"{operands[0]} != 0"
-    if given in HALVES or result in HALVES:
-        return f"from_{given.name}({operands[0]})" if given in HALVES else f"to_{result.name}({operands[0]})"
+    if given in HALF_FLOATS or result in HALF_FLOATS:
+        return f"from_{given.name}({operands[0]})" if given in HALF_FLOATS else f"to_{result.name}({operands[0]})"
     single = given == FLOAT32
     return EXPRESSIONS[op][1].format(*operands, T="float" if single else "double", f="f" if single else "")

@@ -11,7 +11,7 @@ from stageline.backends.native.templates import TEMPLATES, panel_width
 from stageline.compiler.graph.rewriting import defined
 from stageline.compiler.lowering.fusion import REDUCTIONS, Form, domain, form
 from stageline.compiler.plan import Kernel, Kind, Lowering
-from stageline.ir.dtypes import HALVES
+from stageline.ir.dtypes import HALF_FLOATS
 from stageline.ir.graph import Node
 from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, EFFECTS, RANDOM_BITS, VIEWS
 from stageline.ir.sizes import room
@@ -37,7 +37,7 @@ def attention_without_template(y: Tensor, *inputs: Any, **attrs: Any) -> Any:
 
 @rule("Trilu")
 def triangle(y: Tensor, x: Tensor, diagonal: Tensor | None = None, *, upper: int = 1) -> Tensor | None:
-    if x.dtype not in C_TYPES or x.dtype in HALVES or not x.value.size:
+    if x.dtype not in C_TYPES or x.dtype in HALF_FLOATS or not x.value.size:
         return None
     rows, columns = (counting(x, size) for size in x.shape[-2:])
     above = columns - rows[:, None]

@@ -14,7 +14,7 @@ from stageline.backends.native.toolchain import c_file, find_toolchain
 from stageline.compiler.lowering.cost import PER_ELEMENT
 from stageline.compiler.plan import Kernel, Program
 from stageline.compiler.views import View, coalesce
-from stageline.ir.dtypes import FLOAT32, FLOAT64, HALVES, INT64
+from stageline.ir.dtypes import FLOAT32, FLOAT64, HALF_FLOATS, INT64
 from stageline.ir.graph import Node
 from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, PUT, STORE, TAKE
 from stageline.ir.sizes import capacity, computed, is_open, room
@@ -288,7 +288,7 @@ TEMPLATES = {
     ATTENTION_GRAD: _ATTENTION,
     "Concat": Template(lambda node: True, lambda node, position, view: True, _concat),
     "CumSum": Template(
-        takes=lambda node: node.operands[1].number is not None and node.output.dtype not in HALVES,
+        takes=lambda node: node.operands[1].number is not None and node.output.dtype not in HALF_FLOATS,
         reads=lambda node, position, view: False,
         call=_running_sum,
     ),

@@ -14,7 +14,7 @@ from stageline.backends.torch.calls import Calls
 from stageline.builder.emitter import Emitter
 from stageline.builder.inference import frozen
 from stageline.compiler.views import View
-from stageline.ir.dtypes import FLOAT32, HALVES
+from stageline.ir.dtypes import FLOAT32, HALF_FLOATS
 from stageline.ir.graph import Graph, Node, Value
 from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, VIEWS
 from stageline.ops.attention import attention_inputs, attention_scale
@@ -68,7 +68,7 @@ def _name(node: Node) -> Hashable:
 def _cpu_takes(node: Node) -> bool:
     """PyTorch's kernel for the CPU has no dropout."""
     q, k, v, _, _, key, *_ = attention_inputs(node)
-    even = q.dtype in (FLOAT32, *HALVES) and q.shape[2] == v.shape[2] and q.size * k.size > 0
+    even = q.dtype in (FLOAT32, *HALF_FLOATS) and q.shape[2] == v.shape[2] and q.size * k.size > 0
     return even and not (key and node.attrs.get("ratio"))
 
 

@@ -14,7 +14,7 @@ from stageline.backends.torch.arrays import has_arithmetic, torch_type
 from stageline.backends.torch.calls import Calls
 from stageline.compiler.lowering.fusion import REDUCTIONS
 from stageline.compiler.plan import Kernel
-from stageline.ir.dtypes import HALVES, UINT32
+from stageline.ir.dtypes import HALF_FLOATS, UINT32
 from stageline.ir.graph import Node, Value
 from stageline.ir.operators import ACCUMULATE, ASSIGN, RANDOM_BITS
 
@@ -55,7 +55,7 @@ def can_compute(node: Node) -> bool:
 
 
 def has_formula(node: Node) -> bool:
-    kinds = ("f" if x.dtype in HALVES else x.dtype.kind for x in node.operands)
+    kinds = ("f" if x.dtype in HALF_FLOATS else x.dtype.kind for x in node.operands)
     return node.op in FORMULAS and all(kind in FORMULAS[node.op][0] for kind in kinds)
 
 

@@ -11,7 +11,7 @@ from stageline.compiler.graph.rewriting import defined
 from stageline.compiler.lowering.fusion import REDUCTIONS
 from stageline.compiler.plan import Kernel, Kind, Lowering
 from stageline.compiler.views import View
-from stageline.ir.dtypes import FLOAT32, HALVES, is_addressable
+from stageline.ir.dtypes import FLOAT32, HALF_FLOATS, is_addressable
 from stageline.ir.graph import Node
 from stageline.ir.operators import ACCUMULATE, ASSIGN, ATTENTION, ATTENTION_GRAD, PUT, RANDOM_BITS, TAKE, VIEWS
 from stageline.ops.rules import Rules
@@ -36,7 +36,7 @@ def attention_without_kernel(y: Tensor, *inputs: Any, **attrs: Any) -> Any:
     assert node
     if attrs.get("saves"):
         return None
-    wide = (x.astype(FLOAT32) if x is not None and x.dtype in HALVES else x for x in inputs)
+    wide = (x.astype(FLOAT32) if x is not None and x.dtype in HALF_FLOATS else x for x in inputs)
     results = DEFINITIONS[node.op](*wide, **attrs)
     return [x.astype(y.dtype) for x in ([results] if isinstance(results, Tensor) else results)]
 
@@ -61,7 +61,7 @@ def kind(node: Node) -> Kind:
     return Kind.LOOP if known and can_compute(node) else Kind.FOREIGN
 
 
-def takes_halves(product: Node) -> bool:
+def takes_half_floats(product: Node) -> bool:
     return product.op in ("MatMul", ATTENTION, ATTENTION_GRAD) or (product.op == "Conv" and takes_conv(product))
 
 
@@ -80,4 +80,4 @@ def lowering(fused: Fused) -> Lowering:
     own = (ATTENTION, ATTENTION_GRAD, TAKE, PUT, RANDOM_BITS, "Log1p", "Expm1")
     rules = [SIMPLIFY, LOOP_RULES, RULES, defined(*(op for op in DEFINITIONS if op not in own))]
     prepare = functools.partial(use_fused_kernels, fused=fused)
-    return Lowering(rules, kind, reads, absorbs, temporaries, takes_halves, prepare)
+    return Lowering(rules, kind, reads, absorbs, temporaries, takes_half_floats, prepare)

@@ -108,10 +108,10 @@ class Builder(Annotating):
         names, name = self._family.names, self.getNameScope(base)
         if reserved := next((prefix for prefix in PREFIXES.values() if name.startswith(prefix)), None):
             raise Error(f"The name {name!r} starts with the reserved prefix {reserved!r}.")
-        wish = name
+        wanted = name
         while name in names:
-            name = f"{wish}/{names[wish]}"
-            names[wish] += 1
+            name = f"{wanted}/{names[wanted]}"
+            names[wanted] += 1
         names[name] += 1
         self._known.add(name)
         return name

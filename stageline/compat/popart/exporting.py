@@ -29,7 +29,7 @@ from stageline.ir.graph import Graph, Place, Role, Value, ancestors, descendants
 from stageline.ir.operators import ATTENTION
 from stageline.runtime.calibration import find_target
 from stageline.runtime.feeds import check_shapes
-from stageline.runtime.options import Names, Size, check_training, purpose, wishes
+from stageline.runtime.options import Names, Size, check_training, layout_fields, purpose
 from stageline.runtime.outputs import read_modes
 
 OPSET = 11
@@ -70,7 +70,7 @@ def export(
     sample = sample_shapes(source, shapes)
     check_shapes(sample, source.feeds)
     hardware = find_target(target, measure=False).with_memory(memory)
-    how: dict[str, Any] = {"target": hardware} | wishes(source, hardware, devices, "1f1b", None, [])
+    how: dict[str, Any] = {"target": hardware} | layout_fields(source, hardware, devices, "1f1b", None, [])
     request = replace(
         request,
         shapes={name: sample[name] for name in source.feeds_for(request.outputs)},

@@ -31,7 +31,7 @@ from stageline.compiler.passes import read
 from stageline.compiler.plan import GRADIENT
 from stageline.frontend.source import Source
 from stageline.ir import protos
-from stageline.ir.dtypes import FLOAT32, HALVES, is_float
+from stageline.ir.dtypes import FLOAT32, HALF_FLOATS, is_float
 from stageline.ir.errors import Error
 from stageline.ir.graph import Value
 from stageline.ir.operators import RANDOM
@@ -130,7 +130,7 @@ class Program:
             if value.opaque:
                 raise Error(f"The data decides the shape of {name!r}, so it cannot be an anchor.")
             declared = self.types[name].dtype if name in self.types else value.dtype
-            dtype = declared if declared in HALVES else value.dtype
+            dtype = declared if declared in HALF_FLOATS else value.dtype
             if dtype in _NARROWED and self.options.enableSupportedDataTypeCasting:
                 dtype = declared if declared.kind in "iu" and declared not in _NARROWED else _NARROWED[dtype]
             self.known[name] = Value(name, dtype, value.shape)

@@ -182,8 +182,8 @@ class _Finder:
         graph, keys = self.graph, {node: key for key, node in self.keys.items()}
         varying, totals = descendants(graph.nodes, graph.inputs.values()), set[Value]()
         obscure = trace.obscure | {key[0] for key in (*trace.sums, *trace.counts) if key not in self.keys}
-        boxes = (name for name in self.shapes if graph.inputs[name].opaque)
-        found = Sums(rows={graph.inputs[name] for name in (*trace.feeds, *boxes)})
+        opaque = (name for name in self.shapes if graph.inputs[name].opaque)
+        found = Sums(rows={graph.inputs[name] for name in (*trace.feeds, *opaque)})
         for node in (node for node in graph.nodes if node in keys):
             mixers = [found.mixed[x] for x in node.operands if x in found.mixed]
             if mixers or node.name in trace.mixers:

@@ -31,7 +31,7 @@ class Rewriter(Emitter):
 
     A rule takes the node's first output (for its type), its inputs and its attributes. It returns what replaces
     the outputs, or None to decline. The nodes that it makes are offered to the rules in turn. A result whose shape
-    is not known is boxed.
+    is not known is opaque.
     """
 
     def __init__(self, graph: Graph, *tables: Rules) -> None:

@@ -4,9 +4,9 @@ import onnx
 from onnx import numpy_helper
 
 from stageline.ir import protos
-from stageline.ir.dtypes import FLOAT32, HALVES, onnx_type
+from stageline.ir.dtypes import FLOAT32, HALF_FLOATS, onnx_type
 
-_HALF_TYPES = [onnx_type(dtype) for dtype in HALVES]
+_HALF_TYPES = [onnx_type(dtype) for dtype in HALF_FLOATS]
 
 
 def widen(nodes: list[onnx.NodeProto]) -> None:

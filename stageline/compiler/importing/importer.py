@@ -38,7 +38,7 @@ from stageline.ops.tables import CUSTOM_GRADIENTS, CUSTOM_OPERATORS
 from stageline.ops.tensor import Tensor
 
 LOSS = "stageline/loss"
-KEPT = "stageline/checkpoint"  # what the tap of a checkpoint is of
+KEPT = "stageline/checkpoint"  # labels a tap that marks a tensor as a checkpoint, which recomputation keeps
 _EXPANSIONS = FUSED | OLD_FORMS | USUAL_FORMS | graphcore.OPERATORS
 _FEW = 16  # inference compiles for the values of so many fed numbers at most
 
@@ -52,7 +52,7 @@ class NeedsValues(Error):
 
 
 def import_model(plan: Plan, request: Request) -> None:
-    """Shapes are static or else boxed, shape arithmetic is folded, half floats are float32, and every node is needed.
+    """Shapes are static or else opaque, shape arithmetic is folded, half floats are float32, and every node is needed.
 
     An If whose condition is known and a Loop or Scan whose trips are known, are replaced by their bodies.
     """
@@ -106,7 +106,7 @@ class _Importer:
             self.outer[name] = self.b.declare(name, widened(weight.dtype), weight.shape, Role.WEIGHT)
         self.key = self.b.declare(KEY, UINT32, (2,), Role.FEED)
         self.unroller, self.selections = Unroller(self.b), Selections()
-        self.postponed: dict[Value, list[Value]] = {}  # boxes that have stand-ins, and what they are made from
+        self.postponed: dict[Value, list[Value]] = {}  # opaque values that have stand-ins, and what they are made from
         self.added = itertools.count(1)
 
     def find(self, name: str) -> Any:
@@ -119,8 +119,8 @@ class _Importer:
 
     def tapped(self, name: str, tensor: Tensor) -> Tensor:
         tensor = self.kept(tensor) if name in self.request.checkpoints else tensor
-        wanted = (name in self.request.gradients or name in self.request.wishes.tensors) and not tensor.value.opaque
-        return self.b.call(TAP, tensor, of=name) if wanted else tensor
+        wanted = name in self.request.gradients or name in self.request.constraints.tensors
+        return self.b.call(TAP, tensor, of=name) if wanted and not tensor.value.opaque else tensor
 
     def kept(self, x: Tensor) -> Tensor:
         return self.b.call(TAP, x, of=KEPT) if self.request.optimizer and _is_static(x) and x.value.producer else x
@@ -184,9 +184,9 @@ class _Importer:
         if self.request.optimizer or self.request.totals:
             results = self.selections.follow(op, inputs, attrs, results, apply)
         operands = [x.value for x in inputs if x is not None]
-        for box in (result.value for result in results if result.value.opaque):
-            if box in self.selections.padded:
-                self.postponed[box] = operands
+        for opaque in (result.value for result in results if result.value.opaque):
+            if opaque in self.selections.padded:
+                self.postponed[opaque] = operands
             else:
                 self.specialise(operands)
         return results
@@ -211,11 +211,13 @@ class _Importer:
         return with_standard_bodies(self.b, read, op, inputs, attrs, captured | {KEY: self.key})
 
     def settle_selections(self) -> None:
-        """A selection that is still read as a box is treated as any other."""
+        """A selection that is still read as an opaque value is treated as any other."""
         if self.selections.padded:
             drop_dead_nodes(self.plan.graph)
-            for box in (value for node in self.plan.graph.nodes for value in node.outputs if value in self.postponed):
-                self.specialise(self.postponed[box])
+            for node in self.plan.graph.nodes:
+                for value in node.outputs:
+                    if value in self.postponed:
+                        self.specialise(self.postponed[value])
 
     def control_flow(
         self, op: str, inputs: list[Any], attrs: dict[str, Any], captured: dict[str, Any], stream: int

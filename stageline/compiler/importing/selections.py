@@ -1,8 +1,8 @@
 """What a mask selects, as in `x[mask]`, at a fixed size that has a gradient.
 
-The data decides how many rows are selected, so they are a box. Beside it we keep a stand-in with room for all rows:
+The data decides how many rows are selected, so they are opaque. Beside them we keep a stand-in with room for all rows:
 the selected ones first, and then repeats of the first. Operators that treat each row alike are applied to the stand-in
-too. Where the rows are reduced or scattered, the result is taken from the stand-in, and the boxes are left unread.
+too. Where the rows are reduced or scattered, the result is taken from the stand-in, and the opaque rows go unread.
 """
 
 from collections.abc import Callable, Sequence
@@ -171,7 +171,7 @@ def _keeps_rows(node: Node, found: list[Any], results: list[Padded]) -> bool:
     return node.op != "Reshape" or bool(found[0] and found[0].axes)
 
 
-# A rule takes the operator, its inputs with stand-ins for boxes, and its attributes. It gives None to decline.
+# A rule takes the operator, its inputs with stand-ins for opaque ones, and its attributes. It gives None to decline.
 end = _ENDS = Rules()
 
 

@@ -15,14 +15,14 @@ rule = SEQUENCES = Rules()
 
 
 def as_tensor(b: Emitter, x: Tensor | list[Tensor]) -> Tensor:
-    """A list as a box."""
+    """A list as an opaque value."""
     if isinstance(x, Tensor):
         return x
     return b.op.SequenceConstruct(*x) if x else b.op.SequenceEmpty()
 
 
 def as_list(x: Any) -> Any:
-    """An empty sequence is a box at first, since a list would lose its type."""
+    """An empty sequence is opaque at first, since a list would lose its type."""
     return [] if isinstance(x, Tensor) and x.value.producer and x.value.producer.op == "SequenceEmpty" else x
 
 

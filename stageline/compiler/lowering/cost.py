@@ -8,7 +8,7 @@ from stageline.compiler.plan import Kernel, Kind, Program
 from stageline.compiler.targets import TYPES, Chip
 from stageline.compiler.training.precision import PRODUCTS
 from stageline.compiler.views import View, coalesce
-from stageline.ir.dtypes import HALVES
+from stageline.ir.dtypes import HALF_FLOATS
 from stageline.ir.graph import Node
 from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, EFFECTS, PUT, STORE, TAKE, VIEWS
 from stageline.ir.parts import BROADCAST, PARTIAL
@@ -79,9 +79,9 @@ def node_work(node: Node, kind: Kind) -> dict[str, float]:
 def _narrow_type(product: Node) -> str | None:
     """That its operands were rounded to, even if the backend is given them as float32."""
     x = product.operands[0]
-    while x.dtype not in HALVES and x.producer and x.producer.op in (*VIEWS, "Identity", "Cast"):
+    while x.dtype not in HALF_FLOATS and x.producer and x.producer.op in (*VIEWS, "Identity", "Cast"):
         x = x.producer.operands[0]
-    return x.dtype.name if x.dtype in HALVES and product.op in PRODUCTS else None
+    return x.dtype.name if x.dtype in HALF_FLOATS and product.op in PRODUCTS else None
 
 
 def exchanged(node: Node) -> tuple[int, int]:

@@ -2,8 +2,8 @@
 
 The arena starts with scratch space, which the device's programs use in turn, and in which values share bytes by
 liveness. After it come the stashes: what one program of a frame leaves for another, with a slot for each
-micro-batch in flight between the two. Variables and constants live outside the arena. So do strings and boxes, for
-which an extent only reserves a place.
+micro-batch in flight between the two. Variables and constants live outside the arena. So do strings and opaque
+values, for which an extent only reserves a place.
 """
 
 import bisect

@@ -27,8 +27,8 @@ _NEARBY = 8  # links within which a recomputing stage looks for a narrow checkpo
 
 
 @dataclass(frozen=True)
-class Seat:
-    """Where a stage sits in a layout."""
+class StageContext:
+    """What a stage's load depends on, besides its nodes."""
 
     chip: Chip
     slots: int  # micro-batches between its forward pass and the last that reads its stash
@@ -93,7 +93,7 @@ class Estimates:
         self.size = len(chain) + 1
         self.pieces = {node.name: head.pieces for head in (heads(graph) if pieces else ()) for node in head.nodes}
         self.again = sorted({chain.links[name] for name in self.pieces}) if single.trained else []
-        self._known: dict[tuple[int, int, int, bool], Callable[[Seat, bool], Load]] = {}
+        self._known: dict[tuple[int, int, int, bool], Callable[[StageContext, bool], Load]] = {}
         self._weigh(graph, single)
         self._trace(graph)
         self._measure(single)
@@ -194,8 +194,8 @@ class Estimates:
         """The total of the values that a stage is the first to use, and not the last."""
         return self.table((-1, links[0], links[0], links[-1], amounts[value]) for value, links in uses.items())
 
-    def stages(self, i: Any, j: Any, chip: Chip, tied: bool) -> Callable[[Seat, bool], Load]:
-        """The loads of the stages from links i to j, as a function of their seat and of whether they recompute."""
+    def stages(self, i: Any, j: Any, chip: Chip, tied: bool) -> Callable[[StageContext, bool], Load]:
+        """The loads of the stages from links i to j, as a function of their context and of whether they recompute."""
         at, training = (i, j), bool(self.request.optimizer)
         forward, backward = self.baseline.seconds(chip)
         received, sent, saved = self.received[at], self.sent[at], self.saved[at]
@@ -216,20 +216,20 @@ class Estimates:
         checkpoint = np.maximum((self.narrow[j] - self.narrow[i]) / np.maximum(j - i, 1), 1)
         most = np.maximum(saved / (self.widest[at] + 1), 1)
 
-        def load(seat: Seat, recomputing: bool) -> Load:
+        def load(context: StageContext, recomputing: bool) -> Load:
             if not recomputing:
-                return Load(once, first, update, held + (seat.slots + seat.deferred / 2) * saved, scratch)
+                return Load(once, first, update, held + (context.slots + context.deferred / 2) * saved, scratch)
             # As many runs as make the checkpoints and one run least.
-            runs = np.minimum(np.maximum(np.sqrt(saved / (seat.slots * checkpoint)), 1), most)
-            kept = seat.slots * (received + (runs - 1) * checkpoint) + seat.deferred * saved
+            runs = np.minimum(np.maximum(np.sqrt(saved / (context.slots * checkpoint)), 1), most)
+            kept = context.slots * (received + (runs - 1) * checkpoint) + context.deferred * saved
             return Load(twice, first, update, held + kept, scratch + saved / runs)
 
         return load
 
-    def stage(self, i: int, j: int, seat: Seat, recomputing: bool) -> Load:
-        if (key := (i, j, id(seat.chip), seat.tied)) not in self._known:
-            self._known[key] = self.stages(i, j, seat.chip, seat.tied)
-        return self._known[key](seat, recomputing)
+    def stage(self, i: int, j: int, context: StageContext, recomputing: bool) -> Load:
+        if (key := (i, j, id(context.chip), context.tied)) not in self._known:
+            self._known[key] = self.stages(i, j, context.chip, context.tied)
+        return self._known[key](context, recomputing)
 
     def host_seconds(self) -> float:
         """That the host adds to an update."""

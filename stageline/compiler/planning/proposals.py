@@ -17,7 +17,7 @@ from stageline.compiler.plan import AUTO, EMBEDDINGS, OPTIMIZER, Layout, Plan, R
 from stageline.compiler.planning import cutting
 from stageline.compiler.planning.chain import Chain
 from stageline.compiler.planning.cutting import Borders
-from stageline.compiler.planning.estimates import Baseline, Estimates, Load, Seat
+from stageline.compiler.planning.estimates import Baseline, Estimates, Load, StageContext
 from stageline.compiler.prelude import add_prelude
 from stageline.compiler.schedules import (
     BACKWARD,
@@ -79,7 +79,7 @@ class Proposer:
         self.forced = bool(self.training and request.recompute)
         self.may_recompute = self.training and request.recompute is not False
         self.chips, self.lanes = functools.cache(request.target.devices), functools.lru_cache(8)(lanes_of)
-        self.seats, self.bubble = functools.cache(self._seats), functools.cache(self._bubble)
+        self.contexts, self.bubble = functools.cache(self._contexts), functools.cache(self._bubble)
         self._estimates = functools.cache(functools.partial(Estimates, self.baseline, request))
 
     def estimates(self, option: Option) -> Estimates:
@@ -96,7 +96,7 @@ class Proposer:
         cuttable = next(heads(graph), None) is not None and not (self.training and request.recompute is False)
         movable = [OPTIMIZER] * self.training + [EMBEDDINGS] * bool(table_lookups(graph))
         subsets = [frozenset(x) for count in range(3) for x in itertools.combinations(movable, count)]
-        pieces = [cuttable] if self.forced else [False, True][: 1 + cuttable]
+        pieces = [False, True] if cuttable and not self.forced else [cuttable]
         return [(x, kept) for kept in (subsets if request.offload is None else [request.offload]) for x in pieces]
 
     def options(self, count: int, saving: tuple[bool, frozenset[str]]) -> Iterator[Option]:
@@ -121,17 +121,17 @@ class Proposer:
                 for tail in {*near[:1], *sorted(near, key=crossing.__getitem__)[:1]}:
                     yield replace(option, devices=(*line, 0), tail=tail)
 
-    def _seats(self, devices: tuple[int, ...], schedule: str, returning: bool) -> list[Seat]:
+    def _contexts(self, devices: tuple[int, ...], schedule: str, returning: bool) -> list[StageContext]:
         lanes = lanes_of(schedule, devices, self.request.micro_batches, self.training)
         apart = self.training and sets_weights_apart(schedule)
         slots = in_flight(lanes, last=WEIGHTS if apart else BACKWARD) if self.training else Counter()
         deferred = in_flight(lanes, BACKWARD, WEIGHTS) if apart else Counter()
         chips, ends = self.chips(max(devices) + 1), (0, len(devices) - 1)
-        return [Seat(chips[x], slots[s], deferred[s], returning and s in ends) for s, x in enumerate(devices)]
+        return [StageContext(chips[x], slots[s], deferred[s], returning and s in ends) for s, x in enumerate(devices)]
 
-    def seats_of(self, option: Option) -> list[Seat]:
+    def contexts_of(self, option: Option) -> list[StageContext]:
         devices = option.devices
-        return self.seats(devices, option.schedule, len(devices) > 1 and devices[-1] == devices[0])
+        return self.contexts(devices, option.schedule, len(devices) > 1 and devices[-1] == devices[0])
 
     def _bubble(self, devices: tuple[int, ...], schedule: str) -> float:
         """The share of the other devices' work that a device waits for in a step, if all stages are alike."""
@@ -159,8 +159,8 @@ class Proposer:
 
     def loads(self, proposal: Proposal) -> list[Load]:
         estimates, spans = self.estimates(proposal.option), itertools.pairwise(proposal.borders)
-        pairs = enumerate(zip(spans, self.seats_of(proposal.option), strict=True))
-        return [estimates.stage(*span, seat, stage in proposal.recomputed) for stage, (span, seat) in pairs]
+        pairs = enumerate(zip(spans, self.contexts_of(proposal.option), strict=True))
+        return [estimates.stage(*span, context, stage in proposal.recomputed) for stage, (span, context) in pairs]
 
     def seconds(self, proposal: Proposal) -> float:
         option, loads = proposal.option, self.loads(proposal)
@@ -232,20 +232,21 @@ class Proposer:
 
     def tables(self, option: Option) -> Iterator[tuple[int, list[Load], Load]]:
         """Each stage's device, its loads without and with recomputing, and that of a last stage beside it."""
-        estimates, seats, links = self.estimates(option), self.seats_of(option), option.tail or len(self.chain)
+        estimates, contexts, links = self.estimates(option), self.contexts_of(option), option.tail or len(self.chain)
         stages = sum(self.crowd(option).values())
         width = links if (self.chain.pins >= 0).any() else max(_TABLE_ENTRIES // (stages * links), 3 * links // stages)
         first = np.maximum(cutting.starts(links, min(width + 1, max(links - stages + 1, 1))), 0)
         ends = np.broadcast_to(np.arange(links + 1)[:, None], first.shape)
-        forms = [True] if self.forced else [False, True][: 1 + (self.may_recompute and self.request.target.is_limited)]
-        known: dict[tuple[int, bool], Callable[[Seat, bool], Load]] = {}
-        for stage, (device, seat) in enumerate(zip(option.devices[:stages], seats, strict=False)):
-            if (key := (id(seat.chip), seat.tied)) not in known:
-                known[key] = estimates.stages(first, ends, seat.chip, seat.tied)
-            loads = [known[key](seat, form) for form in forms]
+        worth_recomputing = self.may_recompute and self.request.target.is_limited
+        forms = [False, True] if worth_recomputing and not self.forced else [self.forced]
+        known: dict[tuple[int, bool], Callable[[StageContext, bool], Load]] = {}
+        for stage, (device, context) in enumerate(zip(option.devices[:stages], contexts, strict=False)):
+            if (key := (id(context.chip), context.tied)) not in known:
+                known[key] = estimates.stages(first, ends, context.chip, context.tied)
+            loads = [known[key](context, form) for form in forms]
             beside = Load(0, 0, 0, 0, 0)
             if option.tail and stage == 0:
-                beside = estimates.stage(option.tail, len(self.chain), seats[-1], self.forced)
+                beside = estimates.stage(option.tail, len(self.chain), contexts[-1], self.forced)
             yield device, loads, beside
 
     def allowed(self, stage: int, shape: tuple[int, ...]) -> np.ndarray:
@@ -289,8 +290,8 @@ class Proposer:
 
     def is_hopeless(self, option: Option, budgets: np.ndarray) -> bool:
         """Whether some link is too large for any device, even alone and with nothing to stash."""
-        links, seat = np.arange(len(self.chain)), Seat(self.chips(1)[0], 0, 0, tied=True)
-        alone = self.estimates(option).stages(links, links + 1, seat.chip, tied=True)(seat, False)
+        links, context = np.arange(len(self.chain)), StageContext(self.chips(1)[0], 0, 0, tied=True)
+        alone = self.estimates(option).stages(links, links + 1, context.chip, tied=True)(context, False)
         return bool(alone.held.max() > budgets.max())
 
     def neighbours(self, proposal: Proposal, lean: bool = False) -> Iterator[Proposal]:

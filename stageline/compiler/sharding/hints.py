@@ -7,32 +7,35 @@ from collections.abc import Iterator, Mapping
 
 from stageline.compiler.plan import KEY
 from stageline.ir.graph import Graph, Node, Phase, Role, Value, readers, viewed_through
-from stageline.ir.meshes import BATCH, FEATURES, HEADS, VOCABULARY, Wishes
+from stageline.ir.meshes import BATCH, FEATURES, HEADS, VOCABULARY, Constraints
 from stageline.ir.operators import ATTENTION, DROP, TAKE, TAP
-from stageline.ir.parts import Wish
+from stageline.ir.parts import Constraint
 from stageline.ops.elementwise import ELEMENTWISE
 
 _MUCH_WIDER = 2  # times as many entries as each is wide make a vocabulary
 
 
-def feed_wishes(feed: Value, wishes: Wishes) -> dict[str, Wish]:
+def feed_constraints(feed: Value, constraints: Constraints) -> dict[str, Constraint]:
     """By the mesh's axis."""
-    by_role = BATCH in wishes.rules and feed.name != KEY and feed.shape
-    return {**({wishes.rules[BATCH]: 0} if by_role else {}), **wishes.tensors.get(feed.name, {})}
+    by_role = BATCH in constraints.rules and feed.name != KEY and feed.shape
+    return {**({constraints.rules[BATCH]: 0} if by_role else {}), **constraints.tensors.get(feed.name, {})}
 
 
-def hints(graph: Graph, wishes: Wishes, axis: str) -> dict[Node, tuple[Value, Wish]]:
-    found = {node: (x, dim) for node, role, x, dim in _roles(graph) if wishes.rules.get(role) == axis}
+def hints(graph: Graph, constraints: Constraints, axis: str) -> dict[Node, tuple[Value, Constraint]]:
+    found = {node: (x, dim) for node, role, x, dim in _roles(graph) if constraints.rules.get(role) == axis}
     for node in graph.nodes:
         if node.op == TAP:
             name = node.attrs["of"]
             feed = graph.inputs.get(name)
-            given = feed_wishes(feed, wishes) if feed and feed.role is Role.FEED else wishes.tensors.get(name, {})
+            if feed and feed.role is Role.FEED:
+                given = feed_constraints(feed, constraints)
+            else:
+                given = constraints.tensors.get(name, {})
             found |= {node: (node.output, given[axis])} if axis in given else {}
     return found
 
 
-def _roles(graph: Graph) -> Iterator[tuple[Node, str, Value, Wish]]:
+def _roles(graph: Graph) -> Iterator[tuple[Node, str, Value, Constraint]]:
     nodes = [node for node in graph.nodes if node.place.phase is Phase.FORWARD and not node.is_dynamic]
     reading, closing = readers(nodes), set[Node]()
     for node in nodes:

@@ -1,4 +1,4 @@
-"""From a few wishes to a signature for every node, along one axis of the mesh.
+"""From a few constraints to a signature for every node, along one axis of the mesh.
 
 Going down the graph, each node takes the cheapest signature that follows from its inputs. Going up, a node that all
 shards would run whole is divided, if all its readers want just a part and that takes no communication.
@@ -13,20 +13,20 @@ from stageline.compiler.sharding.signatures import Signature, signatures
 from stageline.compiler.training.autodiff import is_accumulator
 from stageline.ir.graph import Graph, Node, Phase, Role, Value, readers
 from stageline.ir.operators import ACCUMULATE, CROSS_ENTROPY, EFFECTS, MOVE, TAP
-from stageline.ir.parts import BROADCAST, PARTIAL, Sharing, Split, Wish
+from stageline.ir.parts import BROADCAST, PARTIAL, Constraint, Sharing, Split
 from stageline.ops.tables import DEFINITIONS, SIMPLIFY
 from stageline.ops.tensor import Tensor
 
-Hints = Mapping[Node, tuple[Value, Wish]]  # how a node is to take or leave one of its values
+Hints = Mapping[Node, tuple[Value, Constraint]]  # how a node is to take or leave one of its values
 
 _OPENED = (CROSS_ENTROPY, "ArgMax", "Softmax", "LogSoftmax", "LayerNormalization", "RMSNormalization")
 _PER_BYTE = 4  # multiply-adds. Fixed, so that all plans of a model agree; and low, as dividing work saves memory too.
 
 
-def sharing_for(wish: Wish, x: Value, shards: int) -> Sharing:
-    if isinstance(wish, int):
-        return Split.even(x.shape, wish % len(x.shape), shards) if x.size else BROADCAST
-    return wish
+def sharing_for(constraint: Constraint, x: Value, shards: int) -> Sharing:
+    if isinstance(constraint, int):
+        return Split.even(x.shape, constraint % len(x.shape), shards) if x.size else BROADCAST
+    return constraint
 
 
 def traffic(x: Value, source: Sharing, target: Sharing, shards: int) -> float:
@@ -119,8 +119,8 @@ class Propagation:
             yield self.moved(node, self.of(node.operands[0]))
             return
         divided = list(signatures(node, shards, self.of)) if shards > 1 else []
-        if node in self.hints and shards > 1 and (wished := self.wished(node, divided, shards)):
-            yield from wished
+        if node in self.hints and shards > 1 and (constrained := self.constrained(node, divided, shards)):
+            yield from constrained
             return
         linear = Signature.linear(node)
         if node.op in EFFECTS:  # which cannot write to a converted copy
@@ -135,14 +135,14 @@ class Propagation:
             yield linear
         yield whole
 
-    def wished(self, node: Node, divided: Sequence[Signature], shards: int) -> list[Signature]:
-        x, wish = self.hints[node]
+    def constrained(self, node: Node, divided: Sequence[Signature], shards: int) -> list[Signature]:
+        x, constraint = self.hints[node]
         if node.op == TAP:
-            return [Signature((sharing := sharing_for(wish, x, shards),), (sharing,))]
-        assert isinstance(wish, int)
+            return [Signature((sharing := sharing_for(constraint, x, shards),), (sharing,))]
+        assert isinstance(constraint, int)
         position = (*node.inputs, *node.outputs).index(x)
         found = ((each, (*each.inputs, *each.outputs)[position]) for each in divided)
-        return [each for each, split in found if isinstance(split, Split) and split.dim == wish % len(x.shape)]
+        return [each for each, split in found if isinstance(split, Split) and split.dim == constraint % len(x.shape)]
 
     def moved(self, node: Node, wanted: Sharing) -> Signature:
         """Between meshes, any split can become any other."""

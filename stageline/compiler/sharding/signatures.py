@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from stageline.ir.dtypes import FLOAT64, is_addressable, is_float
 from stageline.ir.graph import Node, Value
 from stageline.ir.operators import DETACH, PUT, TAP
-from stageline.ir.parts import BROADCAST, PARTIAL, Sharing, Split, Wish
+from stageline.ir.parts import BROADCAST, PARTIAL, Constraint, Sharing, Split
 from stageline.ir.sizes import is_open
 from stageline.ops.axes import Axis, described_axes
 
@@ -27,12 +27,12 @@ class Signature:
     def along(node: Node, axis: Axis, steps: int) -> "Signature":
         """When each shard takes so many steps of the axis."""
 
-        def sharing(x: Value | None, dim: Wish) -> Sharing:
+        def sharing(x: Value | None, dim: Constraint) -> Sharing:
             if x is None or not isinstance(dim, int):
                 return BROADCAST if isinstance(dim, int) else dim
             return Split(dim % len(x.shape), x.shape[dim], x.shape[dim] // axis.size * steps)
 
-        left_off: list[Wish] = [BROADCAST for _ in node.inputs]
+        left_off: list[Constraint] = [BROADCAST for _ in node.inputs]
         inputs = map(sharing, node.inputs, [*axis.inputs, *left_off])
         return Signature(tuple(inputs), tuple(map(sharing, node.outputs, axis.outputs)))
 

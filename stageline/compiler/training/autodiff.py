@@ -127,7 +127,7 @@ class _Walk:
         return [result] if result is None or isinstance(result, Tensor) else result
 
     def cause(self, node: Node) -> Node:
-        """The node itself, or if it reads a box, the node where boxes began."""
+        """The node itself, or if it reads an opaque value, the node where those began."""
         while makers := [value.producer for value in node.operands if value.opaque and value.producer]:
             node = makers[0]
         return node

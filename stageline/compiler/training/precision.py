@@ -12,11 +12,11 @@ from stageline.builder.emitter import Emitter
 from stageline.compiler.graph.rewriting import clone, drop_dead_nodes
 from stageline.compiler.plan import Plan, Request
 from stageline.compiler.training.autodiff import SEED
-from stageline.ir.dtypes import FLOAT32, HALVES
+from stageline.ir.dtypes import FLOAT32, HALF_FLOATS
 from stageline.ir.graph import Graph, Node, Place, Role, Value, descendants
 from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, VIEWS
 
-PRECISIONS = {dtype.name: dtype for dtype in (FLOAT32, *HALVES)}
+PRECISIONS = {dtype.name: dtype for dtype in (FLOAT32, *HALF_FLOATS)}
 # How many of each one's first inputs are rounded, or None for all. Attention's bias is left as it is.
 PRODUCTS = {"MatMul": None, "Einsum": None, "Conv": None, "ConvTranspose": None, ATTENTION: 3, ATTENTION_GRAD: 4}
 
@@ -24,7 +24,7 @@ PRODUCTS = {"MatMul": None, "Einsum": None, "Conv": None, "ConvTranspose": None,
 def narrow(plan: Plan, request: Request) -> None:
     """Each product that a weight affects has its operands and results rounded. It is those that are stashed."""
     if request.precision != FLOAT32:
-        _Narrowing(plan.graph, request.precision, request.lowering.takes_halves).run()
+        _Narrowing(plan.graph, request.precision, request.lowering.takes_half_floats).run()
 
 
 def _products(graph: Graph) -> set[Node]:
@@ -49,8 +49,8 @@ def _viewed(x: Value, stage: int) -> tuple[Value, list[Node]]:
 
 
 class _Narrowing:
-    def __init__(self, graph: Graph, half: np.dtype, takes_halves: Callable[[Node], bool]) -> None:
-        self.graph, self.b, self.half, self.takes_halves = graph, Emitter(graph), half, takes_halves
+    def __init__(self, graph: Graph, half: np.dtype, takes_half_floats: Callable[[Node], bool]) -> None:
+        self.graph, self.b, self.half, self.takes_half_floats = graph, Emitter(graph), half, takes_half_floats
         self.products = _products(graph)
         others = (node for node in graph.nodes if node not in self.products and not _is_view(node))
         self.read_wide = {(_viewed(x, node.stage)[0], node.place) for node in others for x in node.operands}
@@ -76,7 +76,7 @@ class _Narrowing:
 
     def product(self, node: Node) -> None:
         """A backend that cannot compute in the narrow type is given the rounded numbers as float32."""
-        dtype, count = self.half if self.takes_halves(node) else FLOAT32, PRODUCTS[node.op] or len(node.inputs)
+        dtype, count = self.half if self.takes_half_floats(node) else FLOAT32, PRODUCTS[node.op] or len(node.inputs)
         inputs = [x and self.operand(x, node, dtype) for x in node.inputs[:count]]
         inputs += [x and self.at_hand(x, node.place) for x in node.inputs[count:]]
         with self.b.at(node.place, node.name):

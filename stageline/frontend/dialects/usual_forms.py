@@ -18,7 +18,7 @@ _NARROW = tuple(map(np.dtype, ("int8", "uint8", "int16", "uint16", "uint32")))
 
 
 def _rank(x: Tensor) -> int:
-    """Of a box too, where it is 0 if unknown."""
+    """Of an opaque value too, where it is 0 if unknown."""
     return len(protos.type_proto(x.value).tensor_type.shape.dim)
 
 

@@ -55,11 +55,11 @@ class Ledger:
     def uses(self) -> Uses:
         return Uses(self.nodes(), self.feeds(), self.arrays)
 
-    def fresh_name(self, wish: str) -> str:
-        name, count = wish, 0
+    def fresh_name(self, wanted: str) -> str:
+        name, count = wanted, 0
         while name in self.names:
             count += 1
-            name = f"{wish}_{count}"
+            name = f"{wanted}_{count}"
         self.names.add(name)
         return name
 

@@ -181,9 +181,9 @@ class Transport:
     def _tag(self, link: Link, number: int) -> int:
         """MPI knows the two ranks, so the tag need only tell each one's own workers apart."""
         ranks, tag = self._ranks, self._routes.numbers[link.channel]
-        seats = -(-ranks.workers // ranks.world.size)
+        per_rank = -(-ranks.workers // ranks.world.size)
         for end in (link.source, link.target):
-            tag = tag * seats + ranks.number(end) % seats
+            tag = tag * per_rank + ranks.number(end) % per_rank
         return FIRST_TAG + tag * self._routes.span + number
 
     def _release(self, link: Link) -> None:

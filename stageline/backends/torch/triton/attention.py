@@ -12,7 +12,7 @@ from stageline.backends.torch.triton.launches import Launch, Scratch, is_huge, p
 from stageline.builder.emitter import Emitter
 from stageline.compiler.plan import Program
 from stageline.compiler.views import View
-from stageline.ir.dtypes import FLOAT32, HALVES, INT32, INT64, UINT32
+from stageline.ir.dtypes import FLOAT32, HALF_FLOATS, INT32, INT64, UINT32
 from stageline.ir.graph import Node, Value
 from stageline.ir.operators import ATTENTION, ATTENTION_GRAD
 from stageline.ops.attention import attention_inputs, attention_scale
@@ -46,7 +46,7 @@ def _head_bytes(node: Node) -> int:
 def takes(node: Node) -> bool:
     qkv = attention_inputs(node)[:3]
     fits = _head_bytes(node) <= _MOST_BYTES and not is_huge(*(x.shape[1] * x.shape[2] for x in qkv))
-    return qkv[0].dtype in (FLOAT32, *HALVES) and all(x.size for x in qkv) and fits
+    return qkv[0].dtype in (FLOAT32, *HALF_FLOATS) and all(x.size for x in qkv) and fits
 
 
 def reads(node: Node, position: int, view: View) -> bool:

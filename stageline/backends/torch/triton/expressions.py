@@ -4,7 +4,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from stageline.ir.dtypes import BOOL, FLOAT32, HALVES
+from stageline.ir.dtypes import BOOL, FLOAT32, HALF_FLOATS
 
 _IN_LIBDEVICE = "Exp Expm1 Log Log1p Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh Floor Ceil"
 
@@ -52,13 +52,13 @@ ATTRIBUTES = {"Elu": {"alpha": 1.0}, "HardSigmoid": {"alpha": 0.2, "beta": 0.5}}
 
 
 def computed_in(dtype: np.dtype) -> np.dtype:
-    return FLOAT32 if dtype in HALVES else dtype
+    return FLOAT32 if dtype in HALF_FLOATS else dtype
 
 
 def converted(expression: str, dtype: np.dtype) -> str:
     if dtype == BOOL:
         return f"({expression}) != 0"
-    return f"({expression}){'.to(tl.float32)' * (dtype in HALVES)}.to(tl.{dtype.name})"
+    return f"({expression}){'.to(tl.float32)' * (dtype in HALF_FLOATS)}.to(tl.{dtype.name})"
 
 
 @triton.jit

@@ -25,7 +25,7 @@ from stageline.backends.torch.triton.launches import Launch, Scratch, is_huge, p
 from stageline.compiler.lowering.fusion import REDUCTIONS, Form, domain, form
 from stageline.compiler.plan import Kernel, Program
 from stageline.compiler.views import coalesce
-from stageline.ir.dtypes import BOOL, FLOAT32, HALVES, UINT32
+from stageline.ir.dtypes import BOOL, FLOAT32, HALF_FLOATS, UINT32
 from stageline.ir.graph import Node, Value
 from stageline.ir.operators import ASSIGN, EFFECTS, RANDOM_BITS
 
@@ -266,7 +266,7 @@ class _Loop:
         return f"v{self.numbers[value]}"
 
     def _operand(self, value: Value) -> str:
-        return self._name(value) + ".to(tl.float32)" * (value.dtype in HALVES)
+        return self._name(value) + ".to(tl.float32)" * (value.dtype in HALF_FLOATS)
 
     def _mask(self, value: Value) -> str:
         bounds = ["(row < rows)"] * any(self.strides[value]) + ["(j < columns)"] * bool(self.steps[value])

@@ -10,7 +10,7 @@ from stageline.backends.torch.triton.launches import Launch
 from stageline.backends.torch.triton.loops import loop_launches, loop_workspace
 from stageline.compiler.plan import Kernel, Kind, Program
 from stageline.compiler.views import View
-from stageline.ir.dtypes import FLOAT32, HALVES
+from stageline.ir.dtypes import FLOAT32, HALF_FLOATS
 from stageline.ir.graph import Node
 from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, PUT, STORE, TAKE
 from stageline.ops.helpers import made_by
@@ -24,7 +24,7 @@ rule = RULES = Rules()
 def accumulate_narrow(_: None, target: Tensor, x: Tensor) -> tuple[()] | None:
     """So a narrow product can add straight into a float32 accumulator."""
     cast = made_by(x, "Cast")
-    if cast and x.dtype == FLOAT32 and cast.operands[0].dtype in HALVES:
+    if cast and x.dtype == FLOAT32 and cast.operands[0].dtype in HALF_FLOATS:
         return x.builder.call(ACCUMULATE, target, x.builder.tensor(cast.operands[0]))
     return None
 
