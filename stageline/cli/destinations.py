@@ -1,6 +1,5 @@
 """The file that a command will write, checked and reserved before any work is done."""
 
-import fcntl
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -12,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from stageline.data.arrays import locate
 from stageline.ir.errors import Error
-from stageline.ir.files import check_destination
+from stageline.ir.files import check_destination, try_lock
 from stageline.ir.printing import format_bytes
 from stageline.runtime.distributed.world import world
 
@@ -54,12 +53,8 @@ def _locked(target: Path, size: int) -> Iterator[None]:
             file = stack.enter_context(lock.open("a"))
         except OSError as error:
             raise Error(f"Cannot write {target}: {error.strerror}.") from None
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Error(f"Another run is going to write {target}. Give this one a file of its own.") from None
-        except OSError:  # some network file systems have no locks
-            pass
+        if not try_lock(file):
+            raise Error(f"Another run is going to write {target}. Give this one a file of its own.")
         stack.callback(_remove, lock)
         yield
 

@@ -1,16 +1,12 @@
 """Streams text files as people have them: in any Unicode encoding, with any line ends, compressed or not."""
 
-import bz2
 import codecs
 import glob
-import gzip
 import hashlib
 import io
 import json
-import lzma
 import os
 import re
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,8 +18,7 @@ from stageline.ir.files import RUN_MARK, PathLike
 
 Inputs = PathLike | Iterable[PathLike]  # files, folders or globs
 
-_HEAD = 4096  # the bytes that show a file's compression and encoding
-_COMPRESSIONS: dict[bytes, Any] = {rb"\x1f\x8b\x08": gzip.open, rb"BZh\d1AY&SY": bz2.open, rb"\xfd7zXZ\0": lzma.open}
+_HEAD = 4096  # the bytes that show a file's encoding
 _MARKS = {  # UTF-32 comes first, because its little-endian mark starts with UTF-16's
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
@@ -31,7 +26,6 @@ _MARKS = {  # UTF-32 comes first, because its little-endian mark starts with UTF
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
-_UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
 # A decoder fails a whole buffer ahead of the line being read. So bad bytes become a character that no valid text
 # decodes to, and the line that holds it is reported.
@@ -80,8 +74,7 @@ def files_key(files: Iterable[Path], settings: object) -> str:
 
 def is_text(path: PathLike) -> bool:
     """Whether the file starts like text, rather than like an array of numbers."""
-    with _opened(path) as stream:
-        return _encoding(stream.read(_HEAD)) is not None
+    return _encoding(_head(path)) is not None
 
 
 def is_json_lines(path: PathLike) -> bool:
@@ -97,31 +90,36 @@ def read_lines(path: PathLike, longest: int | None = None) -> Iterator[tuple[int
 
     A line of more than `longest` characters comes in pieces of about that size, cut at spaces, under one number.
     """
-    with _opened(path) as stream:
-        head = stream.read(_HEAD)
+    head = _head(path)
     if (encoding := _encoding(head)) is None:
         raise Error(f"{path} is not a text file: it has a zero byte at offset {head.index(0)}.")
 
     number, carried = 1, ""
     with _opened(path) as stream, io.TextIOWrapper(stream, encoding, errors="stageline.mark") as text:
-        try:
-            while piece := text.readline(longest or -1):
-                if _BAD_BYTES in piece:
-                    before = (carried + piece.partition(_BAD_BYTES)[0])[-30:]
-                    raise Error(
-                        f"{path}, line {number}: the bytes after {before!r} are not valid {encoding.upper()}. "
-                        "Save the file as UTF-8."
-                    )
-                # Files that were joined together have a byte-order mark at the start of later lines too.
-                line, carried = (carried + piece).lstrip("\ufeff"), ""
-                if len(piece) == longest and not piece.endswith("\n") and (space := line.rfind(" ")) > 0:
-                    line, carried = line[:space], line[space:]
-                yield number, line.removesuffix("\n")
-                number += piece.endswith("\n")
-        except _UNREADABLE as error:
-            raise Error(f"{path}, line {number}: the file is truncated or corrupt ({error}).") from error
+        while piece := _read_piece(text, longest, path, number):
+            if _BAD_BYTES in piece:
+                before = (carried + piece.partition(_BAD_BYTES)[0])[-30:]
+                raise Error(
+                    f"{path}, line {number}: the bytes after {before!r} are not valid {encoding.upper()}. "
+                    "Save the file as UTF-8."
+                )
+            # Files that were joined together have a byte-order mark at the start of later lines too.
+            line, carried = (carried + piece).lstrip("\ufeff"), ""
+            if len(piece) == longest and not piece.endswith("\n") and (space := line.rfind(" ")) > 0:
+                line, carried = line[:space], line[space:]
+            yield number, line.removesuffix("\n")
+            number += piece.endswith("\n")
     if carried:
         yield number, carried
+
+
+def _read_piece(text: io.TextIOWrapper, longest: int | None, path: PathLike, number: int) -> str:
+    try:
+        return text.readline(longest or -1)
+    except MemoryError:
+        raise
+    except Exception as error:  # each decompressor has a class of its own
+        raise Error(f"{path}, line {number}: the file is truncated or corrupt ({error}).") from error
 
 
 def read_text(path: PathLike) -> str:
@@ -192,16 +190,20 @@ def _parsed(text: str, path: PathLike, first_line: int, hint: str = "", **option
 @contextmanager
 def _opened(path: PathLike) -> Iterator[Any]:
     """The file's bytes, decompressed."""
+    from xopen import xopen  # a model that reads no text can do without
+
     if os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path):
         raise Error(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
-    file: Any
-    with opened(path) as file:
-        head = file.peek(_HEAD)
-        decompress = next((opener for magic, opener in _COMPRESSIONS.items() if re.match(magic, head)), None)
+    # xopen would trust the name's ending, and browsers unpack a download but keep its ".gz". So it gets no name.
+    with opened(path), open(os.open(path, os.O_RDONLY), "rb") as file, xopen(file, "rb", threads=0) as stream:
+        yield stream
+
+
+def _head(path: PathLike) -> bytes:
+    with _opened(path) as stream:
         try:
-            with decompress(file) if decompress else file as stream:
-                yield stream
-        except _UNREADABLE as error:
+            return stream.read(_HEAD)
+        except Exception as error:  # each decompressor has a class of its own
             cause = getattr(error, "strerror", None) or f"it is truncated or corrupt ({error})"
             raise Error(f"Cannot read {path}: {cause}.") from error
 

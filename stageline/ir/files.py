@@ -1,11 +1,13 @@
 """Checking paths, and writing files so that a reader sees the old content or the new, never a part."""
 
+import fcntl
 import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from stageline.ir.errors import Error
 
@@ -64,6 +66,17 @@ def atomic(path: PathLike) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
         with suppress(OSError):
             scratch.unlink()
+
+
+def try_lock(file: IO[str]) -> bool:
+    """False if someone else holds the lock. It lasts until the file is closed or the process ends, however it does."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:  # some network file systems have no locks
+        pass
+    return True
 
 
 def _check_is_ordinary(path: Path) -> None:

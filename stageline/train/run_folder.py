@@ -1,6 +1,5 @@
 """The folder of one training run: its lock, its series of checkpoints, and the logs of its epochs."""
 
-import fcntl
 import itertools
 import json
 import os
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from stageline.ir.errors import Error
-from stageline.ir.files import RUN_MARK, PathLike, atomic
+from stageline.ir.files import RUN_MARK, PathLike, atomic, try_lock
 from stageline.runtime.checkpoint import read_progress
 from stageline.runtime.distributed.world import world
 from stageline.runtime.session import BareSession
@@ -39,13 +38,9 @@ class RunFolder:
             self._lock = (self.path / RUN_MARK).open("w")
         except OSError as error:
             raise Error(f"Cannot write to {self.path}: {error.strerror}.") from None
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not try_lock(self._lock):
             self._lock.close()
-            raise Error(f"Another run is using {self.path}. Give this one a folder of its own.") from None
-        except OSError:  # some network file systems have no locks
-            pass
+            raise Error(f"Another run is using {self.path}. Give this one a folder of its own.")
         for left in [*self.path.glob(".*.partial"), *self.path.glob("checkpoints/.*.partial")]:
             shutil.rmtree(left, ignore_errors=True) if left.is_dir() else left.unlink()
 

@@ -7,7 +7,8 @@ from data.tensorflow_files import VALUE, described, graph, node, slice_key, tabl
 from data.wire import checksum, field, mutations, varint
 
 from stageline import Error
-from stageline.data.tensorflow import read_tensors, snappy
+from stageline.data.tensorflow import read_tensors
+from stageline.data.tensorflow.table import _decompress
 
 RNG = np.random.default_rng(0)
 NUMBERS = {
@@ -51,7 +52,13 @@ def test_a_big_endian_checkpoint(tmp_path):
     ids=range(4),
 )
 def test_snappy_elements(stream, expected):
-    assert snappy.decompress(stream) == expected
+    assert _decompress(stream) == expected
+
+
+@pytest.mark.parametrize(("stream", "message"), [(b"\xff\xff\xff\xff\x0f\0a", "claims"), (b"\x09\x04ab", "corrupt")])
+def test_snappy_that_holds_less_than_it_claims(stream, message):
+    with pytest.raises(ValueError, match=message):
+        _decompress(stream)
 
 
 @pytest.mark.parametrize(

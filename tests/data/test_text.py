@@ -3,6 +3,7 @@ import gzip
 import lzma
 import os
 
+import cramjam
 import numpy as np
 import pytest
 
@@ -21,6 +22,10 @@ LINES = ["First line of the café", "", "second \u2028 line, 北区 😀", "last
 TEXT = "\n".join(LINES) + "\n"
 
 
+def zstd(content):
+    return bytes(cramjam.zstd.compress(content))
+
+
 @pytest.fixture
 def file(tmp_path):
     def write(content, name="my file.txt"):
@@ -30,13 +35,32 @@ def file(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("compress", [bytes, gzip.compress, bz2.compress, lzma.compress])
+@pytest.mark.parametrize("compress", [bytes, gzip.compress, bz2.compress, lzma.compress, zstd])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_every_saved_form_gives_the_same_lines(file, compress, encoding):
     for text in TEXT, TEXT.rstrip(), TEXT.replace("\n", "\r\n"), TEXT.replace("\n", "\r"):
         path = file(compress(text.encode(encoding)))
         assert is_text(path)
         assert list(read_lines(path)) == list(enumerate(LINES, 1))
+
+
+@pytest.mark.parametrize("name", ["a.txt.gz", "a.bz2", "a.xz", "a.zst"])
+@pytest.mark.parametrize("compress", [bytes, gzip.compress, zstd])
+def test_the_content_says_how_a_file_is_compressed_whatever_its_name(file, name, compress):
+    assert list(read_lines(file(compress(TEXT.encode()), name))) == list(enumerate(LINES, 1))
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress, zstd])
+def test_joined_archives_are_read_whole_and_damaged_ones_are_refused(file, compress):
+    assert [line for _, line in read_lines(file(compress(TEXT.encode()) * 2))] == LINES * 2
+    whole = compress(np.random.default_rng(0).bytes(400_000).hex("\n", 9).encode())
+    for damaged in whole[:20], whole[:-9000], whole[:10] + b"\xff" * 100 + whole[110:]:
+        with pytest.raises(Error, match="truncated or corrupt"):
+            list(read_lines(file(damaged)))
+
+
+def test_zeros_after_a_gzip_archive_are_padding(file):
+    assert [line for _, line in read_lines(file(gzip.compress(TEXT.encode()) + bytes(512)))] == LINES
 
 
 @pytest.mark.parametrize("end", ["", "\nnext"])

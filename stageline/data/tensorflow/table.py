@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stageline.data.binary import damaged, masked_crc, read_bytes, varint
-from stageline.data.tensorflow import snappy
 
 MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _FOOTER = 48
 _TRAILER = 5  # after each block: how it is compressed, and a checksum
 _LONGEST_KEY = 4096  # keys share prefixes, so without a limit a small file could fill memory
+_SNAPPY_RATIO = 22  # the most that it can compress by: 3 bytes stand for 64
 
 
 class Row(NamedTuple):
@@ -55,7 +55,20 @@ def _block(data: bytes, offset: int, size: int) -> bytes:
         raise ValueError("it fails its checksum")
     if data[end] > 1:
         raise ValueError(f"it has the unknown compression {data[end]}")
-    return snappy.decompress(data[offset:end]) if data[end] else data[offset:end]
+    return _decompress(data[offset:end]) if data[end] else data[offset:end]
+
+
+def _decompress(block: bytes) -> bytes:
+    """Early checkpoints have their index in Snappy."""
+    import cramjam  # newer checkpoints can do without
+
+    size, _ = varint(block, 0)
+    if size > _SNAPPY_RATIO * len(block):
+        raise ValueError(f"its Snappy data claims to hold {size} bytes")
+    try:
+        return bytes(cramjam.snappy.decompress_raw(block))
+    except cramjam.DecompressionError as error:
+        raise ValueError(str(error)) from None
 
 
 def _rows(block: bytes) -> Iterator[tuple[bytes, bytes]]:
