@@ -1,13 +1,21 @@
 """A run's settings as flags."""
 
 import argparse
+import difflib
 import os
 from collections.abc import Sequence
 from typing import Any
 
-from stageline.ir.errors import unknown
+from stageline.ir.errors import Error
 from stageline.models.common.readers import TRUTHS, flag
 from stageline.models.common.settings import GROUPS, Settings
+
+# Those of these that a command has come first in its help.
+_COMMON = (
+    *("--output", "--preset", "--weights", "--config", "--loss", "--lora", "--validation", "--validation-files"),
+    *("--epochs", "--steps", "--batch-size", "--lr", "--devices", "--memory", "--target", "--resume"),
+)
+_FEW = 20  # so many flags need no such choice
 
 
 def spelt(name: str) -> str:
@@ -41,6 +49,7 @@ def arity(switch: bool, many: bool) -> dict[str, Any]:
 
 def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> argparse.Namespace:
     """A switch takes the next word only if that says yes or no, so `--resume corpus.txt` means what it says."""
+    _arrange_help(parser)
     switches = {
         text
         for action in parser._actions
@@ -53,11 +62,36 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> argparse
         for word, after in zip(arguments, following, strict=False)
     ]
     parsed, left = parser.parse_known_intermixed_args(words)
-    for word in left:
-        raise unknown(
-            "option", word.partition("=")[0], [text for action in parser._actions for text in action.option_strings]
-        )
+    if left:
+        raise _unknown_option(parser, left[0].partition("=")[0])
     return parsed
+
+
+def _arrange_help(parser: argparse.ArgumentParser) -> None:
+    """A long help opens with the arguments and the common flags. argparse has no public way to move a flag."""
+    if len(parser._actions) <= _FEW:
+        return
+    positional = [action for action in parser._actions if not action.option_strings]
+    names = [f"{action.metavar}{' ...' if action.nargs in ('*', '+') else ''}" for action in positional]
+    parser.usage = f"%(prog)s {' '.join(names)} [options]"
+
+    common = parser.add_argument_group("common options")
+    for action in filter(None, map(parser._option_string_actions.get, _COMMON)):
+        home = next(group for group in parser._action_groups if action in group._group_actions)
+        home._group_actions.remove(action)
+        common._group_actions.append(action)
+    parser._action_groups.remove(common)
+    parser._action_groups.insert(1, common)  # after the positional arguments
+
+
+def _unknown_option(parser: argparse.ArgumentParser, word: str) -> Error:
+    if not word.startswith("-"):
+        return Error(f"{parser.prog} has no place for the argument {word!r}. See `{parser.prog} --help`.")
+    flags = list(parser._option_string_actions)
+    completions = sorted((each for each in flags if each.startswith(word)), key=len)
+    nearest = completions or difflib.get_close_matches(word, flags, n=1)
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"`{parser.prog} --help` lists them."
+    return Error(f"There is no option named {word!r}. {hint}")
 
 
 def _answers(word: str) -> bool:
