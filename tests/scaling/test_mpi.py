@@ -51,8 +51,8 @@ def environment(**more):
     return os.environ | OPEN_MPI | {"PYTHONPATH": paths, "STAGELINE_TIMEOUT": "100", **more}
 
 
-def launch(folder, ranks, *words, **settings):
-    command = [*([MPIEXEC, "-n", str(ranks)] if ranks else []), sys.executable, *words]
+def launch(folder, ranks, *words, wrapper=(), **settings):
+    command = [*([MPIEXEC, "-n", str(ranks)] if ranks else []), *wrapper, sys.executable, *words]
     return subprocess.run(command, cwd=folder, env=environment(**settings), capture_output=True, text=True, timeout=150)
 
 
@@ -280,7 +280,9 @@ def test_a_failing_rank_ends_the_job_and_leaves_the_checkpoint_whole(fault, mess
             session.run(mlp_feeds(4))
             session.save("saved")
     """
-    result = script(tmp_path, 2, text)
+    # A killed rank is named only if the launcher leaves it a moment. A shell that outlives the rank makes sure of that.
+    lingering = ["sh", "-c", '"$@"; status=$?; sleep 1; exit $status', "sh"]
+    result = script(tmp_path, 2, text, wrapper=lingering if "SIGKILL" in fault else ())
     assert result.returncode and message in result.stdout + result.stderr
     assert sl.runtime.checkpoint.read_checkpoint(tmp_path / "saved")[1].step == 1
 

@@ -36,7 +36,7 @@ def largest_tensors(plan: Plan, device: int) -> list[tuple[str, int]]:
             for x, extent in program.extents.items():
                 yield f"{x}" + (f", in {extent.slots} slots" if extent.slots > 1 else ""), x.nbytes * extent.slots
 
-    return sorted(dict(held()).items(), key=lambda each: -each[1])[:_SHOWN]
+    return sorted(dict(held()).items(), key=lambda each: (-each[1], each[0]))[:_SHOWN]
 
 
 def refusal(leanest: Plan, enough: int | None) -> Error:
