@@ -1,7 +1,9 @@
 import functools
+import itertools
 import os
 import signal
 import sys
+import zlib
 from importlib import import_module
 from pathlib import Path
 
@@ -18,6 +20,16 @@ os.environ.setdefault("TRITON_INTERPRET", "0" if HAS_GPU else "1")  # Triton rea
 def pytest_addoption(parser):
     parser.addoption("--backend", help="for every session that names none. Tests of the native one's own traits fail")
     parser.addoption("--cuda", action="store_true", help="give the target 'cuda' to sessions on the torch backend")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The sample is by a hash of each case's name, so that it does not follow one of the parameters."""
+    sampled = [item for item in items if item.get_closest_marker("sampled")]
+    for _, cases in itertools.groupby(sampled, lambda item: item.function):
+        for number, item in enumerate(sorted(cases, key=lambda item: zlib.crc32(item.name.encode()))):
+            if number % 4:
+                item.add_marker(pytest.mark.slow)
 
 
 def pytest_make_parametrize_id(val, argname):

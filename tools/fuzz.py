@@ -21,7 +21,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 
-READERS = ("stageline.data", "stageline.models.bert.data", "stageline.models.common.onnx_file")
+READERS = ("stageline.data", "stageline.models.bert.data", "stageline.data.formats.onnx_file")
 LIMITS = ("-timeout=10", "-rss_limit_mb=2048", "-max_len=8192", "-print_final_stats=1")
 
 

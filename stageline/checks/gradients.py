@@ -11,12 +11,11 @@ from stageline.checks.inspection import one_batch, with_some_loss
 from stageline.compiler.plan import grad
 from stageline.compiler.samples import sample_feeds
 from stageline.compiler.training.optimizers import SGD
+from stageline.frontend import modes
 from stageline.frontend.attaching.draft import Draft
 from stageline.frontend.attaching.losses import LOSS
 from stageline.frontend.source import Source
-from stageline.ir import modes
 from stageline.ir.errors import Error
-from stageline.ir.files import PathLike
 from stageline.ir.graph import Shape
 from stageline.train.session import Session
 
@@ -40,19 +39,18 @@ class Check:
         return self.error <= TOLERANCE or self.negligible
 
 
-def check_gradients(path: PathLike, shapes: Mapping[str, Shape], arrays: Mapping[str, np.ndarray]) -> Iterator[Check]:
+def check_gradients(source: Source, shapes: Mapping[str, Shape], arrays: Mapping[str, np.ndarray]) -> Iterator[Check]:
     """In inference mode, on the `arrays`, and on sample feeds of these `shapes` for the other inputs."""
-    source = Source(path)
     feeds = sample_feeds(source, shapes) | one_batch(source, arrays)
     names = source.chosen("*", "the check")
-    draft = Draft(with_some_loss(path, source))
+    draft = Draft(with_some_loss(source))
     modes.switch_off_dropout(draft.graph, source.feeds)
     modes.use_running_statistics(draft.graph.node, draft.arrays, source.outputs)
-    model = draft.finish()
-    del source, draft
+    model = Source(draft.finish())
+    del draft
 
     options: Any = {"loss": LOSS, "optimizer": SGD(0), "trainable": names, "outputs": [LOSS, *map(grad, names)]}
-    with warnings.catch_warnings(action="ignore"), Session(model, **options) as session:
+    with warnings.catch_warnings(action="ignore"), Session(model.copy(), **options) as session:
         gradients = session.run(feeds)
     if not np.isfinite(loss := gradients.pop(LOSS).item()):
         raise Error(f"The loss is {loss} on these feeds, so it has no slope to check. Give data that suits the model.")

@@ -7,17 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
 
 from stageline.builder.builder import Builder
-from stageline.compiler.importing.importer import NeedsValues
+from stageline.compiler.feed_values import NoFeeds
 from stageline.compiler.samples import other_shapes, sample_feeds, sample_shapes
 from stageline.compiler.training.optimizers import SGD
 from stageline.frontend.attaching.losses import LOSS, float_outputs, with_loss
-from stageline.frontend.source import Source
+from stageline.frontend.source import Model, Source
 from stageline.ir import protos
 from stageline.ir.errors import Error, listed
-from stageline.ir.files import PathLike
 from stageline.ir.graph import Shape, Value
 from stageline.ops.tensor import Tensor
 from stageline.runtime.dry_run import padding_verdict
@@ -45,13 +43,12 @@ class Inspection:
     padding: str = ""  # whether inference skips it, and if not why
 
 
-def inspect(path: PathLike, shapes: Mapping[str, Sequence[int]], arrays: Mapping[str, np.ndarray]) -> Inspection:
+def inspect(source: Source, shapes: Mapping[str, Sequence[int]], arrays: Mapping[str, np.ndarray]) -> Inspection:
     """Training is tried with the `shapes`, and with those of a batch from the `arrays`."""
-    source = Source(path)
     taken = {name: array.shape for name, array in one_batch(source, arrays).items()}
     graph, given = source.skeleton.graph, {**shapes, **taken}
     check_shapes(sample_shapes(source, given), source.feeds)
-    sample, obstacle, undecided = _verdict(path, source, given)
+    sample, obstacle, undecided = _verdict(source, given)
     findings = source.findings
     fixed = {*findings.fixed, *findings.unlikely, *findings.offered}
     stored = [weight for name, weight in source.weights.items() if name not in source.statistics]
@@ -67,13 +64,13 @@ def inspect(path: PathLike, shapes: Mapping[str, Sequence[int]], arrays: Mapping
         shapes=sample,
         obstacle=obstacle,
         undecided=undecided,
-        padding=_padding(path, sample),
+        padding=_padding(source, sample),
     )
 
 
-def _padding(path: PathLike, shapes: Mapping[str, Shape]) -> str:
+def _padding(source: Source, shapes: Mapping[str, Shape]) -> str:
     with suppress(Error), warnings.catch_warnings(action="ignore"):
-        return padding_verdict(path, shapes)
+        return padding_verdict(source, shapes)
     return ""
 
 
@@ -87,7 +84,7 @@ def one_batch(source: Source, arrays: Mapping[str, np.ndarray]) -> dict[str, np.
     return {name: array[:size] if array.ndim else array for name, array in fed.items()}
 
 
-def with_some_loss(path: PathLike, source: Source) -> onnx.ModelProto | PathLike:
+def with_some_loss(source: Source) -> Model:
     """The model with its own loss, or else with one that reads every float output."""
     floats = float_outputs(source)
     if not floats and LOSS not in source.names:
@@ -100,19 +97,17 @@ def with_some_loss(path: PathLike, source: Source) -> onnx.ModelProto | PathLike
             *((x * b.op.Sin(b.op.Range(0, b.op.Size(x), 1).astype("float64") ** 2.0 + 1)).sum() for x in flat)
         )
 
-    return path if LOSS in source.names else with_loss(path, total)
+    return source.copy() if LOSS in source.names else with_loss(source.copy(), total)
 
 
-def _verdict(
-    path: PathLike, source: Source, given: Mapping[str, Sequence[int]]
-) -> tuple[dict[str, Shape], str | None, bool]:
+def _verdict(source: Source, given: Mapping[str, Sequence[int]]) -> tuple[dict[str, Shape], str | None, bool]:
     """The shapes, the obstacle, and whether it is undecided. Guessed sizes count only if the model runs at them."""
     first = sample_shapes(source, given)
-    obstacle = _obstacle(path, source, first)
+    obstacle = _obstacle(source, first)
     if not obstacle or not (others := list(other_shapes(source, given))):
         return first, obstacle, False
     failures = set()
-    with suppress(Error), Session(path, backend="onnxruntime") as session:
+    with suppress(Error), Session(source.copy(), backend="onnxruntime") as session:
         for shapes in (first, *others):
             try:
                 session.run(sample_feeds(source, shapes))
@@ -121,21 +116,19 @@ def _verdict(
                     return shapes, str(error), False
                 failures.add(str(error))
             else:
-                return shapes, obstacle if shapes is first else _obstacle(path, source, shapes), False
+                return shapes, obstacle if shapes is first else _obstacle(source, shapes), False
     return first, obstacle, len(failures) > 1  # an error that no size changes is not the fault of the guesses
 
 
-def _obstacle(path: PathLike, source: Source, shapes: Mapping[str, Shape]) -> str | None:
+def _obstacle(source: Source, shapes: Mapping[str, Shape]) -> str | None:
     """Compiles a training step. A feed that decides a shape gets a sample value."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            session = Session(
-                with_some_loss(path, source), loss=LOSS, optimizer=SGD(), outputs=[LOSS], backend="onnxruntime"
-            )
+            session = Session(with_some_loss(source), loss=LOSS, optimizer=SGD(), outputs=[LOSS], backend="onnxruntime")
         with session:
             try:
                 session.passes(shapes)
-            except NeedsValues:
+            except NoFeeds:
                 session.run(sample_feeds(source, shapes))
     except Error as error:
         return str(error)

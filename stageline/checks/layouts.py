@@ -7,16 +7,14 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-import onnx
 
 from stageline.compiler.plan import grad
 from stageline.compiler.samples import sample_batches, sample_shapes
 from stageline.compiler.training.optimizers import SGD
-from stageline.frontend.source import Source
+from stageline.frontend.source import Model, Source, as_source
 from stageline.ir import protos
 from stageline.ir.dtypes import HALF_FLOATS, is_float
 from stageline.ir.errors import Error, unknown, whole_number
-from stageline.ir.files import PathLike
 from stageline.runtime.arrangement import fixed
 from stageline.runtime.feeds import check_shapes
 from stageline.runtime.reports.report import Report
@@ -50,7 +48,7 @@ def usual_tolerance(precision: object) -> float:
 
 
 def verify(
-    model: onnx.ModelProto | PathLike,
+    model: Model,
     data: Mapping[str, Any] | None = None,
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
@@ -67,7 +65,7 @@ def verify(
     tolerance = usual_tolerance(layout.get("precision")) if tolerance is None else tolerance
     if isinstance(tolerance, bool) or not isinstance(tolerance, int | float) or not 0 <= tolerance < 1:
         raise Error(f"tolerance must be at least 0 and below 1, not {tolerance!r}.")
-    source, count = Source(model, hollow=True), whole_number("accumulation", accumulation)
+    source, count = as_source(model), whole_number("accumulation", accumulation)
     count *= fixed("replicas", layout.get("replicas", 1))
     layout["accumulation"] = accumulation
     batches = _batches(source, data, shapes, whole_number("steps", steps), count)
@@ -75,7 +73,9 @@ def verify(
     def session(options: Mapping[str, Any], **more: Any) -> Session:
         scale = 256 if layout.get("precision") == "float16" else 1  # a dynamic one would skip the first steps
         optimizer = SGD(0.01, max_grad_norm=1.0, loss_scale=scale) if loss else None
-        return Session(model, **{"loss": loss, "optimizer": optimizer, "accumulation": count, **options, **more})
+        return Session(
+            source.copy(), **{"loss": loss, "optimizer": optimizer, "accumulation": count, **options, **more}
+        )
 
     plain = _PLAIN | {name: layout[name] for name in (*_SHARED, "optimizer", "outputs") if name in layout}
     with session(layout) as chosen, session(plain) as reference:

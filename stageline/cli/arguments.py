@@ -2,12 +2,6 @@
 
 import argparse
 
-from stageline.backends import BACKENDS
-from stageline.compiler.plan import PADDINGS
-from stageline.compiler.training.precision import PRECISIONS
-
-ABOUT_PADDING = "skip gives zeros for an output's padded tokens (default: skip only what no result reads)"
-
 
 def model_parser(command: str, about: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"stageline {command}", description=about, allow_abbrev=False)
@@ -18,19 +12,6 @@ def model_parser(command: str, about: str) -> argparse.ArgumentParser:
 def add_data(parser: argparse.ArgumentParser) -> None:
     about = "an .npz file whose arrays are named as the inputs, INPUT.npy, or INPUT=FILE.npy"
     parser.add_argument("data", nargs="+", metavar="DATA", help=about)
-
-
-def add_devices(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--devices", type=int, metavar="N", help="devices in the pipeline (default: as annotated, or 1)"
-    )
-
-
-def add_hardware(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--target", choices=["cpu", "cuda"], default="cpu", help="default: cpu")
-    parser.add_argument("--backend", choices=BACKENDS, help="default: native, or torch for cuda")
-    parser.add_argument("--precision", choices=PRECISIONS, default="float32", help="of products (default: float32)")
-    parser.add_argument("--padding", choices=PADDINGS, help=ABOUT_PADDING)
 
 
 def add_shapes(parser: argparse.ArgumentParser) -> None:

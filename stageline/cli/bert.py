@@ -7,7 +7,8 @@ from functools import partial
 import numpy as np
 
 from stageline.cli import family, options
-from stageline.cli.display import say
+from stageline.data.tokenizer import LEARNT_TOKENS
+from stageline.data.values import truth
 from stageline.models import bert
 from stageline.models.bert.answering import Answering
 from stageline.models.bert.data import prepare as prepare_text
@@ -18,8 +19,7 @@ from stageline.models.bert.graphcore import HARDWARE_KEYS, HARDWARE_SWITCHES
 from stageline.models.bert.job import BertJob
 from stageline.models.bert.pretraining import Pretraining
 from stageline.models.bert.vocabularies import learnt_vocabulary, stored_vocabulary
-from stageline.models.common.readers import flag
-from stageline.models.common.tokenizer import LEARNT_TOKENS
+from stageline.train.display import say
 
 Parser = argparse.ArgumentParser
 
@@ -31,8 +31,10 @@ def prepare(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_argument(
         "--vocab-length", "--vocab-size", type=int, default=LEARNT_TOKENS, metavar="N", help="tokens to learn"
     )
-    parser.add_argument("--do-lower-case", nargs="?", const=True, type=flag, metavar="BOOL", help="lower-case the text")
+    parser.add_argument("--do-lower-case", nargs="?", const=True, metavar="BOOL", help="lower-case the text")
     given = options.parse(parser, arguments)
+    if given.do_lower_case is not None:
+        given.do_lower_case = truth("do_lower_case", given.do_lower_case)
     check_unused(given.output)  # before the time that learning a vocabulary takes
     vocabulary = stored_vocabulary(given.vocab_file, given.do_lower_case, None, needed=False)
     texts = read_texts(given.inputs, given.text_field)
@@ -46,8 +48,7 @@ def train(job: type[BertJob], parser: Parser, arguments: Sequence[str]) -> None:
     for key in HARDWARE_KEYS:
         arity = options.arity(key in HARDWARE_SWITCHES, key in ("available_memory_proportion", "custom_ops"))
         parser.add_argument(options.spelt(key), help=argparse.SUPPRESS, **arity)
-    options.add_settings(parser, job.kind, job.task)
-    given = options.parse(parser, arguments)
+    given = family.parse_run(job, parser, arguments)
     if ignored := [options.spelt(key) for key in HARDWARE_KEYS if getattr(given, key) is not None]:
         say(f"These flags are for the IPU, and have no effect here: {', '.join(ignored)}.")
     family.run(job, given)

@@ -5,8 +5,9 @@ import shlex
 from collections.abc import Sequence
 
 from stageline.cli import options
-from stageline.cli.display import Display, say
+from stageline.cli.family import SHOWN
 from stageline.models.bert.demo import demo
+from stageline.train.display import Display, say
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -16,7 +17,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--steps", type=int, help="updates to make, instead of a time")
     parser.add_argument("-o", "--output", metavar="FOLDER", help="the run's folder (default: a new one in runs/)")
     given = options.parse(parser, arguments)
-    with Display() as display:
+    with Display(SHOWN) as display:
         result = demo(given.output, seconds=given.seconds, steps=given.steps, listener=display)
     before, after = (result.validations[pick(result.validations)]["loss"] for pick in (min, max))
     say(f"\nThe held-out loss went from {before:.3f} to {after:.3f}. Try the model:")

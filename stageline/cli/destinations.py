@@ -9,17 +9,19 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from stageline.data.arrays import locate
+from stageline.data.formats.arrays import locate
+from stageline.frontend.source import Source
 from stageline.ir.errors import Error
+from stageline.ir.external import stored_files
 from stageline.ir.files import check_destination, try_lock
 from stageline.ir.printing import format_bytes
 from stageline.runtime.distributed.world import world
 
 
 @contextmanager
-def reserved(path: str, model: str, data: Iterable[str] = (), copies_model: bool = False) -> Iterator[None]:
+def reserved(path: str, model: str | Source, data: Iterable[str] = (), copies_model: bool = False) -> Iterator[None]:
     """Inside, no other command may be given `path`. It is none of the files of the `model` or the `data`."""
-    own = files_of(model) if copies_model or os.path.exists(path) else []
+    own = model.files if isinstance(model, Source) else _files_of(model) if os.path.exists(path) else []
     check_destination(path, [*own, *(locate(each)[1] for each in data)])
     if path.endswith(os.sep):
         raise Error(f"{path} is not the name of an ordinary file. Name a file to write.")
@@ -29,14 +31,12 @@ def reserved(path: str, model: str, data: Iterable[str] = (), copies_model: bool
         yield
 
 
-def files_of(model: str) -> list[Path]:
-    """With those of its external data. What is wrong with them is for the model's reader to say."""
-    places = set()
+def _files_of(model: str) -> list[Path]:
+    """What is wrong with them is for the model's reader to say."""
     if os.path.isfile(model):
         with suppress(OSError, DecodeError):
-            tensors = onnx.load(model, "protobuf", load_external_data=False).graph.initializer
-            places = {str(x.value) for tensor in tensors for x in tensor.external_data if x.key == "location"}
-    return [file for file in (Path(model), *(Path(model).parent / x for x in places)) if os.path.isfile(file)]
+            return stored_files(onnx.load(model, "protobuf", load_external_data=False), Path(model))
+    return [Path(model)]
 
 
 @contextmanager

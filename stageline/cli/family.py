@@ -1,19 +1,27 @@
 """What the commands of the families of models share."""
 
 import argparse
-import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from stageline.cli import options
-from stageline.cli.display import Display, say
 from stageline.ir.errors import listed
-from stageline.models.common.converter import Converter
-from stageline.models.common.exporting import FORMATS
-from stageline.models.common.job import Job
+from stageline.models.training.job import Job
+from stageline.models.weights.converter import Converter
+from stageline.models.weights.exporting import FORMATS
+from stageline.train.display import Display, say
 
 Parser = argparse.ArgumentParser
 Commands = Mapping[str, tuple[Callable[[Parser, Sequence[str]], None], str]]  # each with its description
+
+SHOWN = {
+    "loss": "loss {:.3f}",
+    "accuracy": "accuracy {:.1%}",
+    "mlm_accuracy": "accuracy {:.1%}",
+    "nsp_accuracy": "next sentence {:.1%}",
+    "exact_match": "exact match {:.2f}",
+    "f1": "F1 {:.2f}",
+}
 
 
 def dispatch(family: str, commands: Commands, arguments: Sequence[str]) -> None:
@@ -27,18 +35,25 @@ def dispatch(family: str, commands: Commands, arguments: Sequence[str]) -> None:
 
 
 def train(job: type[Job], parser: Parser, arguments: Sequence[str]) -> None:
-    options.add_settings(parser, job.kind, job.task)
-    run(job, options.parse(parser, arguments))
+    run(job, parse_run(job, parser, arguments))
 
 
-def run(job: type[Job], given: argparse.Namespace) -> None:
-    settings = options.settings_of(given, job.kind)
-    if given.dry_run:
-        shown = job(job.resolve(settings, given.config, say), Display()).preview()
-        say("\n".join(f"{name}: {json.dumps(value)}" for name, value in shown.items() if value is not None))
-        return
-    with Display() as display:
-        job.start(None, given.config, display, settings)
+def parse_run(job: type[Job], parser: Parser, arguments: Sequence[str]) -> argparse.Namespace:
+    parser.add_argument("inputs", nargs="*", metavar="INPUT", help="files, folders or globs to train on")
+    options.add_config(parser)
+    options.add_options(parser, job.kind, task=job.task)
+    return options.parse(parser, arguments)
+
+
+def run(job: type[Job], parsed: argparse.Namespace) -> None:
+    settings = options.given(parsed, job.kind)
+    if parsed.inputs:
+        settings["input_files"] = [*parsed.inputs, *settings.get("input_files", [])]
+    with Display(SHOWN) as display:
+        if parsed.dry_run:
+            options.show(job(job.resolve(settings, parsed.config, say), display).preview())
+        else:
+            job.start(None, parsed.config, display, settings)
 
 
 def export(converter: Converter[Any], parser: Parser, arguments: Sequence[str]) -> None:

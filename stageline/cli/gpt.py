@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from functools import partial
 
 from stageline.cli import family, options
-from stageline.cli.display import say
 from stageline.models import gpt
 from stageline.models.gpt.pretraining import Pretraining
 from stageline.models.gpt.weights import CONVERTER
+from stageline.train.display import say
 
 
 def prepare(parser: family.Parser, arguments: Sequence[str]) -> None:

@@ -6,11 +6,12 @@ from stageline.checks.gradients import TOLERANCE, Check, check_gradients
 from stageline.checks.inspection import inspect
 from stageline.cli import options
 from stageline.cli.arguments import add_shapes, model_parser
-from stageline.cli.display import say
-from stageline.data.arrays import read_arrays
+from stageline.data.formats.arrays import read_arrays
+from stageline.frontend.source import Source
 from stageline.ir.errors import Error, listed
 from stageline.ir.graph import Value
 from stageline.runtime.reports.text import one_line
+from stageline.train.display import say
 
 _UNDECIDED = "Whether it trains is not known, since it runs at none of the sizes guessed. Give real ones with --shape"
 
@@ -22,7 +23,8 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--check-gradients", nargs="*", metavar="DATA", help=about)
     given = options.parse(parser, arguments)
     arrays = read_arrays(given.check_gradients or [])
-    found = inspect(given.model, dict(given.shape), arrays)
+    source = Source(given.model)
+    found = inspect(source, dict(given.shape), arrays)
     say(one_line("Opsets: " + ", ".join(f"{domain} {version}" for domain, version in found.opsets.items())))
     say(one_line("Operators: " + ", ".join(f"{count} {op}" for op, count in found.operators.items())))
     _section("Inputs", found.inputs)
@@ -44,7 +46,7 @@ def main(arguments: Sequence[str]) -> None:
         if found.obstacle:
             cause = "the inputs' sizes are not known" if found.undecided else "training is blocked"
             raise Error(f"The gradients cannot be checked, since {cause}.")
-        _show_checks(check_gradients(given.model, found.shapes, arrays))
+        _show_checks(check_gradients(source, found.shapes, arrays))
 
 
 def _show_checks(checks: Iterable[Check]) -> None:

@@ -1,14 +1,17 @@
-"""A run's settings as flags."""
+"""Options as flags, and the parsing that all commands share."""
 
 import argparse
 import difflib
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from stageline.data.values import TRUTHS
 from stageline.ir.errors import Error
-from stageline.models.common.readers import TRUTHS, flag
-from stageline.models.common.settings import GROUPS, Settings
+from stageline.train.display import say
+from stageline.train.options.schema import GROUPS, Settings
+from stageline.train.options.types import Flag
 
 # Those of these that a command has come first in its help.
 _COMMON = (
@@ -22,18 +25,28 @@ def spelt(name: str) -> str:
     return f"-{name}" if len(name) == 1 else "--" + name.replace("_", "-")
 
 
-def add_settings(parser: argparse.ArgumentParser, kind: type[Settings], task: str) -> None:
-    parser.add_argument("inputs", nargs="*", metavar="INPUT", help="files, folders or globs to train on")
+def add_options(
+    parser: argparse.ArgumentParser, kind: type[Settings], only: Collection[str] | None = None, task: str = ""
+) -> None:
+    """A flag for each option, or `only` for those."""
+    groups = {name: parser.add_argument_group(name) for name in GROUPS}
+    for name, option in kind.options().items():
+        if only is not None and name not in only:
+            continue
+        about = option.about
+        about += "" if option.default in (None, (), False) else f" (default: {str(option.default).lower()})"
+        details = arity(option.kind == Flag, option.words == "many")
+        details["metavar"] = option.accepts.metavar
+        details["action"] = "append" if option.words == "repeated" else "store"
+        details["help"] = about if option.only in ("", task) else argparse.SUPPRESS
+        flags = [spelt(each) for each in (name, *option.aliases) if not each.endswith("_")]
+        groups[option.group].add_argument(*flags, dest=name, **details)
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="a JSON file of settings; flags override it")
     parser.add_argument("--dry-run", action="store_true", help="print the settings, and stop before reading any data")
     parser.epilog = "A switch may be followed by true or false."
-    groups = {name: parser.add_argument_group(name) for name in GROUPS}
-    for name, option in kind.options().items():
-        about = option.about
-        about += "" if option.default in (None, (), False) else f" (default: {str(option.default).lower()})"
-        shown = about if option.only in ("", task) else argparse.SUPPRESS
-        flags = [spelt(each) for each in (name, *option.aliases) if not each.endswith("_")]
-        groups[option.group].add_argument(*flags, dest=name, help=shown, **arity(option.read is flag, option.many))
 
 
 def add_texts(parser: argparse.ArgumentParser) -> None:
@@ -99,9 +112,10 @@ def _answers(word: str) -> bool:
     return word.lower() in ("true", "false") or (word.lower() in TRUTHS and not os.path.exists(word))
 
 
-def settings_of(parsed: argparse.Namespace, kind: type[Settings]) -> dict[str, Any]:
-    """The settings that were given."""
-    settings = {name: value for name in kind.options() if (value := getattr(parsed, name)) is not None}
-    if parsed.inputs:
-        settings["input_files"] = [*parsed.inputs, *settings.get("input_files", [])]
-    return settings
+def given(parsed: argparse.Namespace, kind: type[Settings]) -> dict[str, Any]:
+    """The options that the flags gave, as they were typed."""
+    return {name: value for name in kind.options() if (value := getattr(parsed, name, None)) is not None}
+
+
+def show(settings: Mapping[str, Any]) -> None:
+    say("\n".join(f"{name}: {json.dumps(value)}" for name, value in settings.items() if value is not None))

@@ -9,15 +9,14 @@ from contextlib import ExitStack
 from stageline import optim
 from stageline.cli import options
 from stageline.cli.destinations import reserved
-from stageline.cli.display import say
 from stageline.cli.layout import Subject, layout_parser, subject
 from stageline.compiler.plan import AUTO
 from stageline.compiler.samples import sample_batches, sample_shapes
-from stageline.frontend.source import Source
 from stageline.ir.errors import Error
 from stageline.runtime.calibration import calibrate
 from stageline.runtime.dry_run import plan
 from stageline.runtime.reports.report import Report
+from stageline.train.display import say
 from stageline.train.session import Session
 
 _OPTIMIZERS = {name.lower(): kind for name in optim.__all__ if isinstance(kind := getattr(optim, name), type)}
@@ -41,7 +40,7 @@ def main(arguments: Sequence[str]) -> None:
         raise Error("The model, the report and the trace each need a file of their own.")
     with ExitStack() as stack:
         for path in written:
-            stack.enter_context(reserved(path, given.model, [given.target]))
+            stack.enter_context(reserved(path, given.model, [given.target or "cpu"]))
         report = _planned(given)
         if given.report:
             report.write_html(given.report)
@@ -60,17 +59,17 @@ def main(arguments: Sequence[str]) -> None:
 def _planned(given: argparse.Namespace) -> Report:
     chosen = subject(given, hollow=not given.output and not given.profile)
     chosen.options["optimizer"] = _OPTIMIZERS[given.optimizer]() if chosen.options["loss"] else None
-    if given.profile and given.replicas == AUTO:
+    if given.profile and chosen.options["replicas"] == AUTO:
         raise Error("A profile needs a number of replicas. Plan without --profile first, to see how many are best.")
     if given.calibrate:
         calibrate()
-    report = plan(chosen.model, shapes=chosen.shapes, annotated=given.output, **chosen.options)
-    return _profiled(chosen, given.accumulation * given.replicas) if given.profile else report
+    report = plan(chosen.source, shapes=chosen.shapes, annotated=given.output, **chosen.options)
+    return _profiled(chosen, given.accumulation * chosen.options["replicas"]) if given.profile else report
 
 
 def _profiled(chosen: Subject, micro_batches: int) -> Report:
-    source = Source(chosen.model, hollow=True)
+    source = chosen.source
     feeds = sample_batches(source, sample_shapes(source, chosen.shapes), micro_batches)
-    with Session(chosen.model, **chosen.options) as session:
+    with Session(source, **chosen.options) as session:
         session.run(feeds)  # which touches every page
         return session.profile(feeds)

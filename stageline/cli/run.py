@@ -6,12 +6,13 @@ from contextlib import nullcontext
 import numpy as np
 
 from stageline.cli import options
-from stageline.cli.arguments import add_data, add_devices, add_hardware, model_parser
+from stageline.cli.arguments import add_data, model_parser
 from stageline.cli.destinations import reserved
-from stageline.cli.display import say
-from stageline.data.arrays import plain_arrays, read_arrays, write_arrays
+from stageline.data.formats.arrays import plain_arrays, read_arrays, write_arrays
 from stageline.ir.errors import Error
 from stageline.runtime.reports.text import one_line
+from stageline.train.display import say
+from stageline.train.options.layout import LayoutSettings
 from stageline.train.predicting import predict
 
 
@@ -23,12 +24,11 @@ def main(arguments: Sequence[str]) -> None:
         "--fetch", action="append", default=[], metavar="TENSOR", help="any tensor (default: the model's outputs)"
     )
     parser.add_argument("--batch-size", type=int, metavar="N", help="examples at a time (default: all)")
-    add_devices(parser)
-    add_hardware(parser)
+    options.add_options(parser, LayoutSettings, only=["devices", "target", "backend", "precision", "padding"])
     given = options.parse(parser, arguments)
     if given.output and given.output.endswith(".npy"):
         raise Error(f"The results have names, so they need an .npz file, not {given.output}.")
-    how = {name: getattr(given, name) for name in ("devices", "target", "backend", "precision", "padding")}
+    how = LayoutSettings.read(options.given(given, LayoutSettings))
     with nullcontext() if given.output is None else reserved(given.output, given.model, given.data):
         results = plain_arrays(predict(given.model, read_arrays(given.data), given.fetch, given.batch_size, **how))
         if given.output:

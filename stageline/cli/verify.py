@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from stageline.checks.layouts import usual_tolerance, verify
 from stageline.cli import options
-from stageline.cli.display import say
 from stageline.cli.layout import layout_parser, subject
-from stageline.data.arrays import read_arrays
+from stageline.data.formats.arrays import read_arrays
 from stageline.ir.errors import Error
+from stageline.train.display import say
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -17,9 +17,10 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--steps", type=int, default=3, metavar="N", help="default: 3")
     parser.add_argument("--tolerance", type=float, metavar="X", help="of a tensor's size (default: 1e-3 in float32)")
     given = options.parse(parser, arguments)
-    given.tolerance = usual_tolerance(given.precision) if given.tolerance is None else given.tolerance
-    chosen, limits = subject(given, hollow=False), {"steps": given.steps, "tolerance": given.tolerance}
-    if difference := verify(chosen.model, read_arrays(given.data), shapes=chosen.shapes, **limits, **chosen.options):
+    chosen = subject(given, hollow=False)
+    given.tolerance = usual_tolerance(chosen.options["precision"]) if given.tolerance is None else given.tolerance
+    limits = {"steps": given.steps, "tolerance": given.tolerance}
+    if difference := verify(chosen.source, read_arrays(given.data), shapes=chosen.shapes, **limits, **chosen.options):
         raise Error(str(difference))
     compared = "Every output and every weight's update" if chosen.options["loss"] else "Every output"
     steps = f"{given.steps} step{'s' * (given.steps > 1)}"

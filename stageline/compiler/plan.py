@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from stageline.compiler.feed_values import FeedValues
 from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.targets import TYPICAL_CPU, Chip, Target
 from stageline.compiler.views import View
@@ -27,12 +28,11 @@ from stageline.ops.tensor import Tensor
 KEY = "stageline/key"  # the feed that random masks are drawn from
 NORM = "stageline/gradient_norm"  # the output of each update
 GRADIENT = "Gradient___"
-COORDINATE = "stageline/shard"
 
 
 def coordinate_name(axis: int) -> str:
     """The setting that tells a shard where it is along an axis of its mesh."""
-    return f"{COORDINATE}{axis}"
+    return f"stageline/shard{axis}"
 
 
 Step = tuple[Any, ...]  # an operator or a kind of leaf, the numbers of earlier steps, and any settings
@@ -119,8 +119,7 @@ class Request:
     constraints: Constraints = Constraints()
     choices: frozenset[str] = frozenset()  # of REPLICAS and SHARDS, those that are left to the planner
     totals: bool = False  # whether to give only the scalar outputs, in a form that adds up over batches
-    values: Mapping[str, np.ndarray] = field(default_factory=dict)  # of the feeds that decide a shape
-    varying: Collection[str] = ()  # the feeds that would, but differ between micro-batches
+    values: FeedValues = field(default_factory=FeedValues)  # of the feeds that decide a shape
     earlier: Layout | None = None  # to keep weights where they are
     open: OpenAxes | None = None  # those that `shapes` has
     padding: str | None = None  # one of PADDINGS. By default it is skipped where no result reads it.

@@ -1,10 +1,13 @@
 """Pairs of texts, an input and its target, from JSON Lines or from tab-separated values."""
 
+import csv
 import itertools
 import json
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from stageline.data.text import Inputs, find_files, is_json_lines, read_json_values, read_lines
 from stageline.ir.errors import Error, listed
@@ -17,7 +20,6 @@ _USUAL_FIELDS = (
     ("input", "inputs", "source", "prompt", "input_text", "source_text", "question"),
     ("target", "targets", "output", "completion", "target_text", "answer"),
 )
-_CELL = re.compile(r'(?:"((?:[^"]++|"")*+)"|([^"\t\n]*+))([\t\n])')  # as a spreadsheet writes one
 
 
 def read_pairs(inputs: Inputs, input_field: str | None = None, target_field: str | None = None) -> list[Pair]:
@@ -62,18 +64,26 @@ def _tsv_pairs(path: Path, fields: Fields) -> Iterator[tuple[int, Pair]]:
 
 def _rows(path: Path) -> list[tuple[int, list[str]]]:
     """Quotes are part of the text, unless the whole file is quoted as a spreadsheet does it."""
-    lines = list(read_lines(path))
-    text, rows, cells = "".join(f"{line}\n" for _, line in lines), [], []
-    at, number, needed, bare = 0, 1, False, False
-    while cell := _CELL.match(text, at):
-        quoted, plain, end = cell.groups()
-        needed, bare = needed or bool(re.search('["\t\n]', quoted or "")), bare or bool(plain)
-        cells.append(plain if quoted is None else quoted.replace('""', '"'))
-        at = cell.end()
-        if end == "\n":
-            rows.append((number, cells))
-            number, cells = number + 1 + "".join(cells).count("\n"), []
-    return rows if at == len(text) and (needed or not bare) else [(n, line.split("\t")) for n, line in lines]
+    lines = [f"{line}\n" for _, line in read_lines(path)]
+    csv.field_size_limit(max([csv.field_size_limit(), sum(map(len, lines))]))
+    with suppress(csv.Error):
+        rows = _parsed(lines, csv.QUOTE_MINIMAL)
+        text = {number: "".join(lines[number - 1 : number + "".join(cells).count("\n")]) for number, cells in rows}
+        cells = [(cell, _quoted(cell) in text[number]) for number, row in rows for cell in row if cell]
+        need_quotes = [is_quoted for cell, is_quoted in cells if re.search('["\t\n]', cell)]
+        if all(need_quotes or [is_quoted for _, is_quoted in cells]):
+            return rows
+    return _parsed(lines, csv.QUOTE_NONE)
+
+
+def _parsed(lines: list[str], quoting: Any) -> list[tuple[int, list[str]]]:
+    """Each row, with the number of the line that it starts on."""
+    reader = csv.reader(lines, delimiter="\t", quoting=quoting, strict=True)
+    return [(reader.line_num - "".join(cells).count("\n"), cells) for cells in reader]
+
+
+def _quoted(cell: str) -> str:
+    return '"' + cell.replace('"', '""') + '"'
 
 
 def _trimmed(cells: list[str], least: int) -> list[str]:

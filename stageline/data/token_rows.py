@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from stageline.data.megatron import TokenFile
+from stageline.data.formats.megatron import TokenFile
 from stageline.data.packing import IGNORED
 from stageline.ir.errors import Error, whole_number
 
+SPLIT = "up to three shares, for training, validation and testing, such as 969,30,1"
 _ROUNDS = 6
 _STREAM_VERSION = 1  # part of the fingerprint: raise it when the same files and options come to give other rows
 
@@ -96,7 +97,7 @@ def read_split(split: Any) -> tuple[float, ...]:
             return shares
     except (TypeError, ValueError, OverflowError):
         pass
-    raise ValueError("up to three shares, for training, validation and testing, such as 969,30,1")
+    raise ValueError(SPLIT)
 
 
 def _permuted(index: int, count: int, key: str) -> int:

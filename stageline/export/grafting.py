@@ -9,13 +9,14 @@ import onnx
 from onnx import helper, numpy_helper
 
 from stageline.export.downgrading import Downgrader
+from stageline.frontend import modes
+from stageline.frontend.records.attachments import Attachments
+from stageline.frontend.shapes import forget_stale_shapes, inferred_types
 from stageline.frontend.source import Source
-from stageline.ir import modes, protos
-from stageline.ir.attachments import Attachments
+from stageline.ir import protos
 from stageline.ir.dtypes import is_float
 from stageline.ir.errors import Error, printable
 from stageline.ir.graph import Graph, Value
-from stageline.ir.shapes import forget_stale_shapes, inferred_types
 
 
 def with_head(

@@ -13,15 +13,17 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from stageline.export.grafting import with_head
+from stageline.frontend import modes
 from stageline.frontend.dialects.classical import write_coefficients
+from stageline.frontend.records import attachments, forms
+from stageline.frontend.records.attachments import Attachments
+from stageline.frontend.records.copies import Copy
+from stageline.frontend.shapes import inferred_types
 from stageline.frontend.source import Source
-from stageline.ir import attachments, forms, modes, protos
-from stageline.ir.attachments import Attachments
-from stageline.ir.copies import Copy
+from stageline.ir import protos
 from stageline.ir.dtypes import widened
 from stageline.ir.errors import Error, as_names, listed, printable, unknown
 from stageline.ir.files import PathLike, as_path, atomic
-from stageline.ir.shapes import inferred_types
 
 _MOST_INLINE_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph
 _LEAST_EXTERNAL_BYTES = 1024

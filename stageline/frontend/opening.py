@@ -6,8 +6,9 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
+from stageline.frontend.dialects import popart_files
 from stageline.frontend.inlining import check_inlined_size
-from stageline.ir import annotations, limits, popart_files, protos
+from stageline.ir import annotations, limits, protos
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike, as_path, check_not_a_pointer
 

@@ -1,5 +1,6 @@
 """A model as the user gave it, read once: its weights set apart, its nodes sorted and in one opset."""
 
+import copy
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -10,21 +11,24 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper, version_converter
 
-from stageline.frontend.dialects import estimators
+from stageline.frontend.dialects import estimators, popart_files
 from stageline.frontend.dialects.classical import Definer
 from stageline.frontend.dialects.old_forms import hide_old_forms, restore_outputs, set_aside_outputs
+from stageline.frontend.dialects.table import dialect_of
 from stageline.frontend.inlining import inlined
 from stageline.frontend.inputs import read_feeds
 from stageline.frontend.opening import is_marked_weight, open_model
+from stageline.frontend.placement import read_place
+from stageline.frontend.records import attachments
+from stageline.frontend.records.findings import Findings
 from stageline.frontend.weights.inventory import Inventory
 from stageline.frontend.weights.naming import aliases
 from stageline.frontend.weights.provenance import Provenance
-from stageline.ir import annotations, attachments, popart_files, protos
+from stageline.ir import annotations, protos
 from stageline.ir.dtypes import as_dtype, is_float, onnx_type
 from stageline.ir.errors import MISFITS, Error, as_names, listed
-from stageline.ir.external import load_external_data, stored_array
+from stageline.ir.external import load_external_data, stored_array, stored_files
 from stageline.ir.files import PathLike
-from stageline.ir.findings import Findings
 from stageline.ir.graph import Place, Value
 from stageline.ir.meshes import read_sharding
 from stageline.ir.operators import DOMAIN
@@ -48,11 +52,18 @@ class Source:
         except MISFITS as error:
             raise Error(f"The model is malformed: {str(error) or type(error).__name__}") from error
 
+    def copy(self) -> "Source":
+        """For one more reader. A session takes the weights out of the source that it is given."""
+        other = copy.copy(self)
+        other.initial, other.attached = dict(self.initial), copy.deepcopy(self.attached)
+        return other
+
     def _read(self, model: onnx.ModelProto, file: Path | None, hollow: bool) -> None:
+        self.files = stored_files(model, file) if file else []
         # The user's own graph, less the initializers, which export writes back.
         self.skeleton = _without(model, "graph")
         self.skeleton.graph.CopyFrom(_without(model.graph, "initializer", "sparse_initializer"))
-        self.from_popart, marked = popart_files.is_popart(model), popart_files.is_marked(model)
+        marked = popart_files.is_marked(model)
         popart_files.add_outputs(self.skeleton.graph)
         try:
             popart_files.unpack(self.skeleton.graph, marked)
@@ -96,7 +107,7 @@ class Source:
         followed, *others = annotations.configurations(model) or [annotations.CONFIGURATION]
         if others:
             self.notes.append(f"Of the model's device configurations, {followed!r} is used, and not {listed(others)}.")
-        self.places = {x: annotations.read_place(node, followed) for node in model.graph.node for x in node.output if x}
+        self.places = {x: read_place(node, followed) for node in model.graph.node for x in node.output if x}
         self.sharding = read_sharding(model)
         ours = any(each.name == annotations.CONFIGURATION for each in model.configuration)
         if self.sharding.mesh and not ours and len(set(self.places.values()) - {Place()}) == 1:  # it is no pipeline
@@ -120,10 +131,11 @@ class Source:
         graph, provenance = self.skeleton.graph, Provenance(model)
         headers = {tensor.name: _header(tensor) for tensor in model.graph.initializer}
         roles = {name: role for name, header in headers.items() if (role := annotations.read_role(header))}
-        authored = self.from_popart or any(x.key in _OWN_KEYS for x in model.metadata_props)
+        from_popart = popart_files.is_popart(model)
+        authored = from_popart or any(x.key in _OWN_KEYS for x in model.metadata_props)
         found = Inventory(graph, arrays, roles, provenance, authored)
         nodes, chosen, headers = found.nodes, found.weights, headers | found.headers
-        self.from_pytorch, self.copies = provenance.from_pytorch, found.copies
+        self.dialect, self.copies = dialect_of(from_popart, provenance.from_pytorch), found.copies
         self.padding = {x.output[0]: row for x in nodes if (row := provenance.padding_index(x)) is not None}
         self.headers = [headers.get(name, onnx.TensorProto(name=name)) for name in arrays if name not in found.derived]
         self.statistics, self.frozen = found.statistics, found.frozen
@@ -216,7 +228,7 @@ class Source:
             if foreign:
                 model = inlined(model, foreign)
             if versions[0] < OLDEST_WORKING_OPSET:
-                model = _converted(model, versions[0], typed=not self.from_popart)
+                model = _converted(model, versions[0], typed=self.dialect.strictly_typed)
         except _CONVERSION_ERRORS as error:
             standard = dict.fromkeys(op for op in map(protos.full_name, protos.all_nodes(nodes)) if "." not in op)
             if lacking := [op for op in standard if not onnx.defs.has(op, versions[0])]:
@@ -229,6 +241,14 @@ class Source:
                     node.input[:] = [*[*node.input, ""][:2], _TRAINING]
         self.constants.update((x.name, numpy_helper.to_array(x)) for x in model.graph.initializer)
         return max(versions[0], OLDEST_WORKING_OPSET), list(model.graph.node)
+
+
+Model = onnx.ModelProto | PathLike | Source
+
+
+def as_source(model: Model, hollow: bool = False) -> Source:
+    """A command reads its model once, and hands the source on."""
+    return model if isinstance(model, Source) else Source(model, hollow)
 
 
 def _converted(model: onnx.ModelProto, opset: int, typed: bool) -> onnx.ModelProto:

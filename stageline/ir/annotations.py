@@ -11,7 +11,6 @@ FIRST_IR_VERSION = 11  # of the multi-device fields
 FORMAT = ("stageline.format", "1")
 ROLE = "stageline.role"
 WEIGHT, FROZEN, CONSTANT = "weight", "frozen", "constant"  # a frozen weight trains only if it is asked for by name
-POPART_STAGE, POPART_DEVICE = "__pipeline_stage", "__ipu_number"
 
 
 def read_role(tensor: onnx.TensorProto) -> str | None:
@@ -47,23 +46,15 @@ def entries(node: onnx.NodeProto, configuration: str) -> list[onnx.NodeDeviceCon
     return [each for each in node.device_configurations if each.configuration_id == configuration]
 
 
-def erase_place(node: onnx.NodeProto) -> None:
-    node.ClearField("device_configurations")
-    for position in reversed(range(len(node.attribute))):
-        if node.attribute[position].name in (POPART_STAGE, POPART_DEVICE):
-            del node.attribute[position]
-
-
 def parts_of(spec: onnx.ShardingSpecProto) -> list[list[int]]:
     """The devices that have each part of a tensor."""
     groups = {entry.key: list(entry.value) for entry in spec.index_to_device_group_map}
     return [groups.get(device, [device]) for device in spec.device]
 
 
-def read_place(node: onnx.NodeProto, configuration: str = CONFIGURATION) -> Place:
-    """The node's stage and device, from ONNX's fields or else from PopART's attributes."""
-    hints = {attribute.name: attribute.i for attribute in node.attribute}
-    stage, device = hints.get(POPART_STAGE), hints.get(POPART_DEVICE)
+def read_place(node: onnx.NodeProto, configuration: str = CONFIGURATION, default: Place | None = None) -> Place:
+    """The node's stage and device. Where ONNX's fields are silent, they are those of `default`."""
+    stage, device = (default.stage, default.device) if default else (None, None)
     name = node.name or node.op_type
     for entry in entries(node, configuration):
         if entry.HasField("pipeline_stage"):

@@ -47,6 +47,12 @@ def load_external_data(tensor: onnx.TensorProto, model: Path | None) -> None:
     tensor.ClearField("external_data")
 
 
+def stored_files(model: onnx.ModelProto, path: Path) -> list[Path]:
+    """The model's own file, and those of its initializers that exist."""
+    places = {str(x.value) for tensor in model.graph.initializer for x in tensor.external_data if x.key == "location"}
+    return [file for file in (path, *(path.parent / place for place in places)) if os.path.isfile(file)]
+
+
 def _beside(model: Path, location: str) -> Path:
     path, folder = (Path(os.path.realpath(x)) for x in (model.parent / location, model.parent))
     named = Path(os.path.normpath(folder / location))

@@ -61,6 +61,12 @@ class Value:
     opaque: bytes | None = None
     parts: Parts | None = None  # of a variable on a mesh, whose shape is then one shard's
     panels: Panels | None = None  # of a weight that is stored packed, which only products read
+    owner: str | None = None  # the weight whose gradient or optimizer state this variable holds
+    accumulates_on: int | None = None  # the device, if it is the accumulator of that gradient
+
+    @property
+    def is_accumulator(self) -> bool:
+        return self.accumulates_on is not None
 
     @property
     def size(self) -> int:

@@ -6,8 +6,8 @@ from dataclasses import replace
 import onnx
 
 from stageline.backends import find_backend
+from stageline.compiler.feed_values import FeedValues
 from stageline.compiler.hyperparameters import Optimizer
-from stageline.compiler.importing.importer import NeedsValues
 from stageline.compiler.passes import no_collection, read
 from stageline.compiler.plan import Plan
 from stageline.compiler.planning.planner import compile_plan
@@ -15,7 +15,8 @@ from stageline.compiler.rows.liveness import find_live_rows, verdict
 from stageline.compiler.samples import sample_feeds, sample_shapes
 from stageline.compiler.training.optimizers import AdamW
 from stageline.export.model import all_arrays, save_model
-from stageline.frontend.source import Source
+from stageline.frontend.placement import erase_place
+from stageline.frontend.source import Model, Source, as_source
 from stageline.ir import annotations, protos
 from stageline.ir.errors import whole_number
 from stageline.ir.files import PathLike, as_path
@@ -32,7 +33,7 @@ from stageline.runtime.splitting import stages_of_tensors
 
 
 def plan(
-    model: onnx.ModelProto | PathLike,
+    model: Model,
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
     loss: str | None = None,
@@ -67,7 +68,7 @@ def plan(
         optimizer or (None if loss is None else AdamW()),
     )
     kind = find_backend(backend, is_cuda(target))
-    source = Source(model, hollow=annotated is None)
+    source = as_source(model, hollow=annotated is None)
     check_training(source, loss, optimizer)
     modes = read_modes(outputs, source, count, bool(loss))
     request = purpose(source, modes, kind, loss, None, trainable, freeze, precision, padding)
@@ -80,25 +81,19 @@ def plan(
     request = replace(
         request, shapes=sample, micro_batches=count, optimizer=optimizer, shard_optimizer=bool(shard_optimizer), **how
     )
+    request = replace(request, values=FeedValues(lambda name: sample_feeds(source, {name: sample[name]})[name]))
     with no_collection():
-        while True:
-            try:
-                made = compile_plan(request)
-                break
-            except NeedsValues as need:
-                values = sample_feeds(source, {name: sample[name] for name in need.feeds})
-                request = replace(request, values={**request.values, **values})
+        made = compile_plan(request)
         if annotated is not None:
             _annotate(source, made, annotated)
         return make_report(made, request, kind.name, compiles=1)
 
 
-def padding_verdict(model: PathLike, shapes: Mapping[str, Shape]) -> str:
+def padding_verdict(source: Source, shapes: Mapping[str, Shape]) -> str:
     """What `Report.padding` would say of the model's outputs on large batches. It measures and builds nothing."""
-    source = Source(model, hollow=True)
     request = purpose(source, dict.fromkeys(source.outputs, 1), find_backend("native", False), None, None, None, ())
     needed = {name: shapes[name] for name in source.feeds_for(source.outputs)}
-    return verdict(find_live_rows(read(replace(request, shapes=needed)).graph))
+    return verdict(find_live_rows(read(replace(request, shapes=needed)).graph, []))
 
 
 def _annotate(source: Source, made: Plan, path: PathLike) -> None:
@@ -112,7 +107,7 @@ def _annotate(source: Source, made: Plan, path: PathLike) -> None:
         own = [stage for name in node.output if (stage := stages.get(name, wanted.get(name))) is not None]
         stage = min(own, default=len(made.layout.devices) - 1)
         wanted |= {name: min(stage, wanted.get(name, stage)) for name in protos.names_read(node)}
-        annotations.erase_place(node)
+        erase_place(node)
         annotations.write_place(node, Place(stage, made.layout.devices[stage]))
     annotations.declare_devices(model)
     write_sharding(model, source.sharding)

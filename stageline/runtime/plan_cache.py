@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from stageline.compiler.importing.importer import NeedsValues
+from stageline.compiler.feed_values import FeedValues
 from stageline.compiler.plan import Plan, Request
 from stageline.compiler.planning.open_sizes import Axis, Shapes, StaysClosed, compile_open, sizes_of
 from stageline.compiler.planning.planner import compile_plan
@@ -49,33 +49,23 @@ class Plans:
         Without `feeds`, one that needs their values cannot be made.
         """
         seen = self._seen_with(shapes)
-        while True:
-            deciding = {name: feeds[name] for name in self._deciding} if feeds else {}
-            varying = tuple(name for name, array in deciding.items() if _varies(array))
-            if varying and request.optimizer:
-                raise Error(f"The feed {varying[0]!r} decides a shape, so it must be the same in every micro-batch.")
-            values = {name: np.array(array[0]) for name, array in deciding.items() if name not in varying}
-            contents = tuple((name, array.tobytes()) for name, array in values.items())
-            kind = (request.micro_batches, contents, request.optimizer and request.optimizer.structure)
-            try:
-                key = self._key(kind, shapes, exact)
-                plan = self._plans.pop(key, None)
-                if plan is None:
-                    plan = self._compile(replace(request, values=values, varying=varying), shapes, seen, exact)
-                    key = kind, tuple(plan.shapes.items())
-                    self._found.clear()
-            except NeedsValues as need:
-                if not feeds:
-                    raise
-                self._deciding += need.feeds
-            else:
-                if len(self._plans) >= _MOST_PLANS:
-                    del self._plans[next(iter(self._plans))]
-                if len(self._found) >= _MOST_SHAPES:
-                    self._found.clear()
-                self._plans[key] = self._found[query] = plan
-                self._seen = seen
-                return plan
+        values = FeedValues(functools.partial(_content, feeds, bool(request.optimizer)) if feeds else None)
+        values.look_up(self._deciding)
+        kind = (request.micro_batches, request.optimizer and request.optimizer.structure)
+        key = self._key((*kind, values.key), shapes, exact)
+        plan = self._plans.pop(key, None)
+        if plan is None:
+            plan = self._compile(replace(request, values=values), shapes, seen, exact)
+            self._deciding = [*values.known, *values.varying]
+            key = (*kind, values.key), tuple(plan.shapes.items())
+            self._found.clear()
+        if len(self._plans) >= _MOST_PLANS:
+            del self._plans[next(iter(self._plans))]
+        if len(self._found) >= _MOST_SHAPES:
+            self._found.clear()
+        self._plans[key] = self._found[query] = plan
+        self._seen = seen
+        return plan
 
     def _key(self, kind: Hashable, shapes: Sequence[Shapes], exact: bool) -> Hashable:
         """Of the plan that is for exactly these shapes, or else of the latest that serves them."""
@@ -166,6 +156,11 @@ def _elements(shapes: Sequence[tuple[str, tuple[int, ...]]]) -> int:
     return max((math.prod(shape) for _, shape in shapes), default=1)
 
 
-def _varies(batches: Any) -> bool:
-    first, *others = (np.asarray(each) for each in batches)
-    return any(each.shape != first.shape or each.tobytes() != first.tobytes() for each in others)
+def _content(feeds: Mapping[str, Any], training: bool, name: str) -> np.ndarray | None:
+    """The feed's value, if all micro-batches have the same."""
+    first, *others = (np.asarray(each) for each in feeds[name])
+    if all(each.shape == first.shape and each.tobytes() == first.tobytes() for each in others):
+        return np.array(first)
+    if training:
+        raise Error(f"The feed {name!r} decides a shape, so it must be the same in every micro-batch.")
+    return None

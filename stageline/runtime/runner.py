@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from stageline.backends.base import Backend
+from stageline.compiler.feed_values import NoFeeds
 from stageline.compiler.hyperparameters import Optimizer
-from stageline.compiler.importing.importer import LOSS, NeedsValues
+from stageline.compiler.importing.importer import LOSS
 from stageline.compiler.plan import KEY, NORM, Layout, Plan, Request
 from stageline.compiler.planning.open_sizes import Shapes
 from stageline.compiler.training import updates
@@ -86,7 +87,7 @@ class Runner:
         key = shapes, micro_batches, optimizer and optimizer.structure, exact
         try:
             plan = self.plans.again(key) or self.plans.find(self.ask({}, micro_batches), shapes, arrays, key, exact)
-        except NeedsValues:
+        except NoFeeds:
             raise
         except Error:  # sizes of one name that differ are the likeliest cause, and the plainest
             for each in shapes:

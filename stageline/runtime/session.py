@@ -9,17 +9,16 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-import onnx
 
 from stageline.backends import find_backend, runnable
+from stageline.compiler.feed_values import NoFeeds
 from stageline.compiler.hyperparameters import Optimizer
-from stageline.compiler.importing.importer import NeedsValues
 from stageline.compiler.plan import Plan
 from stageline.compiler.planning.planner import compile_plan
 from stageline.compiler.targets import Cpu
 from stageline.export.model import export_model
 from stageline.frontend.scores import doubtful_scores
-from stageline.frontend.source import Source
+from stageline.frontend.source import Model, as_source
 from stageline.ir.dtypes import OBJECT
 from stageline.ir.errors import Error, printable, whole_number
 from stageline.ir.files import PathLike
@@ -46,7 +45,7 @@ class BareSession:
 
     def __init__(
         self,
-        model: onnx.ModelProto | PathLike,
+        model: Model,
         *,
         loss: str | None = None,
         optimizer: Optimizer | None = None,
@@ -78,7 +77,7 @@ class BareSession:
         self._updates = whole_number("batches_per_step", batches_per_step)
         whole_number("batches_per_step * accumulation * replicas", self._count, most=MOST_MICRO_BATCHES)
         progress = Progress(seed=whole_number("seed", seed, least=0))
-        source = self._source = Source(model)
+        source = self._source = as_source(model)
         check_training(source, loss, optimizer)
         self._loss, self._modes = loss, read_modes(outputs, source, self._count, training=optimizer is not None)
         kind = runnable(find_backend(backend, is_cuda(target)))
@@ -110,7 +109,7 @@ class BareSession:
         self._lock, self._process, self._closed = threading.RLock(), os.getpid(), False
         if self._static_shapes().keys() == self._main.feeds.keys():
             try:
-                with suppress(NeedsValues):
+                with suppress(NoFeeds):
                     self.compile()
             except BaseException:
                 self.close()

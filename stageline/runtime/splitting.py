@@ -13,18 +13,20 @@ import onnx
 from onnx import helper
 
 from stageline.backends import find_backend
+from stageline.compiler.feed_values import FeedValues
 from stageline.compiler.importing.importer import import_model
 from stageline.compiler.plan import Layout, Plan, Request
 from stageline.compiler.planning.planner import estimated_layout
 from stageline.compiler.samples import sample_shapes
 from stageline.compiler.targets import TYPICAL_CPU, Target
 from stageline.export.model import all_arrays, save_model
+from stageline.frontend.records import attachments
+from stageline.frontend.shapes import derived_types, inferred_types
 from stageline.frontend.source import Source
-from stageline.ir import attachments, protos
+from stageline.ir import protos
 from stageline.ir.errors import Error, whole_number
 from stageline.ir.files import PathLike, as_path, atomic
 from stageline.ir.graph import Graph
-from stageline.ir.shapes import derived_types, inferred_types
 from stageline.runtime.feeds import check_shapes
 
 MANIFEST, VERSION = "manifest.json", 1
@@ -50,7 +52,7 @@ def split(
     sample = sample_shapes(source, shapes)
     check_shapes(sample, source.feeds)
     request = Request(source, sample, source.outputs, [], find_backend("onnxruntime").lowering, devices=count)
-    request = replace(request, varying=list(sample))  # there are no values to compile for
+    request = replace(request, values=FeedValues(varying=set(sample)))  # there are no values to compile for
     placed, arrays = _placed(request), all_arrays(source, source.initial)
     graphs = _stage_graphs(source, placed, arrays)
     _declare_edges(graphs, request, arrays)

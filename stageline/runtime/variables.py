@@ -10,7 +10,6 @@ import numpy as np
 
 from stageline.backends.base import Array, aligned
 from stageline.compiler.plan import Plan
-from stageline.compiler.training.autodiff import is_accumulator
 from stageline.ir.graph import Shape, Value
 from stageline.ir.parts import Panels, Parts, pieces
 from stageline.runtime.distributed.transport import Address, Ranks, addresses
@@ -108,7 +107,7 @@ class Variables:
 
     def _place(self, value: Value, homes: list[_Home], zeros: Zeros) -> None:
         """An accumulator is cleared before each use, so its content is of no account."""
-        latest = self.read(value.name) if value.name in self and not is_accumulator(value) else None
+        latest = self.read(value.name) if value.name in self and not value.is_accumulator else None
         copies = self._copies[value.name]
         everywhere = _Home(_EVERYWHERE, Parts(homes[0].parts.whole))
         unplaced = copies.get(everywhere)

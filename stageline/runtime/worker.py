@@ -15,7 +15,6 @@ import numpy as np
 from stageline.backends.base import Array, Backend, Storage, in_turn
 from stageline.compiler.lowering.simulation import Span
 from stageline.compiler.plan import (
-    COORDINATE,
     Extent,
     Fetch,
     Instruction,
@@ -29,6 +28,7 @@ from stageline.compiler.plan import (
     Run,
     Send,
     Share,
+    coordinate_name,
 )
 from stageline.ir.graph import Node, Role, Shape, Value
 from stageline.ir.parts import Piece, coordinates, pieces
@@ -169,9 +169,9 @@ class Worker:
         return None
 
     def _setting(self, name: str, streams: Streams) -> Any:
-        if name.startswith(COORDINATE):
-            return coordinates(self._mesh, self.shard)[int(name.removeprefix(COORDINATE))]
-        return streams.settings[name]
+        if name in streams.settings:
+            return streams.settings[name]
+        return {coordinate_name(axis): x for axis, x in enumerate(coordinates(self._mesh, self.shard))}[name]
 
     def _send(self, x: Send) -> float | None:
         array, began = self._array(x.program, x.micro, x.move.sent if x.move else x.value), None

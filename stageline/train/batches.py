@@ -1,4 +1,4 @@
-"""A data set as batches: whole arrays that we cut up, or any iterable of batches."""
+"""What `fit`, `evaluate` and `predict` are given, as batches."""
 
 import itertools
 import math
@@ -7,23 +7,23 @@ from typing import Any
 
 import numpy as np
 
+from stageline.data.datasets import ArrayRows, Arrays, Dataset, is_dataset
 from stageline.ir.errors import Error, listed
 from stageline.ir.graph import Value
 from stageline.ir.operators import agree
 from stageline.runtime.feeds import check_shapes, checked_array
-from stageline.train.loader import Arrays
 
 
 class Data:
-    """Arrays whose first axis counts examples, by name or in the order of the model's `inputs`; or batches of such.
+    """A `Dataset`; or arrays whose first axis counts examples, by name or in the order of the `inputs`; or batches.
 
-    An input with no axes has one number, which is the same for all examples.
+    An input with no axes has one number, which is the same for all examples. The first two are `whole`: we cut them up.
     """
 
     def __init__(self, given: Any, inputs: Mapping[str, Value]) -> None:
         self.inputs, self.given = inputs, given
         columns = isinstance(given, list) and 1 < len(given) == len(inputs) and all(map(_is_array, given))
-        self.whole = columns or isinstance(given, Mapping | tuple) or _is_array(given)
+        self.whole = columns or is_dataset(given) or isinstance(given, Mapping | tuple) or _is_array(given)
         if not self.whole and (isinstance(given, str | bytes) or not isinstance(given, Iterable)):
             raise Error(f"The data must be a dict or tuple of arrays, or an iterable of such batches, not {given!r}.")
 
@@ -51,10 +51,16 @@ class Data:
             raise Error(f"The arrays need the same number of examples, and at least one, but have {counts}.")
         return arrays, max(counts.values())
 
+    def dataset(self, feeds: Mapping[str, Value], seed: int | None = None) -> Dataset:
+        """Of whole data. A `seed` shuffles arrays, and a data set has an order of its own."""
+        if is_dataset(self.given):
+            return self.given
+        return ArrayRows(self.columns(self.given, feeds)[0], seed or 0, shuffle=seed is not None)
+
     def length(self, feeds: Mapping[str, Value], size: int, drop_last: bool = False) -> int | None:
         """In batches, if it is known."""
         if self.whole:
-            return (math.floor if drop_last else math.ceil)(self.columns(self.given, feeds)[1] / size)
+            return (math.floor if drop_last else math.ceil)(self.dataset(feeds).rows_per_epoch / size)
         try:
             return len(self.given) if isinstance(self.given, Sized) else None
         except TypeError:  # a DataLoader over a stream
@@ -64,21 +70,23 @@ class Data:
         self,
         feeds: Mapping[str, Value],
         size: int,
-        random: np.random.Generator | None = None,
+        seed: int | None = None,
+        epoch: int = 0,
         drop_last: bool = False,
         skip: int = 0,
     ) -> Iterator[Arrays]:
-        """An iterable's own batches come as they are, but for the first `skip`. Of whole arrays, that counts rows.
+        """An iterable's own batches come as they are, but for the first `skip`. Of whole data, that counts rows.
 
-        `random` shuffles whole arrays. Call this in the user's thread: a DataLoader starts its workers here.
+        Call this in the user's thread: a DataLoader starts its workers here.
         """
         if not self.whole:
             given = itertools.islice(self.given, skip, None)
             return (_converted(_copied(self.columns(batch, feeds)[0]), feeds) for batch in given)
-        arrays, count = self.columns(self.given, feeds)
-        order = np.arange(count) if random is None else random.permutation(count)
+        rows = self.dataset(feeds, seed)
+        count = rows.rows_per_epoch
         starts = range(skip, count - (size - 1) * drop_last, size)
-        return (_converted(rows_of(arrays, order[start : start + size]), feeds) for start in starts)
+        batches = (rows.rows(epoch * count + start, min(size, count - start)) for start in starts)
+        return (_converted(self.columns(batch, feeds)[0], feeds) for batch in batches)
 
 
 def fixed_size(feeds: Mapping[str, Value]) -> int | None:
@@ -88,10 +96,6 @@ def fixed_size(feeds: Mapping[str, Value]) -> int | None:
 
 def size_of(batch: Arrays) -> int:
     return next(len(array) for array in batch.values() if array.ndim)
-
-
-def rows_of(batch: Arrays, rows: np.ndarray) -> dict[str, np.ndarray]:
-    return {name: array[rows] if array.ndim else array for name, array in batch.items()}
 
 
 def in_parts(batch: Arrays, count: int) -> dict[str, Any]:

@@ -3,22 +3,21 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from stageline.data.datasets import Arrays, is_dataset
 from stageline.ir.errors import Error, unknown
 from stageline.runtime.checkpoint import Progress, read_progress
-from stageline.runtime.distributed.world import world
 from stageline.runtime.interrupts import interrupts_deferred
 from stageline.runtime.session import BareSession
 from stageline.train.batches import Data, size_of
 from stageline.train.best import Best
-from stageline.train.callbacks import Callback, Logs, ProgressBar
-from stageline.train.loader import Arrays, Update
+from stageline.train.callbacks import Callback, Logs
+from stageline.train.display import Display
+from stageline.train.loader import Update
 from stageline.train.loggers import new_run_id, open_loggers
 from stageline.train.micro_batches import Updater
 from stageline.train.run_folder import RunFolder
@@ -102,14 +101,17 @@ class Fit:
     def steps_left(self) -> int | None:
         return None if self.steps is None else max(self.start + self.steps - self.session.step, 0)
 
+    def extent(self) -> Logs:
+        return {"epochs": self.epochs, "length": self.length, "done": self.made}
+
     def batches(self) -> Iterable[Arrays] | None:
         if self.is_over or self.finished >= (self.epochs or math.inf) or (self.steps_left == 0 and not self.made):
             return None
-        # Seeded by the step, so that a second call shuffles anew and a resumed run as the first would have.
-        runner = self.updater.runner
-        random = np.random.default_rng([runner.shared.progress.seed, self.epoch.began]) if self.shuffle else None
+        # A second call shuffles anew, and a resumed run as the first would have.
+        epoch = self.start + self.finished if is_dataset(self.data.given) else self.epoch.began
+        seed = self.session.seed if self.shuffle else None
         skip = self.epoch.rows if self.data.whole else self.made
-        batches = self.data.batches(runner.feeds, self.updater.size, random, self.drop_last, skip)
+        batches = self.data.batches(self.updater.runner.feeds, self.updater.size, seed, epoch, self.drop_last, skip)
         return itertools.islice(batches, self.steps_left)
 
     def update(self, batch: Arrays) -> Any:
@@ -126,8 +128,8 @@ class Fit:
         speed = {"seconds": seconds, "samples_per_second": examples / seconds if seconds else 0.0}
         return totals.results() | {"epoch": self.finished + 1, "step": self.session.step} | speed
 
-    def scores(self) -> Logs:
-        return self.validate() if self.validate else {}
+    def scores(self) -> Logs | None:
+        return self.validate() if self.validate else None
 
     def end_epoch(self, trainer: Trainer) -> Logs:
         if not self.made:
@@ -197,8 +199,8 @@ def run_fit(
         if best:
             best.resume(saved)
     with ExitStack() as stack:
-        if watching.progress and world().rank == 0:
-            callbacks = [stack.enter_context(closing(ProgressBar(task.epochs, task.length, task.made))), *callbacks]
+        if watching.progress:
+            callbacks = [stack.enter_context(Display()), *callbacks]
         logs = []
         if folder:
             logs = open_loggers(stack, folder.path, session.step, watching.tensorboard, watching.wandb, task.run_id, {})

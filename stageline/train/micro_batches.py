@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from stageline.data.datasets import Arrays, rows_of
 from stageline.ir.errors import Error
 from stageline.runtime.runner import Runner
-from stageline.train.batches import fixed_size, in_parts, rows_of, size_of
-from stageline.train.loader import Arrays
+from stageline.train.batches import fixed_size, in_parts, size_of
 
 
 @dataclass

@@ -22,9 +22,8 @@ def predict(
     source = Source(path)
     outputs = outputs or source.outputs
     inputs = source.feeds_for(outputs)
-    del source  # the session reads its own copy of the weights
     arrays = paired(arrays, inputs)
-    with Session(path, outputs=outputs, **options) as session:
+    with Session(source, outputs=outputs, **options) as session:
         if batch_size is None and all(name in arrays and _fits(arrays[name], x.shape) for name, x in inputs.items()):
             return session.run({name: arrays[name] for name in inputs})
         return session.predict(arrays, batch_size=batch_size, outputs=outputs)

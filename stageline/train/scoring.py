@@ -9,12 +9,13 @@ import numpy as np
 
 from stageline.compiler.plan import Formula, Plan
 from stageline.compiler.training.totals import worked_out
+from stageline.data.datasets import Arrays, rows_of
 from stageline.ir.errors import Error, listed
 from stageline.runtime.outputs import presented
 from stageline.runtime.runner import Runner
 from stageline.runtime.session import BareSession
-from stageline.train.batches import Data, fixed_size, rows_of, size_of
-from stageline.train.loader import Arrays, updates
+from stageline.train.batches import Data, fixed_size, size_of
+from stageline.train.loader import updates
 
 
 class Totals:

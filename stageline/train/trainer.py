@@ -8,19 +8,24 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from stageline.data.datasets import Arrays
 from stageline.ir.errors import Error
 from stageline.runtime.distributed.world import world
 from stageline.runtime.interrupts import interrupts_deferred, one_interrupt
 from stageline.runtime.session import BareSession
 from stageline.train.best import Best
 from stageline.train.callbacks import Callback, Logs
-from stageline.train.loader import Arrays, Update, updates
+from stageline.train.loader import Update, updates
 from stageline.train.loggers import Log
+from stageline.train.options.training import TrainingSettings
 from stageline.train.run_folder import RunFolder
 
 
 class Task(Protocol):
     """What is trained on, and how it is scored."""
+
+    def extent(self) -> Logs:
+        """How far the run is to go, as `Callback.on_start` is told."""
 
     def batches(self) -> Iterable[Arrays] | None:
         """Those of the next epoch, or of what is left of this one. None ends the run."""
@@ -34,8 +39,8 @@ class Task(Protocol):
     def end_epoch(self, trainer: "Trainer") -> Logs | None:
         """The epoch's numbers, if the task counts epochs."""
 
-    def scores(self) -> Logs:
-        """On the held-out data. Empty if there is none."""
+    def scores(self) -> Logs | None:
+        """On the held-out data, if there is any."""
 
     def position(self) -> Mapping[str, Any] | None:
         """What a checkpoint needs to go on from here, as JSON data. None if no checkpoint is to be written now."""
@@ -49,6 +54,11 @@ class Periods:
     validate: float = 0
     log: int = 10
     save_each_epoch: bool = False
+
+    @classmethod
+    def of(cls, s: TrainingSettings, steps_per_epoch: float) -> "Periods":
+        saves = [s.steps_per_save, s.epochs_per_save * steps_per_epoch]
+        return cls(saves, s.steps_per_validation or 0, s.steps_per_log)
 
 
 @dataclass
@@ -68,9 +78,10 @@ class Trainer:
     def run(self) -> None:
         """Trains until the task or a callback ends it. A signal or an error saves a checkpoint on its way out."""
         with self._saving_when_stopped():
+            self._tell("on_start", self.task.extent())
             if self.best and self._is_due(self.periods.validate):  # an earlier run may have stopped just before this
                 self.validate()
-            self.stopped = bool(self.best and self.best.gives_up)
+            self.stopped |= bool(self.best and self.best.gives_up)
             while not self.stopped and (batches := self.task.batches()) is not None:
                 self._epoch(batches)
 
@@ -111,10 +122,16 @@ class Trainer:
         for log in self.loggers:
             log(self.session.step, {f"{prefix}/{name}": number for name, number in numbers.items()})
 
+    def score(self) -> Logs:
+        if (scores := self.task.scores()) is None:
+            return {}
+        self.log("validation", scores)
+        self._tell("on_validation", scores)
+        return scores
+
     def validate(self, scheduled: bool = True) -> Logs:
         """One that is made only because the run ends here must not sway a run that goes on later."""
-        scores = self.task.scores()
-        self.log("validation", scores)
+        scores = self.score()
         if self.best:
             self.best.see(scores, scheduled)
             self.stopped |= self.best.gives_up

@@ -7,9 +7,9 @@ import torch
 from transformers.activations import ACT2FN
 
 from stageline import Error
+from stageline.models.architecture import ACTIVATIONS
 from stageline.models.bert.config import PRESETS, Config, head_of, weight_shapes
 from stageline.models.bert.config_file import read_config, transformers_settings
-from stageline.models.common.architecture import ACTIVATIONS
 
 GOOGLE = {
     "attention_probs_dropout_prob": 0.2,

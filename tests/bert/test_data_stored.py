@@ -210,6 +210,7 @@ def test_a_wrong_binary_file_is_reported_with_its_offset(file, name):
 
 
 @pytest.mark.parametrize("name", ["binary", "packed binary"])
+@pytest.mark.sampled
 def test_random_damage_gives_an_error_or_valid_rows(file, name):
     rng, refused = np.random.default_rng(1), 0
     for _ in range(60):

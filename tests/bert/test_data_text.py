@@ -93,6 +93,7 @@ def words_in(rows):
     "options",
     [{}, {"packed": False}, {"shuffle": False}, {"sequence_length": 8}, {"sequence_length": 128, "max_per_pack": 9}],
 )
+@pytest.mark.sampled
 def test_every_epoch_holds_every_word_once(folder, options):
     data = open_dataset(folder, **{"sequence_length": 32} | options)
     for number in 0, 7:
@@ -129,6 +130,7 @@ def test_masks_follow_the_recipe_and_are_fresh(folder):
     assert open_dataset(folder, packed=False, mask_tokens=3).rows(0, 9)["mlm_labels"].shape == (9, 3)
 
 
+@pytest.mark.slow
 def test_a_row_depends_only_on_its_number(folder):
     data = open_dataset(folder, sequence_length=32)
     whole, other = data.rows(0, 3000), open_dataset(folder, sequence_length=32)
@@ -258,6 +260,7 @@ def test_wikipedias_lengths_pack_twice_as_densely(shared, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "documents", "efficiency"), [("wikitext-2-valid", 560, 0.97), ("sample_text", 3, 0.8)]
 )
+@pytest.mark.sampled
 def test_real_text(shared, tmp_path, name, documents, efficiency):
     path = shared(f"text/{name}.txt")
     vocabulary = Vocabulary.train(read_texts(path), 2000)

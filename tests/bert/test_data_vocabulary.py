@@ -46,6 +46,7 @@ def test_training_merges_the_commonest_pair_first():
     assert learnt[5:] == ("##b", "a", "##d", "c", "##f", "e", "ab", "abd", "cd")
 
 
+@pytest.mark.slow
 def test_training_does_not_depend_on_hash_order():
     script = (
         "from pydoc_data.topics import topics; from stageline.models.bert.data import Vocabulary;"
@@ -95,6 +96,7 @@ def test_bad_vocabularies(tmp_path, name, content, message):
 
 @pytest.mark.hub
 @pytest.mark.parametrize(("model", "lower_case"), [("bert-base-uncased", True), ("bert-base-cased", False)])
+@pytest.mark.sampled
 def test_googles_vocabularies(model, lower_case):
     from huggingface_hub import hf_hub_download
 

@@ -12,10 +12,11 @@ from bert.corpora import flags, write_corpus, write_squad
 from data.tensorflow_files import described, node
 
 import stageline as sl
-from stageline.cli import display, main
+from stageline.cli import main
 from stageline.models import bert
 from stageline.models.bert.config import weight_shapes
-from stageline.models.bert.pretraining import Pretraining
+from stageline.models.bert.data import Dataset
+from stageline.train import display
 from stageline.train.run_folder import checkpoints_in
 
 TINY = {"layers": 1, "hidden_size": 8, "heads": 2, "sequence_length": 16, "batch_size": 1, "accumulation": 1}
@@ -57,12 +58,14 @@ def test_weights_that_have_diverged_replace_no_checkpoint(steps):
 
 
 def test_damage_far_into_the_data_saves_the_updates_before_it(monkeypatch):
-    def rows(job, start, count):
+    whole = Dataset.rows
+
+    def rows(data, start, count):
         if start == 3:
             raise sl.Error("A row is corrupt.")
-        return job.data.rows(start, count)
+        return whole(data, start, count)
 
-    monkeypatch.setattr(Pretraining, "rows", rows)
+    monkeypatch.setattr(Dataset, "rows", rows)
     with pytest.raises(sl.Error, match="A row is corrupt. The checkpoint .*step-00000003 is kept"):
         bert.pretrain(steps=9, **RANDOM)
     assert kept() == [3]
@@ -137,7 +140,7 @@ def test_a_small_graph_cannot_claim_weights_beyond_memory():
 
 def test_what_is_shown_is_plain_text_in_the_terminals_own_encoding(monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(shown := io.BytesIO(), "latin-1"))
-    display.Display().note("[red]é北\x1b[2J")
+    display.Display().on_message("[red]é北\x1b[2J")
     assert shown.getvalue() == b"[red]\xe9\\u5317\\x1b[2J\n"
 
 

@@ -10,10 +10,10 @@ from oracles import BACKENDS, assert_all_close, assert_close, normal, stock_onnx
 
 import stageline as sl
 from stageline.models import bert
+from stageline.models.architecture import ACTIVATIONS
 from stageline.models.bert.config import weight_shapes
 from stageline.models.bert.config_file import transformers_settings
 from stageline.models.bert.weights import from_huggingface, to_huggingface
-from stageline.models.common.architecture import ACTIVATIONS
 
 pytestmark = pytest.mark.timeout(180)
 
@@ -90,6 +90,7 @@ ROWS = padded_rows([16, 9, 12, 5], [4, 1, 0, 3])
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh"])
+@pytest.mark.sampled
 def test_loss_and_every_gradient_match_transformers(activation, backend):
     config = replace(CONFIG, activation=activation)
     theirs = reference(config)
@@ -103,6 +104,7 @@ def test_loss_and_every_gradient_match_transformers(activation, backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("name", "arguments"), [("SGD", {"lr": 0.05, "momentum": 0.9}), ("AdamW", {"lr": 1e-3})])
+@pytest.mark.sampled
 def test_five_steps_match_transformers(name, arguments, backend):
     theirs, model = reference(), bert.pretraining_model(CONFIG, random_weights(), packed=False, devices=2)
     optimizer = getattr(torch.optim, name)(theirs.parameters(), **arguments)
@@ -119,6 +121,7 @@ def test_five_steps_match_transformers(name, arguments, backend):
 
 
 @pytest.mark.parametrize("activation", sorted(set(ACTIVATIONS) - {"leaky_relu"}))
+@pytest.mark.sampled
 def test_inference_matches_transformers_here_and_in_stock_onnx_runtime(activation):
     config = replace(CONFIG, activation=activation)
     model = bert.inference_model(config, random_weights(), heads=["mlm", "nsp"], devices=2)
@@ -254,6 +257,7 @@ def test_the_embedding_is_tied_between_the_first_and_last_stage_on_one_device():
         ("mlm_labels", 99, "index 99 from 'mlm_labels'"),
     ],
 )
+@pytest.mark.sampled
 def test_an_id_out_of_range_is_refused_before_any_update(name, value, message):
     feeds = {key: array.copy() for key, array in micro_batches(ROWS, 2).items()}
     feeds[name][1, 1, 0] = value

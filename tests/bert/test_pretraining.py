@@ -75,6 +75,7 @@ def test_real_records(shared, tmp_path, name):
     assert after < before
 
 
+@pytest.mark.slow
 def test_prepared_text_trains_as_the_text_does(corpus, tmp_path):
     assert main(["bert", "prepare", str(corpus), "-o", str(tmp_path / "shards")]) == 0
     for source, name in ((corpus, "a"), (tmp_path / "shards", "b")):
@@ -82,6 +83,7 @@ def test_prepared_text_trains_as_the_text_does(corpus, tmp_path):
     assert_all_close(saved(tmp_path / "a"), saved(tmp_path / "b"), 0)
 
 
+@pytest.mark.slow
 def test_a_run_stops_early_and_writes_its_best_model(corpus, tmp_path):
     """Watching for the highest loss makes the first validation the best."""
     options = {"steps": 40, "steps_per_validation": 4, "lr": 0.01, "lr_warmup_steps": 0, **SMALL}
@@ -207,6 +209,7 @@ def test_resuming_keeps_the_settings_the_split_and_the_epochs(tmp_path, monkeypa
     assert losses(bert.pretrain(resume=True, no_training=True, output=run["output"])) == losses(result)
 
 
+@pytest.mark.slow
 def test_stored_examples_resume_too(shared, tmp_path):
     options = SMALL | {"sequence_length": None, "accumulation": 1, "output": tmp_path}
     bert.pretrain(shared("tfrecord/sample_text.tfrecord"), steps=1, **options)
@@ -223,6 +226,7 @@ def test_a_vocabulary_that_does_not_fit_the_weights(corpus, tmp_path):
         bert.fill_mask("the [MASK]", tmp_path / "large", vocab_file=tmp_path / "small" / "vocab.txt")
 
 
+@pytest.mark.slow
 def test_continuing_from_weights_lists_what_is_new_and_keeps_frozen_weights(corpus, tmp_path, capsys):
     bert.pretrain(corpus, output=tmp_path / "first", steps=2, **SMALL)
     source = bert.load(tmp_path / "first")
@@ -237,6 +241,7 @@ def test_continuing_from_weights_lists_what_is_new_and_keeps_frozen_weights(corp
     assert unchanged == ["bert/embeddings/word_embeddings"]
 
 
+@pytest.mark.slow
 def test_a_run_that_has_diverged_stops_and_says_so(tmp_path):
     options = SMALL | {"vocab_size": 50, "steps": 500, "loss_scaling": 1e38, "accumulation": 1}
     with pytest.warns(UserWarning, match="not finite"), pytest.raises(sl.Error, match="were not finite"):
@@ -268,6 +273,7 @@ def test_tensorboard_and_offline_weights_and_biases(corpus, tmp_path):
     assert b"train/mlm_accuracy" in record.read_bytes()
 
 
+@pytest.mark.slow
 def test_the_warm_up_test_never_recompiles(capsys):
     result = bert.warmup(5, config=bert.Config(vocab_size=50, hidden_size=16, layers=1, heads=2))
     assert (result.compiles, len(result.fixed), len(result.changing)) == (1, 5, 5)

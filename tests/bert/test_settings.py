@@ -11,13 +11,19 @@ from stageline.cli import main
 from stageline.models.bert import PRESETS
 from stageline.models.bert.recipe import model_config
 from stageline.models.bert.resolving import resolve
-from stageline.models.common import recipe
+from stageline.models.training import recipe
+from stageline.train.options.optimizer import Schedules, make_optimizer
 
 
 def settings(tmp_path=None, file=None, notes=None, task="pretrain", **given):
     if file is not None:
         (tmp_path / "config.json").write_text(json.dumps(file))
     return resolve(task, given, file and tmp_path / "config.json", ([] if notes is None else notes).append)
+
+
+def optimizer_of(s, config, steps, steps_per_epoch):
+    schedules = Schedules(s, recipe.peak_rate(s, config), steps, steps_per_epoch)
+    return make_optimizer(schedules, config.offsets, config.gains)
 
 
 def dry_run(capsys, *words):
@@ -72,11 +78,11 @@ def test_switches_take_an_optional_true_or_false(capsys):
 
 def test_flags_that_shape_the_rate_displace_a_configs_schedule(tmp_path):
     s = settings(tmp_path, {"lr_schedule_by_step": {"0": 0.1}}, lr=1, warmup_steps=2)
-    assert [recipe.optimizer(s, PRESETS["tiny"], 4, 1).settings(step).lr for step in (1, 2)] == pytest.approx([0.5, 1])
+    assert [optimizer_of(s, PRESETS["tiny"], 4, 1).settings(step).lr for step in (1, 2)] == pytest.approx([0.5, 1])
 
 
 def rates(name="lr", steps=10, **given):
-    optimizer = recipe.optimizer(settings(**given), PRESETS["tiny"], steps, steps_per_epoch=2.5)
+    optimizer = optimizer_of(settings(**given), PRESETS["tiny"], steps, steps_per_epoch=2.5)
     return pytest.approx([getattr(optimizer.settings(step), name) for step in range(steps)], abs=1e-6)
 
 
@@ -89,7 +95,7 @@ def test_schedules():
 
 
 def test_biases_and_norms_do_not_decay():
-    optimizer = recipe.optimizer(settings(optimizer="LAMB"), PRESETS["tiny"], 1, 1)
+    optimizer = optimizer_of(settings(optimizer="LAMB"), PRESETS["tiny"], 1, 1)
     groups = optimizer.groups_of(["a/kernel", "a/word_embeddings", "a/bias", "a/output_bias", "a/gamma", "a/beta"])
     found = [optimizer.settings(0, globs) for globs in groups.values()]
     assert [each.weight_decay for each in found] == [0.01, 0.01, 0, 0, 0, 0]

@@ -56,6 +56,7 @@ class Square(torch.autograd.Function):
         return 2 * dy * context.saved_tensors[0]
 
 
+@pytest.mark.slow
 def test_a_wrong_output_names_its_function_and_submodule(monkeypatch):
     monkeypatch.delitem(TRANSLATIONS, functional.avg_pool2d)
     module = between_layers(lambda x: functional.avg_pool2d(x[None], 1, divisor_override=2)[0])

@@ -47,6 +47,7 @@ def test_a_traceback_is_for_debugging_and_for_the_programs_own_faults():
         main(["faulty.py"])
 
 
+@pytest.mark.slow
 def test_only_the_pytorch_adapters_need_the_extra():
     Path("bare.py").write_text(
         "import sys\n"

@@ -46,6 +46,7 @@ def trainer(model, **options):
 
 @pytest.mark.parametrize("sizes", [[1] * 12, [4] * 3, [1, 3, 2, 6]], ids=["ones", "equal", "ragged"])
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.sampled
 def test_weighted_and_evaluate_are_the_big_batch(name, sizes):
     loss, weights = expected(LOSSES[name])
     feeds = {"x": np.split(X, np.cumsum(sizes)[:-1]), "mask": np.split(MASK, np.cumsum(sizes)[:-1])}
@@ -139,6 +140,7 @@ class Tagger(nn.Module):
         (False, 4, False, True),
     ],
 )
+@pytest.mark.sampled
 def test_the_batch_is_followed_through_an_exported_model(sequence_first, batch, dynamic, contrastive, tmp_path):
     torch.manual_seed(0)
     module, path, axis = Tagger(sequence_first, contrastive), tmp_path / "model.onnx", int(sequence_first)

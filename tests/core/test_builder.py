@@ -27,6 +27,7 @@ X, N = normal(4, 5, 6), np.arange(-6, 6).reshape(3, 4)
     ],
 )
 @pytest.mark.parametrize("opset", [18, 23])
+@pytest.mark.sampled
 def test_tensors_behave_as_numpy_arrays(array, function, opset):
     b = sl.Builder(opset=opset)
     y, expected = function(b.input("x", array.dtype, array.shape)), function(array)

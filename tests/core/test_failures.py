@@ -60,6 +60,7 @@ def last_label(value):
         (last_label(2**32), "index 4294967296"),
     ],
 )
+@pytest.mark.sampled
 def test_a_refused_run_changes_nothing(feeds, message, backend):
     with training(backend=backend) as session:
         with pytest.raises(sl.Error, match=message):
@@ -295,6 +296,7 @@ def test_an_export_replaces_neither_a_pipe_nor_a_strangers_data(tmp_path):
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no device that is always full")
+@pytest.mark.slow
 def test_a_command_whose_output_cannot_be_written_says_so_once(tmp_path):
     onnx.save(mlp(), tmp_path / "é.onnx")
     command = [sys.executable, "-m", "stageline", "inspect", tmp_path / "é.onnx"]

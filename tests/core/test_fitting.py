@@ -48,6 +48,7 @@ def trainer(model, **options):
         (32, 7, 1),
     ],
 )
+@pytest.mark.sampled
 def test_evaluate_and_predict_do_not_depend_on_the_batch_size(batch, size, devices):
     with trainer(network(batch, dropout=0.5, rigid=batch == 32), devices=devices) as session:
         logits, x, y = logits_of(torch_weights(session), X).detach(), torch.tensor(X), torch.tensor(Y)
@@ -71,6 +72,7 @@ def test_evaluate_and_predict_do_not_depend_on_the_batch_size(batch, size, devic
     ids=str,
 )
 @pytest.mark.parametrize("form", ["arrays", "loader", "memory map"])
+@pytest.mark.sampled
 def test_fit_is_pytorchs_loop_with_a_short_last_batch(form, batch, options, tmp_path):
     x, y = torch.tensor(X[:61]), torch.tensor(Y[:61])
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), 24)

@@ -60,6 +60,7 @@ def exported(model, head, path, lora=None):
 
 @pytest.mark.parametrize("newer", [False, True])
 @pytest.mark.parametrize("name", HEADS)
+@pytest.mark.sampled
 def test_a_head_keeps_the_files_opset_and_nodes(name, newer, tmp_path):
     oldest, head = HEADS[name]
     model = exported_mlp(17 if newer else oldest)

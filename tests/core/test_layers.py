@@ -91,6 +91,7 @@ ROWS = {
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("row", ROWS)
+@pytest.mark.sampled
 def test_a_layer_is_pytorchs(row):
     shape, ours, theirs = ROWS[row]
     b = sl.Builder()

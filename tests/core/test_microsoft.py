@@ -57,6 +57,7 @@ def stock(model):
 
 
 @pytest.mark.parametrize(("op", "arrays", "attrs", "count"), CASES, ids=[case[0] for case in CASES])
+@pytest.mark.sampled
 def test_fused_operators_train(op, arrays, attrs, count):
     model = one_node(op, arrays, attrs, count)
     with sl.Session(model, loss="loss", optimizer=sl.optim.SGD(1)) as session:

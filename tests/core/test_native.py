@@ -44,6 +44,7 @@ def test_our_own_functions_are_good_to_a_few_units_in_the_last_place(op, exact):
 
 
 @pytest.mark.parametrize("kind", "fiub")
+@pytest.mark.sampled
 def test_every_expression_matches_onnx_runtime(kind):
     values = {"f": SPECIAL, "i": np.array([0, 1, -1, 7, -99], np.int32), "u": np.array([0, 1, 200, 255], np.uint8)}
     column = values.get(kind, np.array([True, False]))[:, None]
@@ -107,6 +108,7 @@ def test_a_run_leaves_the_process_as_it_was():
     assert np.float32(1e-38) / np.float32(4) > 0  # denormals are not flushed here
 
 
+@pytest.mark.slow
 def test_names_never_reach_the_generated_code(monkeypatch, tmp_path):
     log, script = tmp_path / "sources", tmp_path / "cc"
     script.write_text(f'#!/bin/sh\ntee -a "{log}" | cc "$@"\n')
@@ -174,12 +176,14 @@ def test_processes_may_fill_one_cache_together(tmp_path):
     assert (tmp_path / "kernels").stat().st_mode & 0o777 == 0o700
 
 
+@pytest.mark.slow
 def test_a_cache_that_others_may_write_in_is_not_used(tmp_path):
     (tmp_path / "kernels").mkdir()
     (tmp_path / "kernels").chmod(0o777)
     assert started(tmp_path).communicate()[0] == "native [2. 4. 6.]\n" and not list((tmp_path / "kernels").iterdir())
 
 
+@pytest.mark.slow
 def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
     def read_only(*arguments, dir=None, real=tempfile.TemporaryDirectory):
         if dir == tmp_path / "kernels":  # permissions would not stop root
@@ -209,6 +213,7 @@ def fill_disk(monkeypatch, folder, cache):
     monkeypatch.setattr(Path, "write_bytes", write_bytes)
 
 
+@pytest.mark.slow
 def test_a_cache_on_a_full_disk_is_done_without(tmp_path, monkeypatch):
     fill_disk(monkeypatch, tmp_path, tmp_path / "cache")
     assert evaluate(lambda x: x + x, np.float32([1, 2])).tolist() == [2, 4]

@@ -55,6 +55,7 @@ ROWS = [
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("name", "arguments"), ROWS)
+@pytest.mark.sampled
 def test_matches_pytorch_with_clipping_and_groups_over_three_devices(name, arguments, backend):
     special = {"weight_decay": 0.0, "lr": 0.05} | ({"trust_ratio": False} if name == "Lamb" else {})
     ours = getattr(sl.optim, name)(**arguments, max_grad_norm=0.5, groups={"b*s": special})
@@ -112,6 +113,7 @@ def lookups(rows=50):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("name", "rows", "devices"), [("SGD", 50, 1), ("Adagrad", 5, 2), ("Adam", 50, 2)])
+@pytest.mark.sampled
 def test_sparse_updates_match_pytorchs(name, rows, devices, backend):
     ours = getattr(sl.optim, name)(0.1, sparse="tab*", **({} if name == "SGD" else {"eps": 1e-12}))
     options = {"loss": "loss", "accumulation": 2, "devices": devices, "backend": backend}

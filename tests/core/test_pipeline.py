@@ -40,6 +40,7 @@ def plan_of(session):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("schedule", "accumulation"), [("gpipe", 4), ("1f1b", 5), ("1f1b", 1)])
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.sampled
 def test_annotated_layouts(layout, schedule, accumulation, backend):
     actual = trained(mlp(LAYOUTS[layout], dropout=0.3), accumulation, schedule=schedule, backend=backend)
     assert_all_close(actual, trained(mlp(dropout=0.3), accumulation))
@@ -47,6 +48,7 @@ def test_annotated_layouts(layout, schedule, accumulation, backend):
 
 @pytest.mark.parametrize("devices", [1, 2, 5])
 @pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.sampled
 def test_a_device_count_overrides_annotations(devices, recompute):
     model = mlp(LAYOUTS["tied across devices"], dropout=0.3)
     assert len(sl.Session(model, devices=devices).report().devices) == devices

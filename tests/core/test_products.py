@@ -50,6 +50,7 @@ def check_products():
         assert_close(found, expected[name], name=name)
 
 
+@pytest.mark.sampled
 def test_products(width):
     check_products()
 

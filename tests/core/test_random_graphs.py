@@ -62,6 +62,7 @@ def random_model(seed, steps=14):
 
 
 @pytest.mark.parametrize("seed", range(25))
+@pytest.mark.sampled
 def test_native_inference_matches_onnx_runtime(seed):
     model, shape = random_model(seed)
     feeds = {"x": normal(*shape)}

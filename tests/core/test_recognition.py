@@ -25,6 +25,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.sampled
 def test_recognised_or_not(form, monkeypatch):
     (expected, weigh), b = FORMS[form], sl.Builder()
     shapes = {"q": (2, 3, 5, 4), "k": (2, 3, 4, 7), "v": (2, 3, 7, 6), "bias": (3, 1, 7)}
@@ -69,6 +70,7 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("form", SPELLINGS)
+@pytest.mark.sampled
 def test_norms_and_gelu(form, monkeypatch):
     (expected, spell), b = SPELLINGS[form], sl.Builder()
     y = spell(b.weight("x", normal(5, 5)), b.weight("g", normal(5)))

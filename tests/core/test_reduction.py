@@ -32,6 +32,7 @@ def regression(loss):
 
 @pytest.mark.parametrize("batch", [4, 1])
 @pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.sampled
 def test_weighted_is_one_big_batch(loss, batch):
     results = []
     for size in (batch, 12):
@@ -84,6 +85,7 @@ def test_an_update_with_no_labels_at_all_changes_nothing():
         lambda op, e, mask, w: op.Einsum(e, e, equation="i,j->ij").mean(),
     ],
 )
+@pytest.mark.sampled
 def test_a_loss_that_mixes_examples_is_not_weighted(loss, batch):
     feeds = {"x": normal(2, batch, 8), "mask": np.ones((2, batch))}
     options = {"loss": "loss", "optimizer": sl.optim.SGD(), "backend": "onnxruntime"}

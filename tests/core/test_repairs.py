@@ -60,6 +60,7 @@ def test_a_fresh_model_at_fixed_sizes_trains_as_in_pytorch_and_exports(dynamo, t
 
 
 @exporters
+@pytest.mark.sampled
 def test_nameless_weights_answer_to_their_names_and_attention_drops(dynamo, tmp_path):
     torch.manual_seed(0)
     module, ids = Block(), torch.tensor([[1, 2, 3], [4, 2, 5]])
@@ -95,6 +96,7 @@ def test_folded_batch_norm_is_warned_of(dynamo, tmp_path):
     + [(11, {"devices": 3}), (20, {"devices": 2, "recompute": True})],
     ids=str,
 )
+@pytest.mark.sampled
 def test_running_statistics_follow_pytorchs(opset, options, tmp_path):
     torch.manual_seed(0)
     module, x = Normalised(), torch.randn(3, 2, 4, 2, 3, 3) + 1
@@ -211,6 +213,7 @@ class Tempered(nn.Linear):
 
 
 @exporters
+@pytest.mark.sampled
 def test_a_learnt_exponent_trains_and_a_folded_function_of_a_parameter_is_warned_of(dynamo, tmp_path):
     module, x = Tempered(), torch.randn(2, 3)
     path = exported(module, x, tmp_path / "model.onnx", dynamo)
@@ -233,6 +236,7 @@ class Autoencoder(nn.Module):
 
 
 @exporters
+@pytest.mark.sampled
 def test_a_matrix_used_both_ways_and_a_learnt_first_state_are_one_weight_each(dynamo, tmp_path):
     torch.manual_seed(0)
     module, x = Autoencoder(), torch.randn(2, 5, 4)

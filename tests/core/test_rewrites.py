@@ -205,6 +205,7 @@ SIMPLIFIED = [
 
 
 @pytest.mark.parametrize("case", SIMPLIFIED, ids=str)
+@pytest.mark.sampled
 def test_simplifying_keeps_values_and_gradients(case, monkeypatch):
     inputs = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in case.arrays()]
     y = Case(case.op, [], case.oracle, case.build, opset=case.opset).expected(*inputs)
@@ -336,6 +337,7 @@ ON_THE_KERNEL = ("rows filled", "keys filled", "a causal fill, and padding added
     [*((x, "onnxruntime") for x in RECOGNISED), *((x, "native") for x in RECOGNISED if x.edge in ON_THE_KERNEL)],
     ids=str,
 )
+@pytest.mark.sampled
 def test_recognising_keeps_values_and_gradients(case, backend, monkeypatch):
     written = as_written(case)
     applied = watch(monkeypatch, _PATTERNS, case.op, recognition)

@@ -81,6 +81,7 @@ def test_selections_follow_pytorch_with_another_mask_in_each_update(name, dynamo
 @pytest.mark.parametrize(
     "loss", [LOSSES["labelled"], lambda module, h, labels: h[labels >= 0].square().mean()], ids=["scored", "mean"]
 )
+@pytest.mark.sampled
 def test_a_mean_over_a_selection_does_not_depend_on_the_batches(loss, tmp_path):
     torch.manual_seed(0)
     module, path = Selecting(loss), tmp_path / "model.onnx"

@@ -66,6 +66,7 @@ def files(tmp_path, monkeypatch):
 @pytest.mark.parametrize("step", [1, 6, 8, 18])
 @pytest.mark.parametrize("how", ["callback", "signal", "steps"])
 @pytest.mark.parametrize("form", ["arrays", "list"])
+@pytest.mark.sampled
 def test_fit_resumes_inside_an_epoch(form, how, step):
     data = DATA if form == "arrays" else [{name: x[n : n + 8] for name, x in DATA.items()} for n in range(0, 42, 8)]
     options = {"checkpoints": "run", "validation": HELD_OUT}
@@ -137,6 +138,7 @@ def test_a_data_loaders_workers_end_well():
 
 
 @pytest.mark.parametrize("how", ["callback", "steps"])
+@pytest.mark.sampled
 def test_it_stops_early_and_goes_back_to_the_best_weights_however_often_it_was_stopped(how):
     losses = [logs["validation_loss"] for logs in fitted(epochs=12, validation=HELD_OUT)[1]]
     best = 1 + int(np.argmin(losses))
@@ -207,6 +209,7 @@ session.fit(batches(), checkpoints="run", callbacks=[Later()])
 """
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_ends_a_process_whose_data_has_stalled():
     assert subprocess.run([sys.executable, "-c", STALLING], timeout=100).returncode == -signal.SIGTERM
     assert [path.name for path in checkpoints_in(Path("run"))] == ["step-00000002"]
@@ -298,7 +301,7 @@ def test_the_command_killed_at_random_moments_writes_the_same_file():
     [
         ("--optimizer sgd --momentum 0.5", lambda weights: torch.optim.SGD(weights, 0.01, momentum=0.5)),
         ("--optimizer rmsprop --replicas 2", lambda weights: torch.optim.RMSprop(weights, 0.01)),
-        ("--optimizer adam --weight-decay 0.1 --shards 2", lambda w: torch.optim.Adam(w, 0.01, weight_decay=0.1)),
+        ("--optimizer adam --weight-decay 0.1 --shards 2", lambda w: torch.optim.AdamW(w, 0.01, weight_decay=0.1)),
     ],
 )
 def test_the_commands_optimizers_and_layouts_follow_pytorch(flags, optimizer):

@@ -31,6 +31,7 @@ def small_machine(monkeypatch):
 
 @pytest.mark.usefixtures("small_machine")
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.sampled
 def test_a_spoilt_model_runs_or_is_refused(seed):
     random = np.random.default_rng(seed)
     models = (mutated(from_gradient_case(pick(random, CASES)), random) for _ in range(25))

@@ -24,12 +24,13 @@ from data.test_tensorflow import NUMBERS, TENSORS
 from data.test_tfrecord import records
 from data.wire import checksum, field, varint
 
-from stageline.data import TokenFile, TokenRows, tfrecord
-from stageline.data.safetensors import read_safetensors
+from stageline.data import TokenFile, TokenRows
+from stageline.data.formats import tfrecord
+from stageline.data.formats.onnx_file import read_onnx
+from stageline.data.formats.safetensors import read_safetensors
 from stageline.data.tensorflow import checkpoint, graph, read_tensors, table
 from stageline.models.bert.data import Vocabulary, binaries, open_dataset, prepare_documents, shards
 from stageline.models.bert.data.tfrecords import read_tfrecord
-from stageline.models.common.onnx_file import read_onnx
 
 _SEPARATOR = b"<next file>"
 _VOCABULARY = Vocabulary(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "."])

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import stageline as sl
-from stageline.data import TokenFile, TokenRows, megatron, write_tokens
+from stageline.data import TokenFile, TokenRows, write_tokens
+from stageline.data.formats import megatron
 
 SEQUENCES, FIRSTS = [[1, 2, 3], [4], [], [5, 6], [7, 8, 9, 10, 11], [12]], [0, 2, 3, 4, 6]
 TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -139,6 +140,7 @@ def test_the_order_depends_on_the_seed_and_the_epoch_alone(tmp_path):
     assert len({*prints, TokenRows([counting(tmp_path / "b", 10, 10_010)], 10).fingerprint}) == 5
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_file(tmp_path):
     count = 4_000_000  # documents, whose index takes 80 MB, and 4 billion tokens in a file that is all hole
     write_index(tmp_path / "a", np.full(count, 1000), np.arange(count + 1))

@@ -77,6 +77,7 @@ def test_shards_that_their_manifest_vouches_for_are_still_checked(tmp_path, colu
         target.read(path)
 
 
+@pytest.mark.slow
 def test_the_fuzzer_replays_an_input(tmp_path):
     (tmp_path / "input").write_bytes(b"\0not an index")
     tool = Path(__file__).parents[2] / "tools" / "fuzz.py"

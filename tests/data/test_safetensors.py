@@ -7,7 +7,7 @@ from data.wire import mutations
 from safetensors.torch import save_file
 
 from stageline import Error
-from stageline.data.safetensors import read_safetensors
+from stageline.data.formats.safetensors import read_safetensors
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2]
 

@@ -8,7 +8,7 @@ import pytest
 from data.wire import checksum, example, mutations, record
 
 from stageline import Error
-from stageline.data.tfrecord import is_tfrecord, read_examples
+from stageline.data.formats.tfrecord import is_tfrecord, read_examples
 
 EXAMPLES = [
     {

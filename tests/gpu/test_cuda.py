@@ -113,6 +113,7 @@ def two_stages(**options):
         return session.weights()
 
 
+@pytest.mark.slow
 def test_two_devices_prepare_their_kernels_at_once(monkeypatch):
     with pretending(monkeypatch, gpus=2):
         assert_all_close(two_stages(target="cuda"), two_stages())

@@ -161,6 +161,7 @@ def attention_results(precision, target, queries=70, keys=70, heads=2, width=16,
     ("precision", "tolerance"),
     [("float32", 1e-5), *(pytest.param(*x, marks=pytest.mark.slow) for x in (("bfloat16", 2e-2), ("float16", 3e-3)))],
 )
+@pytest.mark.sampled
 def test_attention_and_its_gradients_are_the_native_backends(case, precision, tolerance):
     found, expected = (attention_results(precision, x, **ATTENTION[case]) for x in ("cuda", "cpu"))
     scale = max(np.abs(x).max() for x in expected.values())  # with one key, two of the gradients are 0

@@ -48,6 +48,7 @@ class Rounded(torch.autograd.Function):
 @each_half
 @each_backend
 @pytest.mark.parametrize("layout", [{}, {"devices": 3, "schedule": "zero-bubble"}, {"devices": 2, "recompute": True}])
+@pytest.mark.sampled
 def test_products_round_their_operands_and_results_and_nothing_else_does(precision, backend, layout):
     def product(a, b):
         return Rounded.apply(Rounded.apply(a, dtype) @ Rounded.apply(b, dtype), dtype)

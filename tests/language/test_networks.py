@@ -47,6 +47,7 @@ def packed_rows(family, folder):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.sampled
 def test_logits_in_stock_onnx_runtime_and_back_in_transformers(form, tmp_path):
     family, model = saved(form, tmp_path / "in")
     assert family.export(tmp_path / "in", tmp_path / "model.onnx", devices=2).unused == ()

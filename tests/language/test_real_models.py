@@ -7,8 +7,8 @@ import transformers
 from language.relatives import their_logits, their_loss, theirs
 
 import stageline as sl
+from stageline.data.tokenizer import FILES, Tokenizer
 from stageline.models import gpt, t5
-from stageline.models.common.tokenizer import FILES, Tokenizer
 
 PAIRS = [
     ("translate English to German: The house is wonderful.", "Das Haus ist wunderbar."),

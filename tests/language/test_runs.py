@@ -14,11 +14,11 @@ from oracles import assert_all_close, assert_close, stock_onnxruntime
 
 import stageline as sl
 from stageline.cli import main
+from stageline.data.tokenizer import Tokenizer
 from stageline.models import bert, gpt, t5
-from stageline.models.common import recipe
-from stageline.models.common.settings import Settings
-from stageline.models.common.tokenizer import Tokenizer
+from stageline.models.training.settings import FamilySettings
 from stageline.runtime.checkpoint import read_checkpoint
+from stageline.train.options.optimizer import Schedules, make_optimizer
 from stageline.train.run_folder import checkpoints_in
 
 pytestmark = pytest.mark.timeout(120)
@@ -74,6 +74,7 @@ def test_a_run_learns_resumes_exactly_and_goes_to_transformers(name, tmp_path):
     assert_close(stock_onnxruntime(whole.model, feeds)["logits"], their_logits(model, feeds))
 
 
+@pytest.mark.slow
 def test_token_files_train_as_their_text_does(tmp_path, capsys):
     assert main(["gpt", "prepare", "a.txt", "-o", "data/a", "--tokenizer", "tokenizer"]) == 0
     options = flags(SMALL | {"steps": 2, "split": "8,1,1"})
@@ -125,6 +126,7 @@ def test_tokenizers_never_cut_or_pad_and_may_come_as_gpt2s_two_files(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "form"), [("gpt", "gpt"), ("t5", "t5 1.1")])
+@pytest.mark.sampled
 def test_starting_from_transformers_weights(name, form, tmp_path):
     family, run, data = RUNS[name]
     saved(form, tmp_path / "hf")
@@ -161,6 +163,7 @@ def test_pairs_are_packed_once_an_epoch_and_keep_their_end():
 
 
 @pytest.mark.parametrize("name", ["Adafactor", "RMSprop", "Adagrad"])
+@pytest.mark.sampled
 def test_any_family_takes_any_optimizer(name):
     result = gpt.pretrain("a.txt", tokenizer="tokenizer", optimizer=name, steps=8, lr=0.01, **SMALL)
     assert result.validations[8]["loss"] < result.validations[0]["loss"]
@@ -168,8 +171,8 @@ def test_any_family_takes_any_optimizer(name):
 
 
 def test_adafactors_decay_follows_the_rate():
-    settings = Settings(optimizer="adafactor", weight_decay=0.1, lr_schedule_by_step={0: 0.5, 1: 0.25})
-    optimizer = recipe.optimizer(settings, t5.Config(), 2, 1)
+    settings = FamilySettings(optimizer="adafactor", weight_decay=0.1, lr_schedule_by_step={0: 0.5, 1: 0.25})
+    optimizer = make_optimizer(Schedules(settings, 0.5, 2, 1))
     assert [optimizer.settings(step).weight_decay for step in (0, 1)] == [0.05, 0.025]
 
 

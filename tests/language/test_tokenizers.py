@@ -7,8 +7,8 @@ import tokenizers
 import transformers
 
 import stageline as sl
+from stageline.data.tokenizer import Tokenizer
 from stageline.models import gpt
-from stageline.models.common.tokenizer import Tokenizer
 
 TEXT = "The café sells crème brûlée in 北京."
 LEARNT = Tokenizer.learn([TEXT] * 2, 300, "<|endoftext|>")

@@ -192,6 +192,7 @@ def test_a_bad_target_is_refused(content, message, tmp_path):
         (["bert-tiny", "--memory", "1MB"], "The smallest budget that would fit is"),
     ],
 )
+@pytest.mark.sampled
 def test_mistakes_get_one_message(words, message, command):
     assert message in command("plan", *words, fails=True)
 

@@ -229,6 +229,7 @@ def test_pieces_of_a_computed_matrix_train_as_the_whole_does():
 
 
 @pytest.mark.parametrize("recompute", [None, True])
+@pytest.mark.sampled
 def test_a_budget_that_fits_without_pieces_is_not_refused_for_what_they_cost(recompute):
     """With few rows, the logits are small beside the matrix's gradient. Fetching them prevents pieces."""
 

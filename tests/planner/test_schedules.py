@@ -53,6 +53,7 @@ def assert_as_on_one_device(model, feeds, accumulation, tolerance=1e-5, **option
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize(("devices", "accumulation"), [(2, 1), (2, 5), (3, 7)])
+@pytest.mark.sampled
 def test_every_schedule_gives_the_one_device_weights(devices, accumulation, schedule, recompute):
     options = {"devices": devices, "schedule": schedule, "recompute": recompute}
     report = assert_as_on_one_device(mlp(dropout=0.3), mlp_feeds(accumulation), accumulation, **options)
@@ -63,6 +64,7 @@ def test_every_schedule_gives_the_one_device_weights(devices, accumulation, sche
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("devices", [[0, 1, 1, 0], [0, 0, 1, 1], [1, 0, 2, 0, 2], [0, 0, 0]], ids=str)
+@pytest.mark.sampled
 def test_any_arrangement_of_stages_runs_on_any_schedule(devices, schedule):
     model = chain([8] * (len(devices) + 1), stages=range(len(devices)), devices=devices)
     assert_as_on_one_device(model, {"x": normal(7, 16, 8)}, 7, schedule=schedule)

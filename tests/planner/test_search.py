@@ -133,6 +133,7 @@ def test_a_tied_weight_stays_on_one_device_where_that_pays(link, expected, tmp_p
     assert [stage.device for stage in sl.plan(model, loss="loss", devices=2, **options).stages] == expected
 
 
+@pytest.mark.slow
 def test_the_number_of_devices_is_chosen(tmp_path):
     def count(**options):
         target = target_file(tmp_path, {"count": 4})

@@ -112,6 +112,7 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.sampled
 def test_logits_and_a_step_of_training_agree_with_transformers(variant):
     config, masks = VARIANTS[variant]
     theirs, weights = twin(config)
@@ -161,6 +162,7 @@ def test_it_trains_on_the_kernels_of_our_own_bert(variant):
 
 
 @pytest.mark.parametrize("name", ["checkpoint/bert_model.ckpt", "frozen/frozen_model.pb", "sharded/bert_model.ckpt"])
+@pytest.mark.sampled
 def test_tensorflows_files_give_tensorflows_logits(name, shared):
     path = shared("tf_bert") / name
     expected = np.load(path.parent / "expected.npz")

@@ -12,7 +12,7 @@ import stageline as sl
 from stageline.cli import main
 from stageline.compat import popart
 from stageline.compat.popart.exporting import export
-from stageline.ir import modes
+from stageline.frontend import modes
 from stageline.models import bert, gpt, t5
 
 pytestmark = pytest.mark.filterwarnings("error:Several IPUs")
@@ -81,6 +81,7 @@ def test_training_graphs_keep_their_results_and_their_dropout(family, tmp_path):
     ],
     ids=FAMILIES,
 )
+@pytest.mark.sampled
 def test_inference_graphs_keep_their_results_and_their_own_placement(model, tmp_path):
     model, path = model(), tmp_path / "out.onnx"
     feeds = tokens({x.name: (2, 6) for x in model.graph.input})
@@ -90,6 +91,7 @@ def test_inference_graphs_keep_their_results_and_their_own_placement(model, tmp_
     agree(run(opened(str(path), list(expected), ipus=2, **PIPELINED), feeds), expected)
 
 
+@pytest.mark.slow
 def test_an_exported_bert_trains_as_the_original(tmp_path):
     model = bert.pretraining_model(bert.Config(**SIZES, dropout=0, attention_dropout=0))
     feeds, path = tokens(small("bert")[1]), tmp_path / "out.onnx"

@@ -72,6 +72,7 @@ FORMS = [
 
 
 @pytest.mark.parametrize(("opset", "method", "x", "rest", "attrs", "oracle"), FORMS, ids=[x[1] for x in FORMS])
+@pytest.mark.sampled
 def test_shapes_values_and_gradients(opset, method, x, rest, attrs, oracle):
     b = popart.Builder(opsets={"ai.onnx": opset})
     (name,) = feeds = fed(b, x)

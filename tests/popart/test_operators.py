@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 import stageline as sl
 from stageline.compat import popart
-from stageline.ir import popart_files
+from stageline.frontend.dialects import popart_files
 
 IMAGE, ROWS = normal(2, 4, 6, 6), normal(3, 4)
 UNIT, FLAGS, BYTES = np.tanh(ROWS), ROWS > 0, (abs(IMAGE) * 50).astype(np.uint8)
@@ -271,12 +271,14 @@ def check(build, arrays, oracle, **options):
 
 
 @pytest.mark.parametrize(("method", "arrays", "more", "oracle"), GRAPHCORE, ids=[case[0] for case in GRAPHCORE])
+@pytest.mark.sampled
 def test_graphcores_operators(method, arrays, more, oracle):
     arguments, keywords = ([], more) if isinstance(more, dict) else (more, {})
     check(lambda b, ids: getattr(b.aiGraphcore, method)(ids, *arguments, **keywords), arrays, oracle)
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [(MEAN, "mean"), (NONE, "none")])
+@pytest.mark.sampled
 def test_ctc_loss(ours, theirs):
     def build(b, ids):
         return b.aiGraphcore.ctcloss([b.aiOnnx.logsoftmax(ids[:1], axis=2), *ids[1:]], ours)

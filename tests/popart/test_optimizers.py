@@ -122,6 +122,7 @@ def test_a_new_momentum_acts_one_step_late_if_combined(kind):
 
 @pytest.mark.parametrize(("decay", "groups"), [(popart.WeightDecayMode.Decay, []), (L2, GROUPS[2])], ids=str)
 @pytest.mark.parametrize("mode", popart.AdamMode)
+@pytest.mark.sampled
 def test_adam(mode, decay, groups):
     def update(t, w, g, s):
         for name, x in clipped({name: g[name] + 0.1 * w[name] * (decay is L2) for name in w}, groups).items():
@@ -150,6 +151,7 @@ def test_adam(mode, decay, groups):
 
 @pytest.mark.parametrize(("momentum", "decay"), [(0, L2), (0.5, popart.WeightDecayMode.Decay)])
 @pytest.mark.parametrize("name", [*(mode.name for mode in popart.AdaptiveMode), "TF RMSProp", "TF CenteredRMSProp"])
+@pytest.mark.sampled
 def test_adaptive(name, momentum, decay):
     mode, tensorflow = name.removeprefix("TF "), name.startswith("TF")
 
@@ -185,6 +187,7 @@ def test_adaptive(name, momentum, decay):
         (popart.Adaptive(values(momentum=0.5), popart.AdaptiveMode.AdaDelta), "Accl1 Accl2 Accl3"),
     ],
 )
+@pytest.mark.sampled
 def test_a_saved_model_has_the_state_and_a_new_session_goes_on_from_it(optimizer, prefixes, tmp_path):
     first = session_for(optimizer)
     step(first, 0), step(first, 1)

@@ -56,6 +56,7 @@ def counts(a, r):
 
 @pytest.mark.parametrize(("n", "a", "r"), [(4, 3, 2), (4, 1, 1), (2, 1, 2), (2, 3, 1)])
 @pytest.mark.parametrize("kind", ["ALL", "Final", "sum", "EveryN"])
+@pytest.mark.sampled
 def test_anchors_have_popart_s_shapes(kind, n, a, r):
     (b, x, y, loss), data = network(), normal(n, a * r, 1, 4)
     art = Kind(kind, 2) if kind == "EveryN" else Kind(kind)

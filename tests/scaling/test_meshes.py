@@ -54,6 +54,7 @@ def check_conversions(model, shape, **options):
 
 @pytest.mark.parametrize("shape", [(12, 12), (5, 7)], ids=["even", "uneven"])
 @pytest.mark.parametrize("shards", [1, 2, 3, 4])
+@pytest.mark.sampled
 def test_every_conversion_on_a_line(shards, shape):
     pairs = itertools.product(itertools.product(WISHES), repeat=2)
     report = check_conversions(conversions({"m": shards}, pairs, shape), shape)
@@ -63,6 +64,7 @@ def test_every_conversion_on_a_line(shards, shape):
 
 
 @pytest.mark.parametrize("source", list(itertools.product(WISHES, repeat=2)), ids=str)
+@pytest.mark.sampled
 def test_every_conversion_on_a_square(source):
     pairs = [(source, target) for target in itertools.product(WISHES, repeat=2)]
     check_conversions(conversions({"a": 2, "b": 2}, pairs, (5, 6)), (5, 6))
@@ -164,6 +166,7 @@ def test_training_on_a_mesh_gives_the_one_device_weights(layout):
 
 
 @pytest.mark.parametrize("kind", [sl.optim.Adafactor, sl.optim.Adagrad, sl.optim.RMSprop])
+@pytest.mark.sampled
 def test_other_optimizers_keep_their_state_in_parts(kind):
     own = {"min_dim_size_to_factor": 2} if kind is sl.optim.Adafactor else {"eps": 0.0}  # padding becomes 0 / 0
     assert_all_close(trained(optimizer=kind(**own), mesh={"m": 3}, **SPLIT), trained(optimizer=kind(**own)), 1e-4)
@@ -185,6 +188,7 @@ def test_a_checkpoint_moves_between_meshes(tmp_path):
             session.save(tmp_path)
 
 
+@pytest.mark.slow
 def test_sparse_tables_stay_whole_and_statistics_span_the_batch():
     b = sl.Builder()
     rows = sl.layers.embedding(b.input("ids", "int64", [7]), 50, 4)

@@ -245,6 +245,7 @@ def test_a_rank_reads_only_its_replicas_micro_batches(tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 def test_a_rank_holds_only_its_own_devices_weights(tmp_path):
     text = """
         with opened(model=chain([64] * 5, stages=[0, 0, 1, 1])) as session:
@@ -306,6 +307,7 @@ def test_ranks_that_differ_are_refused(tmp_path):
     assert "STAGELINE_TIMEOUT must be a number" in script(tmp_path, 2, "opened()", STAGELINE_TIMEOUT="soon").stderr
 
 
+@pytest.mark.slow
 def test_a_launcher_that_the_library_does_not_understand_is_refused(tmp_path):
     """MPICH's mpiexec is such a one to Open MPI. Failing that, a lone process is given a launcher's variable."""
     foreign = IS_OPEN_MPI and shutil.which(OWN_MPIEXEC.with_name("mpiexec.hydra"))
@@ -316,6 +318,7 @@ def test_a_launcher_that_the_library_does_not_understand_is_refused(tmp_path):
     assert not (tmp_path / "saved").exists()
 
 
+@pytest.mark.slow
 def test_ranks_divide_the_quota_of_the_container_that_they_share(tmp_path):
     """Each is bound to 32 cores of its own, so their affinity says nothing of it."""
     for group, quota in {"shared": 8, "own0": 2, "own1": 2}.items():

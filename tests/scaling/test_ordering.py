@@ -85,6 +85,7 @@ def finishes(routes, order, messages):
     ],
     ids=str,
 )
+@pytest.mark.sampled
 def test_ranks_that_keep_to_the_order_never_wait_in_a_circle(layout, replays, monkeypatch):
     """One weight is tied, gradients take several buckets, and the last update is short of micro-batches."""
     monkeypatch.setattr(collectives, "BUCKET", 160)

@@ -37,6 +37,7 @@ def trained(**options):
     ],
     ids=str,
 )
+@pytest.mark.sampled
 def test_five_lamb_steps_with_clipping_give_the_one_device_weights(layout, replicas, shard_optimizer):
     assert_all_close(trained(replicas=replicas, shard_optimizer=shard_optimizer, **layout), trained())
 
@@ -64,6 +65,7 @@ def test_inference_deals_out_its_batches():
 
 
 @pytest.mark.parametrize("later", [{}, {"devices": 2, "replicas": 2, "shard_optimizer": True}], ids=str)
+@pytest.mark.sampled
 def test_a_checkpoint_does_not_depend_on_the_layout(later, tmp_path):
     with opened() as steady, opened(devices=4) as first, opened(**later) as second, opened(replicas=3) as third:
         for step, (session, successor) in enumerate([(first, second), (second, third), (third, None)]):

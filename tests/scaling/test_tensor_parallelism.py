@@ -37,6 +37,7 @@ def test_each_family_on_uneven_and_unequal_meshes(family, layout):
 
 
 @pytest.mark.parametrize(("family", "blocks"), [("bert", 2), ("gpt", 2), ("t5", 5)])
+@pytest.mark.sampled
 def test_a_block_takes_one_all_reduce_each_way_and_no_gather(family, blocks):
     reports = []
     for layers in (1, 2):
@@ -46,6 +47,7 @@ def test_a_block_takes_one_all_reduce_each_way_and_no_gather(family, blocks):
     assert more.pop("all-reduce") == 2 * blocks and not any(more.values())
 
 
+@pytest.mark.slow
 def test_a_shard_of_bert_base_holds_little_over_its_share():
     model, shapes = built_in("bert-base", {}, 2, 128, hollow=True)
     whole, quarter = (sl.plan(model, shapes=shapes, loss="loss", shards=n).devices[0].memory for n in (1, 4))
@@ -81,6 +83,7 @@ def test_no_fixed_arrangement_is_clearly_faster_than_the_chosen_one():
             assert chosen.step_seconds <= 1.1 * fixed.step_seconds
 
 
+@pytest.mark.slow
 def test_a_session_keeps_the_arrangement_that_was_chosen():
     def results(**layout):
         with sl.Session(

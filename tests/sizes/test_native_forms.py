@@ -48,6 +48,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.sampled
 def test_it_is_native_at_any_size_and_gives_what_onnx_runtime_does(form):
     b = sl.Builder()
     model = b.model({"y": FORMS[form](b.input("x", "float32", ["batch", "length", 8]))})

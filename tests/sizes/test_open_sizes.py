@@ -72,11 +72,13 @@ BRANCHING = {"first three": 3, "branch": 3}  # a second plan has the sizes on th
 
 
 @pytest.mark.parametrize("step", STEPS)
+@pytest.mark.sampled
 def test_one_plan_trains_at_every_size(step):
     assert compare(model_of([step]), SHAPES) == BRANCHING.get(step, 2)
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.sampled
 def test_random_graphs_on_any_layout(seed):
     random = np.random.default_rng(seed)
     layout = [{}, {"devices": 2}, {"devices": 3, "recompute": True}, {"backend": "onnxruntime"}, {"shards": 2}][
@@ -89,6 +91,7 @@ def test_random_graphs_on_any_layout(seed):
 
 
 @pytest.mark.parametrize("step", STEPS)
+@pytest.mark.sampled
 def test_inference_follows_onnx_runtime_also_with_no_rows(step):
     model = model_of([step])
     with sl.Session(model, outputs="y") as session:
@@ -110,6 +113,7 @@ WINDOWS = {
 
 
 @pytest.mark.parametrize("op", WINDOWS)
+@pytest.mark.sampled
 def test_one_plan_trains_on_images_of_any_size(op):
     b = sl.Builder()
     x = b.input("x", "float32", ["batch", 2, "height", "width"]) * b.weight("gain", normal(2, 1, 1))
@@ -121,6 +125,7 @@ def test_one_plan_trains_on_images_of_any_size(op):
 @pytest.mark.parametrize(
     ("layout", "compiles"), [({"shards": 2}, 2), ({"mesh": {"data": 2}, "sharding": {"batch": "data"}}, 4)]
 )
+@pytest.mark.sampled
 def test_shards_leave_open_the_axes_that_they_do_not_divide(layout, compiles):
     shapes = [(2, 5, 4), (4, 3, 4), (4, 7, 4), (3, 2, 4), (2, 9, 4)]
     assert compare(model_of(["dense", "dense", "norm"]), shapes, **layout) == compiles
@@ -148,6 +153,7 @@ def test_images_of_any_size_pass_convolutions_and_a_skip_connection():
             session.run({"x": normal(1, 3, 7, 6)})
 
 
+@pytest.mark.slow
 def test_300_shapes_take_few_compiles_and_no_more_memory():
     model, random = model_of(["dense", "attention"]), np.random.default_rng(0)
     shapes = [(1 + n % 32, 1 + n * 2 // 3, 4) for n in range(300)]  # rising, which is the worst order

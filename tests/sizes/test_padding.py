@@ -140,6 +140,7 @@ def attention_runs_packed(report):
 
 
 @pytest.mark.parametrize("step", BY_ROW)
+@pytest.mark.sampled
 def test_padding_is_skipped_through_each_kind_of_layer(step):
     report = compare(model_of(["attention", step, "attention"], "labels"), 0)
     assert report.padding == "skipped" and all(attention_runs_packed(report)) and not report.fallbacks
@@ -152,17 +153,20 @@ def test_it_is_skipped_through_operators_that_have_no_kernel(step):
 
 
 @pytest.mark.parametrize("head", HEADS)
+@pytest.mark.sampled
 def test_it_is_skipped_before_each_head_that_does_not_read_it(head):
     report = compare(model_of(["attention", "norm"], head), 1)
     assert report.padding.startswith("computed, as" if head == "everything" else "skipped")
 
 
 @pytest.mark.parametrize("step", MIXING)
+@pytest.mark.sampled
 def test_a_node_that_mixes_tokens_gets_all_that_it_reads(step):
     compare(model_of(["attention", step, "attention"], "first token"), 2)
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.sampled
 def test_random_graphs_masks_and_layouts(seed):
     random = np.random.default_rng(seed)
     steps = [*random.choice([*BY_ROW, *BY_ROW, *MIXING], 3), "attention"]
@@ -186,10 +190,12 @@ def test_padding_is_skipped_before_a_wide_product_that_is_cut_into_pieces():
     assert report.pieces and report.padding == "skipped"
 
 
+@pytest.mark.slow
 def test_long_rows_take_several_blocks_of_queries():
     compare(model_of(["causal", "mask of -10,000"], "next token"), 3, longest=300)
 
 
+@pytest.mark.slow
 def test_a_decoder_with_no_mask_skips_what_follows_the_last_label():
     b = sl.Builder()
     ids, _, labels = (b.input(name, "int64", ["batch", "length"]) for name in ("ids", "mask", "labels"))

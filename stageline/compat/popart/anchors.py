@@ -10,9 +10,9 @@ import onnx
 from stageline.compat.popart.enums import PREFIXES
 from stageline.compat.popart.preparing import STATE
 from stageline.compiler.plan import GRADIENT
+from stageline.frontend.dialects.popart_files import GRAPHCORE
 from stageline.ir import protos
 from stageline.ir.errors import Error
-from stageline.ir.popart_files import GRAPHCORE
 from stageline.runtime.reports.text import one_line
 
 

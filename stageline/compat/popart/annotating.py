@@ -9,8 +9,8 @@ import onnx
 from stageline.compat.popart.enums import RecomputeType
 from stageline.compat.popart.errors import translated, translating
 from stageline.compat.popart.graphcore import attribute
+from stageline.frontend.dialects.popart_files import POPART_DEVICE, POPART_STAGE
 from stageline.ir import protos
-from stageline.ir.annotations import POPART_DEVICE, POPART_STAGE
 from stageline.ir.errors import Error
 
 RECOMPUTE = "__recompute_output_in_backward_pass"

@@ -23,13 +23,14 @@ from stageline.compat.popart.inference import Types, types_of
 from stageline.compat.popart.opsets import VERSIONS, AiOnnx, renamed
 from stageline.compat.popart.options import InputSettings, VariableSettings
 from stageline.compat.popart.tensors import TensorInfo
-from stageline.ir import popart_files, protos
+from stageline.frontend.dialects import popart_files
+from stageline.frontend.dialects.popart_files import GRAPHCORE, MARK
+from stageline.ir import protos
 from stageline.ir.dtypes import is_float, onnx_type
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
 from stageline.ir.graph import Value
 from stageline.ir.operators import ML
-from stageline.ir.popart_files import GRAPHCORE, MARK
 
 BROADCAST_INPUT = "the same for all replicas"  # as an input's description
 _USUAL_OPSET = 10

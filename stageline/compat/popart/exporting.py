@@ -13,6 +13,7 @@ from stageline.compat.popart.builder import Builder
 from stageline.compat.popart.lowering import lower
 from stageline.compat.popart.tensors import TensorInfo
 from stageline.compat.popart.transcribing import Transcriber
+from stageline.compiler.feed_values import FeedValues
 from stageline.compiler.importing.importer import import_model
 from stageline.compiler.placement import stages_on
 from stageline.compiler.plan import Layout, Plan, Request
@@ -20,8 +21,9 @@ from stageline.compiler.planning.planner import compile_plan, estimated_layout
 from stageline.compiler.samples import sample_shapes
 from stageline.compiler.training.optimizers import AdamW
 from stageline.export.model import save_model
-from stageline.frontend.source import Source
-from stageline.ir import popart_files, protos
+from stageline.frontend.dialects import popart_files
+from stageline.frontend.source import Model, as_source
+from stageline.ir import protos
 from stageline.ir.dtypes import FLOAT32, widened
 from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike, as_path
@@ -50,7 +52,7 @@ _DEPTH = 64  # micro-batches that the stages are balanced for: PopART's pipeline
 
 
 def export(
-    model: onnx.ModelProto | PathLike,
+    model: Model,
     path: PathLike,
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
@@ -61,7 +63,7 @@ def export(
     target: PathLike = "cpu",
 ) -> list[int]:
     """Writes the file, and returns the IPU of each stage. Only with a `loss` do dropout and batch norm train."""
-    source, optimizer = Source(model), None if loss is None else AdamW()
+    source, optimizer = as_source(model), None if loss is None else AdamW()
     check_training(source, loss, optimizer)
     names = [*read_modes(outputs, source, 1, False), *[loss] * bool(loss)]
     request = purpose(source, dict.fromkeys(filter(None, names), 1), find_backend("native"), loss, None, None, ())
@@ -74,7 +76,7 @@ def export(
     request = replace(
         request,
         shapes={name: sample[name] for name in source.feeds_for(request.outputs)},
-        varying=list(sample),  # there are no values to compile for
+        values=FeedValues(varying=set(sample)),  # there are no values to compile for
         micro_batches=_DEPTH,
         optimizer=optimizer,
         **how,

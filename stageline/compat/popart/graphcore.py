@@ -13,9 +13,9 @@ from stageline.compat.popart.enums import CommGroupType, DataType, ReductionType
 from stageline.compat.popart.errors import translated
 from stageline.compat.popart.opsets import NodeWriter, renamed
 from stageline.compat.popart.tensors import dtype_of
+from stageline.frontend.dialects.popart_files import GRAPHCORE
 from stageline.ir.dtypes import onnx_type
 from stageline.ir.errors import Error
-from stageline.ir.popart_files import GRAPHCORE
 
 _NEEDED = ...  # in place of a default
 _MEAN = ReductionType.Mean

@@ -16,10 +16,11 @@ from stageline.builder.emitter import Emitter
 from stageline.compiler.graph.rewriting import Rewriter
 from stageline.compiler.importing.importer import import_model
 from stageline.compiler.plan import Plan
-from stageline.frontend.dialects import graphcore
+from stageline.frontend.dialects import graphcore, popart_files
 from stageline.frontend.dialects.old_forms import DOMAIN, OLD_FORMS
+from stageline.frontend.dialects.popart_files import GRAPHCORE
 from stageline.frontend.source import OLDEST_WORKING_OPSET, Source
-from stageline.ir import popart_files, protos
+from stageline.ir import protos
 from stageline.ir.dtypes import BOOL, INT64, as_dtype, widened
 from stageline.ir.errors import Error
 from stageline.ir.graph import Graph, Place, Role, Value
@@ -160,9 +161,9 @@ def _by_rule(node: onnx.NodeProto, inputs: list[Any]) -> list[Value]:
     """The compiler's own reading of the node, in which half floats are float32."""
     op, b = protos.full_name(node), Rewriter(Graph(OLDEST_WORKING_OPSET))
     attrs = {x.name: protos.attribute_value(x) for x in protos.real_attributes(node)}
-    if op == graphcore.INIT:
+    if op == f"{GRAPHCORE}.Init":
         return [Value("", as_dtype(attrs["data_type"]), tuple(attrs.get("shape", ())))]
-    if op == graphcore.SHAPED_DROPOUT:
+    if op in graphcore.IN_CONTEXT:  # the others keep their input's type
         return [replace(inputs[0], const=None)]
     with b.at(Place(), op):
         tensors = [x and _stand_in(b, f"x{n}", x) for n, x in enumerate(inputs)]

@@ -7,8 +7,8 @@ import numpy as np
 
 from stageline.compat.popart.builder import Builder
 from stageline.compat.popart.enums import ReductionType
+from stageline.frontend.dialects.popart_files import POPART_DEVICE, POPART_STAGE
 from stageline.ir import protos
-from stageline.ir.annotations import POPART_DEVICE, POPART_STAGE
 from stageline.ir.errors import Error
 from stageline.ir.graph import Value
 

@@ -13,7 +13,7 @@ from onnx.defs import OpSchema
 
 from stageline.compat.popart.errors import translated
 from stageline.compat.popart.tensors import dtype_of
-from stageline.ir import popart_files
+from stageline.frontend.dialects import popart_files
 from stageline.ir.dtypes import onnx_type
 from stageline.ir.errors import Error
 

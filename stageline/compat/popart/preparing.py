@@ -11,11 +11,13 @@ from stageline.compat.popart.enums import PREFIXES, VirtualGraphMode
 from stageline.compat.popart.inference import Types
 from stageline.compat.popart.options import SessionOptions
 from stageline.compat.popart.tensors import InputShapeInfo
-from stageline.ir import annotations, popart_files, protos
+from stageline.frontend.dialects import popart_files
+from stageline.frontend.dialects.popart_files import GRAPHCORE
+from stageline.frontend.placement import erase_place, read_place
+from stageline.ir import annotations, protos
 from stageline.ir.dtypes import is_float, onnx_type
 from stageline.ir.errors import Error
 from stageline.ir.graph import Place
-from stageline.ir.popart_files import GRAPHCORE
 
 STATE = re.compile("|".join(PREFIXES[name] for name in ("Accl", "Accl1", "Accl2", "Accl3", "Step")))
 _LEAST_HALF = 6.104e-5
@@ -94,9 +96,9 @@ def place(model: onnx.ModelProto, options: SessionOptions, ipus: int, exempt: Co
         for _, node in protos.nodes_needed(protos.in_running_order(graph.node, given), (x.name for x in graph.output))
     ]
     configuration = next(iter(annotations.configurations(model)), annotations.CONFIGURATION)
-    places = [annotations.read_place(node, configuration) for node in nodes]
+    places = [read_place(node, configuration) for node in nodes]
     for node in graph.node:
-        annotations.erase_place(node)
+        erase_place(node)
     if options.enablePipelining and ipus < 2:
         raise Error("Pipelining requires more than 1 IPU (currently 1).")
     if options.enablePipelining and graph_mode(options) is VirtualGraphMode.Off:

@@ -22,7 +22,8 @@ from stageline.compat.popart.options import SessionOptions
 from stageline.compat.popart.preparing import STATE
 from stageline.compat.popart.program import Program
 from stageline.compat.popart.tensors import InputShapeInfo, TensorInfo
-from stageline.ir import popart_files, protos
+from stageline.frontend.dialects import popart_files
+from stageline.ir import protos
 from stageline.ir.errors import Error, whole_number
 from stageline.ir.files import PathLike, as_path, atomic
 from stageline.ir.graph import Value

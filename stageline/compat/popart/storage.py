@@ -12,7 +12,8 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from stageline.data.binary import read_bytes, read_span
-from stageline.ir import popart_files, protos
+from stageline.frontend.dialects import popart_files
+from stageline.ir import protos
 from stageline.ir.dtypes import as_dtype
 from stageline.ir.errors import Error
 from stageline.ir.external import stored_together

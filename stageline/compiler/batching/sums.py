@@ -158,7 +158,7 @@ class _Finder:
 
     def trace_stretched(self, axes: Mapping[str, int], literal: bool) -> Trace | None:
         """None if the model does not take a larger batch, or is another graph for it."""
-        if not axes.keys().isdisjoint(self.request.values):
+        if not axes.keys().isdisjoint(self.request.values.known):
             return None
         shapes = {
             name: tuple(size * _TIMES if axis == axes.get(name) else size for axis, size in enumerate(shape))

@@ -22,33 +22,28 @@ from stageline.compiler.importing.selections import Selections
 from stageline.compiler.importing.sequences import SEQUENCES, as_list, as_tensor
 from stageline.compiler.importing.unrolling import Unroller
 from stageline.compiler.plan import KEY, Plan, Request, Statistic, grad
-from stageline.frontend.dialects import graphcore
-from stageline.frontend.dialects.microsoft import FUSED
+from stageline.frontend import modes
+from stageline.frontend.dialects.context import Context
 from stageline.frontend.dialects.old_forms import OLD_FORMS, OLD_SCAN
+from stageline.frontend.dialects.table import EXPANSIONS, IN_CONTEXT, RUNTIME_DOMAINS
 from stageline.frontend.dialects.usual_forms import USUAL_FORMS
-from stageline.ir import limits, modes, protos
+from stageline.ir import limits, protos
 from stageline.ir.dtypes import FLOAT64, OBJECT, UINT32, widened
 from stageline.ir.errors import MISFITS, Error, listed, misfit
 from stageline.ir.graph import Graph, Place, Role, Value, ancestors, describe
-from stageline.ir.operators import ATTENTION, CHECKPOINT, DETACH, MICROSOFT, ML, TAP, WRITTEN
+from stageline.ir.operators import ATTENTION, CHECKPOINT, DETACH, TAP, WRITTEN
 from stageline.ops.attention import AttentionInputs
-from stageline.ops.helpers import expand
 from stageline.ops.normalization import batch_moments
 from stageline.ops.tables import CUSTOM_GRADIENTS, CUSTOM_OPERATORS
 from stageline.ops.tensor import Tensor
 
 LOSS = "stageline/loss"
 KEPT = "stageline/checkpoint"  # labels a tap that marks a tensor as a checkpoint, which recomputation keeps
-_EXPANSIONS = FUSED | OLD_FORMS | USUAL_FORMS | graphcore.OPERATORS
 _FEW = 16  # inference compiles for the values of so many fed numbers at most
 
 
-class NeedsValues(Error):
-    """Some feeds decide a shape, so the model can be compiled only for their values."""
-
-    def __init__(self, feeds: list[str]) -> None:
-        super().__init__(f"The content of {listed(feeds)} decides a shape, so the model compiles when it is run.")
-        self.feeds = feeds
+class _Restart(Error):
+    """The feeds that it lists decide a shape. The import starts again, with their values as constants."""
 
 
 def import_model(plan: Plan, request: Request) -> None:
@@ -56,7 +51,15 @@ def import_model(plan: Plan, request: Request) -> None:
 
     An If whose condition is known and a Loop or Scan whose trips are known, are replaced by their bodies.
     """
-    source = request.source
+    while True:
+        try:
+            return _import(plan, request)
+        except _Restart as restart:
+            request.values.look_up(restart.args[0])
+
+
+def _import(plan: Plan, request: Request) -> None:
+    source, plan.statistics = request.source, []
     # Until a gradient is there to be fetched, its tensor stands in for it.
     wanted = {name: name for name in request.outputs} | {grad(name): name for name in request.gradients}
     wanted |= {LOSS: request.loss} if request.loss else {}
@@ -84,9 +87,9 @@ def import_model(plan: Plan, request: Request) -> None:
 
 
 def _check_operators(nodes: Sequence[onnx.NodeProto], opset: int) -> None:
-    ours = {*WRITTEN, *_EXPANSIONS, *CUSTOM_OPERATORS, OLD_SCAN, graphcore.INIT, graphcore.SHAPED_DROPOUT}
+    ours = {*WRITTEN, *EXPANSIONS, *CUSTOM_OPERATORS, *IN_CONTEXT, OLD_SCAN}
     ops = [op for op in dict.fromkeys(map(protos.full_name, protos.all_nodes(nodes))) if op not in ours]
-    if lacking := [op for op in ops if not (op.startswith((MICROSOFT, ML)) if "." in op else onnx.defs.has(op, opset))]:
+    if lacking := [op for op in ops if not (op.startswith(RUNTIME_DOMAINS) if "." in op else onnx.defs.has(op, opset))]:
         advice = " To define your own, call sl.register_operator." if any("." in op for op in lacking) else ""
         raise Error(f"The model uses operators that its ONNX opset does not have: {listed(lacking, most=50)}.{advice}")
 
@@ -101,7 +104,7 @@ class _Importer:
             feed = self.source.feeds[name]
             self.outer[name] = self.b.declare(name, widened(feed.dtype), shape, Role.FEED)
             self.outer[name].value.opaque = feed.opaque if feed.dtype == OBJECT else None
-        self.outer.update({name: self.constant(array) for name, array in request.values.items()})
+        self.outer.update({name: self.constant(array) for name, array in request.values.known.items()})
         for name, weight in self.source.weights.items():
             self.outer[name] = self.b.declare(name, widened(weight.dtype), weight.shape, Role.WEIGHT)
         self.key = self.b.declare(KEY, UINT32, (2,), Role.FEED)
@@ -133,7 +136,7 @@ class _Importer:
         while outputs and not outputs[-1]:
             outputs.pop()
         inputs: list[Any] = [self.find(name) if name else None for name in node.input]
-        inputs = given = graphcore.conformed(op, inputs, self.source.opset) if self.source.from_popart else inputs
+        inputs = given = self.source.dialect.conformed(op, inputs, self.source.opset)
         attrs = {x.name: protos.attribute_value(x) for x in protos.real_attributes(node)}
         captured = {name: self.find(name) for body in protos.subgraphs(node) for name in protos.free_names(body)}
         if op == ATTENTION and (len(inputs) > 5 or attrs.keys() - {"heads", "causal", "ratio", "scale"}):
@@ -199,7 +202,7 @@ class _Importer:
             return None
         old = any(protos.full_name(each) in OLD_FORMS for each in protos.all_nodes([node]))
         static = all(x is None or _is_static(x) for x in (*inputs, *captured.values()))
-        if not (static and (old or self.source.from_popart or isinstance(self.b, BodyWriter))):
+        if not (static and (old or not self.source.dialect.strictly_typed or isinstance(self.b, BodyWriter))):
             return None
 
         def read(b: BodyWriter, body: onnx.GraphProto, arguments: Sequence[Tensor], seen: Mapping[str, Any]) -> Any:
@@ -254,14 +257,9 @@ class _Importer:
             return [self.kept(inputs[0])]
         if op == "Dropout" and 1 <= len(inputs) <= 3:
             return dropout(self.key, stream, bool(self.request.optimizer), *inputs)
-        if op == graphcore.SHAPED_DROPOUT and len(inputs) == 1:
-            ones = expand(self.b.constant(1, inputs[0].dtype), attrs.get("shape", ()))
-            rate, on = self.b.constant(attrs.get("ratio", 0.5)), self.b.constant(True)
-            return [inputs[0] * (dropout(self.key, stream, bool(self.request.optimizer), ones, rate, on) or [1])[0]]
-        if op == graphcore.INIT:
-            return [graphcore.initial(self.b, **attrs)]
-        if op == graphcore.ALL_REDUCE and self.request.target.replicas > 1:
-            raise Error("ReplicatedAllReduce is not supported with several replicas, which share only their gradients.")
+        if op in IN_CONTEXT:
+            context = Context(self.b, self.request.target.replicas, functools.partial(self.dropped, stream))
+            return [IN_CONTEXT[op](context, *inputs, **attrs)]
         inputs = [as_list(x) for x in inputs] if op in SEQUENCES else inputs
         if op in CUSTOM_OPERATORS:
             result = CUSTOM_OPERATORS[op](*inputs, **attrs)
@@ -276,8 +274,12 @@ class _Importer:
             result = SEQUENCES[op](self.content, *inputs, **attrs)
             return None if result is None else [self.b.constant(result) if isinstance(result, int) else result]
         else:
-            result = _EXPANSIONS[op](*inputs, **attrs) if op in _EXPANSIONS else None
+            result = EXPANSIONS[op](*inputs, **attrs) if op in EXPANSIONS else None
         return [result] if isinstance(result, Tensor) else result
+
+    def dropped(self, stream: int, x: Tensor, ratio: float) -> Tensor:
+        rate, on = self.b.constant(ratio), self.b.constant(True)
+        return (dropout(self.key, stream, bool(self.request.optimizer), x, rate, on) or [x])[0]
 
     def trains(self, tensors: Mapping[Any, Any]) -> bool:
         """Whether a gradient may have to pass through any of these."""
@@ -300,11 +302,11 @@ class _Importer:
         for chosen in ([value for value in operands[1:] if len(value.shape) <= 1], operands):
             roots = [value for value in ancestors(chosen) if value.role not in (Role.RESULT, Role.CONSTANT)]
             steady = all(
-                value.name in self.request.shapes and value.name not in self.request.varying for value in roots
+                value.name in self.request.shapes and value.name not in self.request.values.varying for value in roots
             )
             few = sum(value.size for value in roots) <= _FEW and all(value.dtype != OBJECT for value in roots)
             if roots and steady and (few or self.request.optimizer):
-                raise NeedsValues(sorted(value.name for value in roots))
+                raise _Restart(sorted(value.name for value in roots))
 
     def inline(
         self,
@@ -331,7 +333,7 @@ class _Importer:
         """A batch norm's moments become outputs, until the pass that folds them into the running statistics."""
         mean, variance = batch_moments(x)
         count = x.value.size // x.shape[1]
-        if self.source.from_pytorch and count > 1:  # whose running variance is the unbiased one, unlike ONNX's
+        if self.source.dialect.unbiased_variance and count > 1:
             variance = variance * (self.b.constant(count, FLOAT64) / (count - 1)).astype(variance.dtype)
         for name, moment in zip(names, (mean, variance), strict=True):
             statistic = Statistic(name, f"stageline/moment{len(self.plan.statistics)}", momentum)

@@ -15,7 +15,6 @@ from collections.abc import Collection, Iterable
 from stageline.compiler.lowering.cost import exchanged
 from stageline.compiler.lowering.instructions import frame
 from stageline.compiler.plan import BUCKET, Device, Extent, Kernel, Kind, Memory, Plan, Program, Request, Run, Share
-from stageline.compiler.training.autodiff import is_accumulator
 from stageline.ir.dtypes import is_addressable
 from stageline.ir.errors import Error
 from stageline.ir.graph import Role, Value
@@ -40,12 +39,12 @@ def allocate(plan: Plan, request: Request) -> None:
         kernels = [(kernel, program) for program in own for kernel in program.kernels]
         state = [value for value in device.variables if value.role is Role.STATE]
         kept = Counter[int | None]()  # by the replica that has it, if only one does
-        for value in (value for value in state if not is_accumulator(value)):
+        for value in (value for value in state if not value.is_accumulator):
             kept[plan.keepers.get(value)] += value.nbytes
         bucket = max((min(x.nbytes, BUCKET) for x in device.instructions if isinstance(x, Share)), default=0)
         device.memory = Memory(
             weights=_bytes(value for value in device.variables if value.role is Role.WEIGHT),
-            gradients=_bytes(value for value in state if is_accumulator(value)),
+            gradients=_bytes(value for value in state if value.is_accumulator),
             optimizer=kept.pop(None, 0) + max(kept.values(), default=0),
             constants=_bytes({x for kernel, program in kernels for x in constants(kernel, program)}),
             stashes=stashed,

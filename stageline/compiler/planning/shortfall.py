@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 
 from stageline.compiler.plan import Plan
-from stageline.compiler.training.autodiff import accumulated, is_accumulator
 from stageline.ir.errors import Error
 from stageline.ir.graph import Role
 from stageline.ir.printing import format_bytes
@@ -28,8 +27,8 @@ def fits(plan: Plan) -> bool:
 def largest_tensors(plan: Plan, device: int) -> list[tuple[str, int]]:
     def held() -> Iterator[tuple[str, int]]:
         for x in plan.devices[device].variables:
-            if is_accumulator(x):
-                yield f"the gradient of {accumulated(x)[0]}", x.nbytes
+            if x.is_accumulator:
+                yield f"the gradient of {x.owner}", x.nbytes
             else:
                 yield x.name if x.role is Role.WEIGHT else "the state " + x.name.partition("/")[2], x.nbytes
         for program in (program for program in plan.programs if program.device == device):

@@ -14,7 +14,7 @@ def build_skipping(
     start: Plan, request: Request, layout: Layout, dump: Dump | None = None, padded: Plan | None = None
 ) -> Plan:
     """`padded` is the layout's plan with no row skipped, if that has been built already."""
-    liveness = find_live_rows(start.graph)
+    liveness = find_live_rows(start.graph, request.gradients)
     obstacle = _obstacle(request)
     if not obstacle and (liveness.packed or liveness.masked):
         axes = request.open or OpenAxes()

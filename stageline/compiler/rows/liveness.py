@@ -5,12 +5,13 @@ passes it by. A node that treats each row on its own hands that on to its inputs
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stageline.compiler.graph.following import Rows, leading_rows, row_count, rows_of_inputs
 from stageline.compiler.graph.masks import may_hide
-from stageline.compiler.plan import GRADIENT
+from stageline.compiler.plan import grad
 from stageline.compiler.rows import conditions
 from stageline.compiler.rows.conditions import Condition, Mask
 from stageline.compiler.training.means import beyond_feeds
@@ -46,11 +47,13 @@ class Liveness:
     packed: dict[Node, Packed] = field(default_factory=dict)
     # For a value of which all rows are live, what reads them: a node, or the name of an output.
     readers: dict[Value, Node | str] = field(default_factory=dict)
+    gradients: set[str] = field(default_factory=set)  # the outputs that are fetched gradients
     masked: list[Node] = field(default_factory=list)  # the attention nodes that have a mask, last first
 
 
-def find_live_rows(graph: Graph) -> Liveness:
-    return _Walk(graph).run()
+def find_live_rows(graph: Graph, gradients: Sequence[str]) -> Liveness:
+    """`gradients` names the tensors whose gradients are fetched."""
+    return _Walk(graph, gradients).run()
 
 
 def verdict(liveness: Liveness, advising: bool = True) -> str:
@@ -59,7 +62,7 @@ def verdict(liveness: Liveness, advising: bool = True) -> str:
     if not blocked:
         return SKIPPED if liveness.masked else ""
     if isinstance(reader := _reader_of_padding(liveness, blocked), str):
-        advice = ". With padding='skip' it has zeros there instead" * (advising and not reader.startswith(GRADIENT))
+        advice = ". With padding='skip' it has zeros there instead" * (advising and reader not in liveness.gradients)
         return f"computed, as the output {reader!r} has it{advice}"
     return f"computed, as {'a node after ' * (reader is blocked)}{reader.name} reads it"
 
@@ -79,13 +82,14 @@ def _reader_of_padding(liveness: Liveness, attention: Node) -> Node | str:
 
 
 class _Walk:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, gradients: Sequence[str]) -> None:
         # Where a mask is zero its own gradient is not, so a mask whose gradient is fetched proves nothing.
-        fetched = [value for name, value in graph.outputs.items() if name.startswith(GRADIENT)]
+        fetched = [graph.outputs[grad(name)] for name in gradients]
         self.graph, self.unknown = graph, beyond_feeds(graph) | descendants(graph.nodes, fetched)
         self.fed = descendants(graph.nodes, graph.inputs_with(Role.FEED)) - self.unknown
         self.live: dict[Value, Live] = {}
         self.found = Liveness(readers={value: name for name, value in graph.outputs.items()})
+        self.found.gradients = set(map(grad, gradients))
 
     def run(self) -> Liveness:
         for node in reversed(self.graph.nodes):

@@ -37,7 +37,7 @@ def pack_rows(plan: Plan, request: Request) -> None:
     """If the request allows it, no product is computed for a row that no result reads."""
     if not request.packs:
         return
-    liveness = find_live_rows(plan.graph)
+    liveness = find_live_rows(plan.graph, request.gradients)
     plan.padding = verdict(liveness, advising=request.padding != "skip")
     packer = _Packer(plan, liveness, 0 if request.padding == "skip" else _WORTHWHILE)
     small = all(multiply_adds(node) < packer.worthwhile for node in plan.graph.nodes if node.op == "MatMul")

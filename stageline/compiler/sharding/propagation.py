@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from stageline.compiler.graph.rewriting import Rewriter
 from stageline.compiler.lowering.cost import multiply_adds
 from stageline.compiler.sharding.signatures import Signature, signatures
-from stageline.compiler.training.autodiff import is_accumulator
 from stageline.ir.graph import Graph, Node, Phase, Role, Value, readers
 from stageline.ir.operators import ACCUMULATE, CROSS_ENTROPY, EFFECTS, MOVE, TAP
 from stageline.ir.parts import BROADCAST, PARTIAL, Constraint, Sharing, Split
@@ -74,7 +73,7 @@ class Propagation:
         for node in reversed(self.graph.nodes) if may_be_partial else ():
             if node.op == ACCUMULATE:
                 target, x = node.operands
-                if is_accumulator(target) and target not in self.variables and target not in self.whole:
+                if target.is_accumulator and target not in self.variables and target not in self.whole:
                     self.unreduced.update((target, x))
             elif node.outputs and node.output in self.unreduced and (linear := Signature.linear(node)):
                 self.unreduced.update(x for x, sharing in linear.pairs(node) if sharing == PARTIAL)

@@ -94,7 +94,7 @@ def _divide(plan: Plan, constraints: Constraints, axis: int) -> None:
     graph, label = plan.graph, plan.axes[axis]
     meshes = {x: _mesh_at(plan, node.place) for node in graph.nodes for x in node.operands if x.is_variable}
     weights = {(x.name, mesh): x for x, mesh in meshes.items() if x.role is Role.WEIGHT}
-    owners = {x: x.name.split("/", 2)[-1] if x.role is Role.STATE else x.name for x in meshes}
+    owners = {x: x.owner or x.name for x in meshes}
     whole = {x for x in meshes if owners[x] in plan.sparse}  # whose rows the host picks
     decided = Propagation(
         graph, axis, lambda node: _mesh_at(plan, node.place)[axis], hints(graph, constraints, label), whole

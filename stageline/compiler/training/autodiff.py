@@ -21,21 +21,6 @@ from stageline.ops.tensor import Tensor
 
 SEED = "stageline/seed"  # the gradient that each micro-batch's loss starts with
 UNSCALE = "stageline/unscale"  # undoes the loss scale
-_ACCUMULATOR = "stageline/gradient"
-
-
-def accumulator_name(weight: str, device: int) -> str:
-    return f"{_ACCUMULATOR}{device}/{weight}"
-
-
-def is_accumulator(value: Value) -> bool:
-    return value.name.startswith(_ACCUMULATOR)
-
-
-def accumulated(accumulator: Value) -> tuple[str, int]:
-    """Its weight and its device."""
-    device, _, weight = accumulator.name.removeprefix(_ACCUMULATOR).partition("/")
-    return weight, int(device)
 
 
 def differentiate(plan: Plan, request: Request) -> None:
@@ -158,9 +143,11 @@ class _Walk:
         gradient = _fit(gradient, value)
         if value in self.trainable:
             self.reached.add(value)
-            name = accumulator_name(value.name, self.graph.devices[self.b.current_place.stage or 0])
+            device = self.graph.devices[self.b.current_place.stage or 0]
+            name = f"stageline/gradient{device}/{value.name}"
             if name not in self.graph.inputs:
-                self.b.declare(name, value.dtype, value.shape, Role.STATE)
+                accumulator = self.b.declare(name, value.dtype, value.shape, Role.STATE).value
+                accumulator.owner, accumulator.accumulates_on = value.name, device
             self.b.emit(ACCUMULATE, [self.b.tensor(self.graph.inputs[name]), gradient], {})
         if value not in self.trainable or value in self.wanted:
             self.totals[value] = self.totals[value] + gradient if value in self.totals else gradient

@@ -14,7 +14,7 @@ import numpy as np
 from stageline.compiler.graph.rewriting import Rewriter, drop_dead_nodes
 from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.plan import NORM, OPTIMIZER, Plan, Request
-from stageline.compiler.training.autodiff import SEED, UNSCALE, accumulated, is_accumulator
+from stageline.compiler.training.autodiff import SEED, UNSCALE
 from stageline.compiler.training.means import MICRO_BATCHES, setting, total_name
 from stageline.compiler.training.sparse import Rows, Whole, row_settings, rows_name
 from stageline.ir.dtypes import FLOAT32, FLOAT64
@@ -98,8 +98,10 @@ class _Update:
         self.access: dict[str, Whole] = {}
         self.stages = {device: stage for stage, device in reversed(list(enumerate(self.graph.devices)))}  # the first
         keeper = plan.host if OPTIMIZER in plan.layout.offloaded else None
-        for value in filter(is_accumulator, self.graph.inputs_with(Role.STATE)[::-1]):  # so, from the first stage on
-            name, device = accumulated(value)
+        for value in self.graph.inputs_with(Role.STATE)[::-1]:  # so, from the first stage on
+            name, device = value.owner, value.accumulates_on
+            if name is None or device is None:
+                continue
             self.accumulators.setdefault(name, {})[device] = self.b.tensor(value)
         owners = self.owners()
         for name in plan.trained:
@@ -144,6 +146,7 @@ class _Update:
         for slot, shape in self.optimizer.slots(w.shape).items():
             state = state_name(name, slot)
             found.append(self.graph.inputs.get(state) or self.b.declare(state, w.dtype, shape, Role.STATE).value)
+            found[-1].owner = name
         return list(map(self.b.tensor, found))
 
     def scalars(self, globs: tuple[str, ...], dtype: np.dtype) -> SimpleNamespace:

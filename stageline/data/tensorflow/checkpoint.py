@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from stageline.data import messages
 from stageline.data.binary import damaged, masked_crc, read_span, varint
+from stageline.data.formats import messages
+from stageline.data.formats.tensors import Stored, Tensors
 from stageline.data.tensorflow.dtypes import dtype_of, shape_of
 from stageline.data.tensorflow.table import read_table
-from stageline.data.tensors import Stored, Tensors
 from stageline.ir.limits import check_memory
 
 _OBJECT_GRAPH = b"_CHECKPOINTABLE_OBJECT_GRAPH"

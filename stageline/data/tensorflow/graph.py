@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from stageline.data import messages
 from stageline.data.binary import damaged, read_bytes
+from stageline.data.formats import messages
+from stageline.data.formats.tensors import Stored, Tensors
 from stageline.data.tensorflow import table
 from stageline.data.tensorflow.dtypes import DTYPES, FLOATS, dtype_of, shape_of
-from stageline.data.tensors import Stored, Tensors
 from stageline.ir.errors import Error
 
 # A constant may list a few values for any shape. No graph can spell out more than this, so none needs to imply it.

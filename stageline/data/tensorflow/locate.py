@@ -7,9 +7,9 @@ from pathlib import Path, PureWindowsPath
 
 from google.protobuf import text_encoding
 
+from stageline.data.formats.tensors import Tensors
 from stageline.data.tensorflow.checkpoint import read_checkpoint
 from stageline.data.tensorflow.graph import read_graph
-from stageline.data.tensors import Tensors
 from stageline.data.text import is_text, read_text
 from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike, as_path

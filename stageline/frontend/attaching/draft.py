@@ -5,10 +5,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from stageline.frontend.dialects import old_forms
-from stageline.frontend.source import Source
-from stageline.ir import annotations, attachments, forms, protos
-from stageline.ir.attachments import Attachments
-from stageline.ir.files import PathLike
+from stageline.frontend.records import attachments, forms
+from stageline.frontend.records.attachments import Attachments
+from stageline.frontend.source import Model, Source, as_source
+from stageline.ir import annotations, protos
 from stageline.ir.graph import Place
 from stageline.ir.meshes import write_sharding
 
@@ -19,8 +19,8 @@ class Draft:
     It remembers the user's own graph, which is the one that export writes.
     """
 
-    def __init__(self, model: onnx.ModelProto | PathLike) -> None:
-        source = self.source = Source(model)
+    def __init__(self, model: Model) -> None:
+        source = self.source = as_source(model)
         self.attached = source.attached or _nothing_attached(source)
         self.arrays: dict[str, np.ndarray] = {**source.constants, **source.initial}
         self.headers = {header.name: forms.as_initializer(header) for header in source.headers}

@@ -9,17 +9,18 @@ import onnx
 from onnx import helper
 
 from stageline.frontend.attaching.draft import Draft
+from stageline.frontend.placement import read_place
+from stageline.frontend.records.attachments import Adapter
+from stageline.frontend.source import Model
 from stageline.ir import annotations, protos
-from stageline.ir.attachments import Adapter
 from stageline.ir.errors import Error, as_names, listed, whole_number
-from stageline.ir.files import PathLike
 from stageline.ir.graph import Graph
 
 _USUAL_RANKS = 256  # up to which even a small matrix takes an adapter
 
 
 def with_lora(
-    model: onnx.ModelProto | PathLike,
+    model: Model,
     weights: str | Iterable[str],
     *,
     rank: int = 8,
@@ -84,7 +85,7 @@ class _Rewiring:
         for position, node in reversed(list(enumerate(graph.node))):
             if weight in protos.names_read(node):
                 self.added: list[onnx.NodeProto] = []
-                self.place = annotations.read_place(node)
+                self.place = read_place(node)
                 factor = protos.full_name(node) in ("MatMul", "Gemm") and node.input[1] == weight
                 if factor and list(node.input).count(weight) == 1:
                     self.add_beside(node)

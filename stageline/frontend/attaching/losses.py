@@ -11,14 +11,13 @@ from stageline.builder import losses
 from stageline.builder.builder import Builder
 from stageline.frontend.attaching.draft import Draft
 from stageline.frontend.attaching.logits import Logits
-from stageline.frontend.source import Source
+from stageline.frontend.shapes import inferred_types
+from stageline.frontend.source import Model, Source
 from stageline.ir import protos
 from stageline.ir.dtypes import is_float, widened
 from stageline.ir.errors import Error, as_names, listed, unknown
-from stageline.ir.files import PathLike
 from stageline.ir.graph import Shape
 from stageline.ir.operators import ML
-from stageline.ir.shapes import inferred_types
 from stageline.ops.tensor import Tensor
 
 LOSS, LABELS = "loss", "labels"
@@ -30,7 +29,7 @@ _BY_CLASS = (losses.cross_entropy, losses.accuracy)
 
 
 def with_loss(
-    model: onnx.ModelProto | PathLike,
+    model: Model,
     loss: str | Head,
     *,
     metrics: str | Iterable[str] = (),

@@ -1,23 +1,22 @@
 """The operators of `ai.graphcore` as standard ones, from which their gradients follow."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from stageline.builder import schemas
+from stageline.frontend.dialects.context import Context
 from stageline.frontend.dialects.ctc import ctc_losses
+from stageline.frontend.dialects.popart_files import GRAPHCORE
 from stageline.ir.dtypes import BOOL, INT64, as_dtype, widened
 from stageline.ir.errors import Error, unknown
 from stageline.ir.operators import DETACH
-from stageline.ir.popart_files import GRAPHCORE
 from stageline.ops.helpers import expand
 from stageline.ops.rules import Rules
 from stageline.ops.tables import DEFINITIONS
 from stageline.ops.tensor import Tensor
-
-SHAPED_DROPOUT = f"{GRAPHCORE}.ShapedDropout"  # which the importer reads, as it needs the key
 
 _OPERATORS = rule = Rules(
     {
@@ -247,19 +246,27 @@ def lstm(x: Tensor, kernels: Tensor, *optional: Any, outputFullSequence: int = 1
     return y[:, 0] if outputFullSequence else last[0], cell[0]
 
 
-@rule("ReplicatedAllReduce")
-def across_replicas(x: Tensor, *, op: Any = None, **_: Any) -> Tensor:
-    """Of one replica. The importer refuses it for more."""
+def across_replicas(context: Context, x: Tensor, *, op: Any = None, **_: Any) -> Tensor:
+    if context.replicas > 1:
+        raise Error("ReplicatedAllReduce is not supported with several replicas, which share only their gradients.")
     return x * x if op == "SquareAdd" else x.op.Identity(x)
 
 
-def initial(builder: Any, *, shape: Sequence[int], data_type: int, **_: Any) -> Tensor:
-    """Init. Zeros serve where it leaves the content open."""
-    return expand(builder.constant(0, widened(as_dtype(data_type))), shape)
+def initial(context: Context, *, shape: Sequence[int], data_type: int, **_: Any) -> Tensor:
+    """Zeros serve where the operator leaves the content open."""
+    return expand(context.builder.constant(0, widened(as_dtype(data_type))), shape)
+
+
+def shaped_dropout(context: Context, x: Tensor, *, shape: Sequence[int] = (), ratio: float = 0.5, **_: Any) -> Tensor:
+    return x * context.dropout(expand(x.builder.constant(1, x.dtype), shape), ratio)
 
 
 OPERATORS = Rules({f"{GRAPHCORE}.{name}": each for name, each in _OPERATORS.items()})
-INIT, ALL_REDUCE = f"{GRAPHCORE}.Init", f"{GRAPHCORE}.ReplicatedAllReduce"
+IN_CONTEXT: dict[str, Callable[..., Tensor]] = {
+    f"{GRAPHCORE}.ReplicatedAllReduce": across_replicas,
+    f"{GRAPHCORE}.Init": initial,
+    f"{GRAPHCORE}.ShapedDropout": shaped_dropout,
+}
 
 
 def conformed(op: str, inputs: list[Any], opset: int) -> list[Any]:

@@ -6,10 +6,12 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from stageline.frontend.placement import read_place
+from stageline.frontend.records import forms
 from stageline.frontend.weights.ledger import Ledger, Verdict
 from stageline.frontend.weights.uses import BIASED, Kind, Uses
 from stageline.frontend.weights.values import is_round
-from stageline.ir import annotations, forms
+from stageline.ir import annotations
 from stageline.ir.errors import listed
 
 _MEANS = ("ReduceMean", "GlobalAveragePool", "Neg")
@@ -116,5 +118,5 @@ def _add_bias(ledger: Ledger, node: onnx.NodeProto, name: str) -> None:
     result, nodes = node.output[0], ledger.graph.node
     forms.rename_output(node, ledger.fresh_name(f"{result}/unbiased"))
     addition = helper.make_node("Add", [node.output[0], name], [result])
-    annotations.write_place(addition, annotations.read_place(node))
+    annotations.write_place(addition, read_place(node))
     nodes.insert(next(i for i, each in enumerate(nodes) if each.output[:1] == node.output[:1]) + 1, addition)

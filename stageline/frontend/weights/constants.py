@@ -7,10 +7,11 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from stageline.frontend.records import forms
 from stageline.frontend.weights.ledger import Ledger, Verdict
 from stageline.frontend.weights.uses import LAYER_KINDS, Kind
 from stageline.frontend.weights.values import is_formula, is_round
-from stageline.ir import forms, protos
+from stageline.ir import protos
 from stageline.ir.dtypes import as_dtype, is_float
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import onnx
 
+from stageline.frontend import modes
 from stageline.frontend.weights.ledger import Ledger, Verdict
 from stageline.frontend.weights.uses import BIASED, PRODUCTS, RECURRENT, Kind, Uses
 from stageline.frontend.weights.values import is_round, is_table, is_uniform, is_zeros_and_ones
-from stageline.ir import modes
 from stageline.ir.errors import listed
 
 _MASK_DRAWS = ("Bernoulli", "RandomUniform", "RandomUniformLike")

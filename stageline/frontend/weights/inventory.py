@@ -5,6 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 import onnx
 
+from stageline.frontend import modes
+from stageline.frontend.records import forms
+from stageline.frontend.records.findings import Findings
 from stageline.frontend.weights.choosing import Judge, could_be_parameter
 from stageline.frontend.weights.constants import lift_constants
 from stageline.frontend.weights.differences import differences
@@ -12,8 +15,7 @@ from stageline.frontend.weights.ledger import Ledger, Verdict
 from stageline.frontend.weights.provenance import Provenance
 from stageline.frontend.weights.repairs import Repairs
 from stageline.frontend.weights.settings import setting_names
-from stageline.ir import annotations, forms, modes
-from stageline.ir.findings import Findings
+from stageline.ir import annotations
 
 
 class Inventory:

@@ -7,11 +7,11 @@ from enum import Enum, auto
 import numpy as np
 import onnx
 
+from stageline.frontend.records.copies import Copy
 from stageline.frontend.weights.naming import module_path
 from stageline.frontend.weights.provenance import Provenance
 from stageline.frontend.weights.uses import Uses
 from stageline.ir import protos
-from stageline.ir.copies import Copy
 from stageline.ir.dtypes import is_float
 
 

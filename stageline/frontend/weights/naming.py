@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 import onnx
 
+from stageline.frontend.records.copies import Copy
 from stageline.frontend.weights.provenance import Provenance
 from stageline.ir import protos
-from stageline.ir.copies import Copy
 
 _NAMELESS = re.compile(r"(onnx::\w+_|_?va?l?_|const_fold_opt__|Parameter|Constant_?)?\d+")
 

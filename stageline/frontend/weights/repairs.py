@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from stageline.frontend.records.copies import Copy
 from stageline.frontend.weights.biases import offer_biases, restore_recorded_biases
 from stageline.frontend.weights.constants import read_constants
 from stageline.frontend.weights.ledger import Ledger
@@ -13,7 +14,6 @@ from stageline.frontend.weights.separating import separate_equal_tensors
 from stageline.frontend.weights.uses import BIASED, PRODUCTS
 from stageline.frontend.weights.values import is_round, is_table, is_uniform
 from stageline.ir import protos
-from stageline.ir.copies import Copy
 from stageline.ir.dtypes import is_float
 
 

@@ -9,7 +9,7 @@ from stageline.models.bert.graphs import inference_model, pretraining_model, squ
 from stageline.models.bert.latency import warmup
 from stageline.models.bert.pretraining import pretrain
 from stageline.models.bert.weights import load
-from stageline.models.common.listening import Listener
+from stageline.train.callbacks import Listener
 
 __all__ = [
     "PRESETS",

@@ -1,16 +1,15 @@
 """Question answering on SQuAD: fine-tuning, predicting and scoring."""
 
-import functools
-import hashlib
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 
+from stageline.data.datasets import ArrayRows, Arrays
 from stageline.data.text import Inputs, find_files
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
@@ -22,17 +21,16 @@ from stageline.models.bert.squad_data.decoding import PREDICTIONS
 from stageline.models.bert.squad_data.examples import Example
 from stageline.models.bert.vocabularies import learnt_vocabulary
 from stageline.models.bert.weights import Pretrained
-from stageline.models.common import runs
-from stageline.models.common.listening import Listener, Numbers, Result
+from stageline.models.training import runs
+from stageline.models.training.job import Numbers, Result
 from stageline.runtime.distributed.world import world
-from stageline.train.loader import Arrays, Update
-from stageline.train.session import Session
+from stageline.train.callbacks import Callback
 
 _GENERATED_ROWS = 1024
 
 
 def squad(
-    inputs: Inputs | None = None, *, config: PathLike | None = None, listener: Listener | None = None, **settings: Any
+    inputs: Inputs | None = None, *, config: PathLike | None = None, listener: Callback | None = None, **settings: Any
 ) -> Result:
     """Does what `stageline bert squad` does. The keywords are its flags."""
     return Answering.start(inputs, config, listener, settings)
@@ -43,7 +41,6 @@ class Answering(BertJob):
     monitor = "f1"
     heads = ("squad",)
     outputs = ("loss",)
-    validation_outputs = ("start_logits", "end_logits")
 
     @property
     def results_folder(self) -> Path:
@@ -61,8 +58,7 @@ class Answering(BertJob):
         self.sequence_length = s.sequence_length or min(384, pretrained.config.max_positions if pretrained else 384)
         if s.generated_data:
             self.without_vocabulary(pretrained)
-            self.validates = False
-            self.train_on(_generated(self.vocab_size, self.sequence_length, s.seed))
+            self.data = ArrayRows(_generated(self.vocab_size, self.sequence_length, s.seed), s.seed, s.shuffle)
         else:
             self.open_files(pretrained)
 
@@ -83,54 +79,29 @@ class Answering(BertJob):
         vocabulary = self.stored_vocabulary(pretrained, needed=True)
         self.vocabulary = vocabulary or learnt_vocabulary(texts, s.vocab_length, s.do_lower_case)
         self.vocab_size = max(s.vocab_length or 0, len(self.vocabulary))
-        self.validates = bool(held)
         if twice := [name for name, count in Counter(example.id for example in held).items() if count > 1]:
             raise Error(f"Two of the files to predict on have a question with the id {twice[0]!r}.")
         if held:
-            self.held = squad_data.features(held, self.vocabulary, self.sequence_length)
+            self.windows = squad_data.features(held, self.vocabulary, self.sequence_length)
+            self.held = ArrayRows(self.windows.inputs, shuffle=False)
         if not s.no_training:
-            self.train_on(squad_data.features(examples, self.vocabulary, self.sequence_length).arrays)
-        self.listener.note(
-            f"{0 if s.no_training else len(examples):,} questions to train on, and {len(held):,} to predict"
-        )
-
-    def train_on(self, arrays: Arrays) -> None:
-        self.arrays, self.rows_per_epoch = arrays, len(arrays["input_ids"])
-        digest = hashlib.sha256(repr((self.settings.seed, self.settings.shuffle)).encode())
-        for array in arrays.values():
-            digest.update(np.ascontiguousarray(array).data)
-        self.fingerprint = digest.hexdigest()[:32]
-
-    def rows(self, start: int, count: int) -> Arrays:
-        epochs, places = np.divmod(np.arange(start, start + count), self.rows_per_epoch)
-        if self.settings.shuffle:
-            for epoch in np.unique(epochs).tolist():
-                order = _order(self.settings.seed, epoch, self.rows_per_epoch)
-                places[epochs == epoch] = order[places[epochs == epoch]]
-        return {name: array[places] for name, array in self.arrays.items()}
+            arrays = squad_data.features(examples, self.vocabulary, self.sequence_length).arrays
+            self.data = ArrayRows(arrays, s.seed, s.shuffle)
+        self.note(f"{0 if s.no_training else len(examples):,} questions to train on, and {len(held):,} to predict")
 
     def graph(self, weights: Mapping[str, np.ndarray], devices: int | list[int]) -> onnx.ModelProto:
         return squad_model(self.config, weights, devices=devices, seed=self.settings.seed)
 
-    def measure(self, update: Update) -> Numbers:
-        return {"loss": float(update.outputs["loss"].mean()), "tokens": self.tokens(update.feeds["attention_mask"])}
+    def measure(self, outputs: Arrays) -> Numbers:
+        return {"loss": float(outputs["loss"].mean())}
 
-    def validate(self, session: Session) -> Numbers:
-        def rows(start: int, count: int) -> Arrays:
-            return {name: array[start : start + count] for name, array in self.held.inputs.items()}
-
-        parts = self.outputs_on(session, rows, len(self.held))
-        logits = (np.concatenate([part[name] for part in parts]) for name in self.validation_outputs)
-        candidates = squad_data.decode(self.held, *logits)
+    def validate(self, batches: Iterator[Arrays]) -> Numbers:
+        logits = self.session.predict(batches, outputs=["start_logits", "end_logits"])
+        candidates = squad_data.decode(self.windows, logits["start_logits"], logits["end_logits"])
         world().alone(lambda: squad_data.write_predictions(candidates, self.results_folder))
-        if not any(example.answers or example.unanswerable for example in self.held.examples):
+        if not any(example.answers or example.unanswerable for example in self.windows.examples):
             return {}
-        return squad_data.score(self.held.examples, squad_data.best_answers(candidates))
-
-
-@functools.lru_cache(2)
-def _order(seed: int, epoch: int, count: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(count)
+        return squad_data.score(self.windows.examples, squad_data.best_answers(candidates))
 
 
 def _generated(vocab_size: int, length: int, seed: int) -> Arrays:

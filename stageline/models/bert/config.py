@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stageline.models.common.architecture import Architecture
+from stageline.models.architecture import Architecture
 
 __all__ = ["PRESETS", "Config", "weight_shapes"]
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from stageline.data.text import read_json_object
+from stageline.data.values import plain
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
 from stageline.models.bert.config import Config
-from stageline.models.common.config_json import activation_name, read_activation
-from stageline.models.common.readers import plain
+from stageline.models.weights.config_json import activation_name, read_activation
 
 _FIELDS = {
     "vocab_size": "vocab_size",

@@ -9,7 +9,7 @@ from stageline.models.bert.config import Config
 from stageline.models.bert.data import Vocabulary
 from stageline.models.bert.graphs import inference_model
 from stageline.models.bert.weights import load, save_huggingface
-from stageline.models.common.exporting import check_export, write_onnx
+from stageline.models.weights.exporting import check_export, write_onnx
 
 
 @dataclass(frozen=True)

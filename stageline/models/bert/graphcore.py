@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from stageline.data.text import read_json_object
+from stageline.data.values import TRUTHS
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike, as_path
 from stageline.models.bert.settings import Settings
-from stageline.models.common.readers import TRUTHS
 
 TASKS = {"PRETRAINING": "pretrain", "SQUAD": "squad"}
 

@@ -9,7 +9,7 @@ from stageline.data.packing import IGNORED
 from stageline.ir.errors import unknown
 from stageline.models.bert.config import HEADS, Config
 from stageline.models.bert.network import Bert
-from stageline.models.common.graphs import Devices, Weights, finish, scores, token_inputs
+from stageline.models.graphs import Devices, Weights, finish, scores, token_inputs
 from stageline.ops.tensor import Tensor
 
 MLM_LOSSES = ("token", "sequence")

@@ -17,8 +17,8 @@ from stageline.models.bert.resolving import resolve
 from stageline.models.bert.settings import Settings
 from stageline.models.bert.vocabularies import stored_vocabulary
 from stageline.models.bert.weights import Pretrained, load
-from stageline.models.common.job import Job
-from stageline.models.common.resolving import Note
+from stageline.models.training.job import Job
+from stageline.models.training.resolving import Note
 
 
 class BertJob(Job):

@@ -9,7 +9,7 @@ from stageline.builder.builder import Builder
 from stageline.builder.initializers import truncated_normal
 from stageline.ir.errors import Error
 from stageline.models.bert.config import Config, weight_shapes
-from stageline.models.common.graphs import Devices, Stages, Weights
+from stageline.models.graphs import Devices, Stages, Weights
 from stageline.ops.tensor import Tensor
 
 _HIDDEN = -10000.0  # added to the scores of padding

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from stageline.data.datasets import Arrays
 from stageline.data.text import Inputs
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
@@ -16,13 +17,12 @@ from stageline.models.bert.graphs import pretraining_model
 from stageline.models.bert.job import BertJob
 from stageline.models.bert.vocabularies import check_fit, learnt_vocabulary
 from stageline.models.bert.weights import Pretrained
-from stageline.models.common.listening import Listener, Numbers, Result
-from stageline.train.loader import Arrays, Update
-from stageline.train.session import Session
+from stageline.models.training.job import Numbers, Result
+from stageline.train.callbacks import Callback
 
 
 def pretrain(
-    inputs: Inputs | None = None, *, config: PathLike | None = None, listener: Listener | None = None, **settings: Any
+    inputs: Inputs | None = None, *, config: PathLike | None = None, listener: Callback | None = None, **settings: Any
 ) -> Result:
     """Does what `stageline bert pretrain` does. The keywords are its flags."""
     return Pretraining.start(inputs, config, listener, settings)
@@ -31,7 +31,9 @@ def pretrain(
 class Pretraining(BertJob):
     task = "pretrain"
     heads = ("pooler", "mlm", "nsp")
-    outputs = validation_outputs = ("mlm_loss", "mlm_correct", "mlm_count", "nsp_loss", "nsp_correct", "nsp_count")
+    outputs = ("mlm_loss", "mlm_correct", "mlm_count", "nsp_loss", "nsp_correct", "nsp_count")
+
+    data: Dataset
 
     def open_data(self, pretrained: Pretrained | None) -> None:
         s = self.settings
@@ -42,17 +44,15 @@ class Pretraining(BertJob):
             "mask_tokens": s.mask_tokens,
             "seed": s.seed,
         }
-        self.held: Dataset | None = None
         if s.generated_data:
             self.without_vocabulary(pretrained)
             options |= {"sequence_length": s.sequence_length or 128, "histogram": s.length_histogram}
             self.data = generated(self.vocab_size, **options)
         else:
             self.open_files(size, pretrained, options)
-        self.sequence_length, self.rows_per_epoch = self.data.sequence_length, self.data.rows_per_epoch
-        self.fingerprint, self.validates = self.data.fingerprint, self.held is not None
+        self.sequence_length = self.data.sequence_length
         depth = f"{self.data.sequences_per_row:.2f} to a row" if self.data.packed else "one to a row"
-        self.listener.note(f"{self.data.sequences:,} sequences, {depth}: packing efficiency {self.data.efficiency:.1%}")
+        self.note(f"{self.data.sequences:,} sequences, {depth}: packing efficiency {self.data.efficiency:.1%}")
 
     def open_files(self, size: int | None, pretrained: Pretrained | None, options: dict[str, Any]) -> None:
         s = self.settings
@@ -62,7 +62,7 @@ class Pretraining(BertJob):
         kind = input_kind(files)
         vocabulary = self.stored_vocabulary(pretrained, needed=kind == "text")
         if kind == "text" and not vocabulary:
-            self.listener.note("Learning a WordPiece vocabulary from the text.")
+            self.note("Learning a WordPiece vocabulary from the text.")
             vocabulary = learnt_vocabulary(read_texts(files, s.text_field), size, s.do_lower_case)
         if kind == "prepared" and not s.vocab_file:
             vocabulary = None  # the shards have their own
@@ -88,26 +88,13 @@ class Pretraining(BertJob):
             except Error as error:
                 raise Error(f"{error} Pass --validation-files or --no-validation.") from None
 
-    def rows(self, start: int, count: int) -> Arrays:
-        return self.data.rows(start, count)
-
     def graph(self, weights: Mapping[str, np.ndarray], devices: int | list[int]) -> onnx.ModelProto:
         s = self.settings
         return pretraining_model(
             self.config, weights, packed=self.data.packed, devices=devices, mlm_loss=s.mlm_loss, seed=s.seed
         )
 
-    def measure(self, update: Update) -> Numbers:
-        tokens = self.tokens(update.feeds["sequence_ids" if self.data.packed else "attention_mask"])
-        return self.combine(update.outputs) | {"tokens": tokens}
-
-    def validate(self, session: Session) -> Numbers:
-        assert self.held
-        parts = self.outputs_on(session, self.held.rows, self.held.rows_per_epoch)
-        return self.combine({name: np.array([part[name] for part in parts]) for name in self.outputs})
-
-    def combine(self, outputs: Arrays) -> Numbers:
-        """The micro-batches' numbers, as those of one big batch."""
+    def measure(self, outputs: Arrays) -> Numbers:
         numbers = {}
         for task in ("mlm", "nsp"):
             shares = outputs["nsp_count" if self.settings.mlm_loss == "sequence" else f"{task}_count"].astype(float)

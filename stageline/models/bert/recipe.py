@@ -2,7 +2,7 @@
 
 from stageline.models.bert.config import PRESETS, Config, weight_shapes
 from stageline.models.bert.settings import ACTIVATIONS, Settings
-from stageline.models.common import recipe
+from stageline.models.training import recipe
 
 
 def model_config(s: Settings, stored: Config | None, vocab_size: int) -> Config:

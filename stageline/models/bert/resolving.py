@@ -7,7 +7,7 @@ from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
 from stageline.models.bert.graphcore import read_config_file
 from stageline.models.bert.settings import Settings
-from stageline.models.common import resolving
+from stageline.models.training import resolving
 
 
 def resolve(task: str, given: Mapping[str, Any], config: PathLike | None, note: resolving.Note) -> Settings:

@@ -4,11 +4,11 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 
+from stageline.data.tokenizer import LEARNT_TOKENS
 from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike
 from stageline.models.bert.data import Vocabulary
 from stageline.models.bert.weights import Pretrained
-from stageline.models.common.tokenizer import LEARNT_TOKENS
 
 
 def stored_vocabulary(

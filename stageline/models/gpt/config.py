@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stageline.models.common.architecture import Architecture, Token
+from stageline.models.architecture import Architecture, Token
 
 
 @dataclass(frozen=True)

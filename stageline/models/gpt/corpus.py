@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from stageline.data.megatron import SUFFIXES, TokenFile, write_tokens
+from stageline.data.formats.megatron import SUFFIXES, TokenFile, write_tokens
 from stageline.data.text import Inputs, files_key, find_files, is_json_lines, read_json_lines, read_lines
+from stageline.data.tokenizer import Tokenizer
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
-from stageline.models.common.tokenizer import Tokenizer
 
 _LONGEST = 1 << 12  # characters; longer lines are read in pieces
 _BATCH = 256  # pieces that are tokenised together

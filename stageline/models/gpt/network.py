@@ -7,8 +7,8 @@ import onnx
 from stageline.builder import layers
 from stageline.builder.builder import Builder
 from stageline.builder.initializers import normal
-from stageline.models.common.graphs import Devices, Stages, Weights, finish, scores, token_inputs
 from stageline.models.gpt.config import Config
+from stageline.models.graphs import Devices, Stages, Weights, finish, scores, token_inputs
 from stageline.ops.tensor import Tensor
 
 

@@ -4,32 +4,36 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import onnx
 
-from stageline.data.megatron import TokenFile
+from stageline.data.formats.megatron import TokenFile
 from stageline.data.text import Inputs
-from stageline.data.token_rows import TokenRows, read_split
+from stageline.data.token_rows import SPLIT, TokenRows, read_split
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
-from stageline.models.common import recipe
-from stageline.models.common.converter import Pretrained
-from stageline.models.common.language_job import LanguageJob, LanguageSettings
-from stageline.models.common.listening import Listener, Result
-from stageline.models.common.readers import count, flag, text
-from stageline.models.common.settings import in_data, in_model, presets, revised
 from stageline.models.gpt import corpus
 from stageline.models.gpt.config import PRESETS, Config
 from stageline.models.gpt.network import training_model
 from stageline.models.gpt.weights import CONVERTER
+from stageline.models.training import recipe
+from stageline.models.training.job import Result
+from stageline.models.training.language_job import LanguageJob, LanguageSettings
+from stageline.models.training.settings import FamilySettings, presets
+from stageline.models.weights.converter import Pretrained
+from stageline.train.callbacks import Callback
+from stageline.train.options.schema import in_data, in_model
+from stageline.train.options.types import Accepts, Count, Flag, Text, one_of
 
 _USUAL_LENGTH, _VALIDATION_ROWS = 256, 512
 
+Split = Annotated[tuple[float, ...], Accepts(SPLIT, "A,B,C", read_split)]
+
 
 def pretrain(
-    inputs: Inputs | None = None, *, config: PathLike | None = None, listener: Listener | None = None, **settings: Any
+    inputs: Inputs | None = None, *, config: PathLike | None = None, listener: Callback | None = None, **settings: Any
 ) -> Result:
     """Does what `stageline gpt pretrain` does. The keywords are its flags."""
     return Pretraining.start(inputs, config, listener, settings)
@@ -37,15 +41,17 @@ def pretrain(
 
 @dataclass(frozen=True)
 class Settings(LanguageSettings):
-    preset: str | None = presets(PRESETS)
-    max_positional_length: int | None = in_model(None, count, "rows of the position table (default: 1024)")
-    sequence_length: int | None = revised("sequence_length", about=f"tokens in a row (default: {_USUAL_LENGTH})")
-    split: tuple[float, ...] | None = in_data(None, read_split, "shares to train, validate and test on, as 969,30,1")
-    validation_rows: int | None = in_data(
-        None, count, f"most rows to score (default: {_VALIDATION_ROWS}; all with --no-training)"
+    preset: Annotated[str, one_of(*PRESETS)] | None = presets(PRESETS)
+    max_positional_length: Count | None = in_model(None, "rows of the position table (default: 1024)")
+    sequence_length: Count | None = FamilySettings.revised(
+        "sequence_length", about=f"tokens in a row (default: {_USUAL_LENGTH})"
     )
-    separate_documents: bool = in_data(True, flag, "keep the documents in a row from seeing each other")
-    text_field: str = in_data("text", text, "field of JSON Lines that holds the text")
+    split: Split | None = in_data(None, "shares to train, validate and test on, as 969,30,1")
+    validation_rows: Count | None = in_data(
+        None, f"most rows to score (default: {_VALIDATION_ROWS}; all with --no-training)"
+    )
+    separate_documents: Flag = in_data(True, "keep the documents in a row from seeing each other")
+    text_field: Text = in_data("text", "field of JSON Lines that holds the text")
 
     exclusive = (*LanguageSettings.exclusive, ("held_out", "split"))
 
@@ -77,7 +83,6 @@ class Pretraining(LanguageJob):
 
         files, shares = self.token_files(paths), self.shares()
         self.data = data = rows(files, split=shares, seed=s.seed, shuffle=s.shuffle)
-        self.rows_per_epoch, self.fingerprint = data.rows_per_epoch, data.fingerprint
         if not data.rows_per_epoch and not s.no_training:
             raise Error(f"There are {data.tokens} tokens to train on, in {paths[0]}, which is too few.")
 
@@ -89,15 +94,15 @@ class Pretraining(LanguageJob):
             held = rows(self.token_files(corpus.find_corpus(s.validation_files)))
         elif any(shares[1:2]) and not s.no_validation:
             held = rows(files, split=shares, part=1)
-        self.validates, self.held_rows = held is not None, 0
+        self.held, self.most_held_rows = held, 0
         if held:
             if not held.rows_per_epoch:
                 other = "other --validation-files" + ("" if s.no_training else ", or --no-validation")
                 raise Error(f"There are {held.tokens} tokens to validate on. Hold out a larger share, or pass {other}.")
             most = s.validation_rows or (held.rows_per_epoch if s.no_training else _VALIDATION_ROWS)
-            self.held, self.held_rows = held, min(held.rows_per_epoch, most)
+            self.most_held_rows = min(held.rows_per_epoch, most)
         trained = "" if s.no_training else f"{data.tokens:,} tokens in {data.rows_per_epoch:,} rows to train on, and "
-        self.listener.note(f"{trained}{self.held_rows:,} rows to score")
+        self.note(f"{trained}{self.most_held_rows:,} rows to score")
 
     def shares(self) -> tuple[float, ...]:
         s = self.settings
@@ -107,7 +112,10 @@ class Pretraining(LanguageJob):
 
     def token_files(self, paths: Sequence[Path]) -> list[TokenFile]:
         if corpus.is_tokenised(paths):
-            return [TokenFile(path, self.vocab_size) for path in paths]
+            files = [TokenFile(path, self.vocab_size) for path in paths]
+            for file in files:
+                file.survey()  # which shows at once if they are for another vocabulary
+            return files
         if not self.tokenizer:
             raise Error(f"{paths[0]} is text. Give the tokenizer that made the token files as --tokenizer.")
         return [corpus.tokenised(paths, self.tokenizer, self.settings.text_field, self.folder)]

@@ -3,12 +3,12 @@
 import re
 from typing import Any
 
+from stageline.data.values import truth
 from stageline.ir.errors import Error
-from stageline.models.common.config_json import activation_name, read_activation, read_fields
-from stageline.models.common.converter import HEAD, Converter, Entry
-from stageline.models.common.readers import truth
 from stageline.models.gpt.config import Config
 from stageline.models.gpt.network import inference_model
+from stageline.models.weights.config_json import activation_name, read_activation, read_fields
+from stageline.models.weights.converter import HEAD, Converter, Entry
 
 _FIELDS = {
     "vocab_size": "vocab_size",

@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass, replace
 
 from stageline.ir.errors import Error, unknown
-from stageline.models.common.architecture import Architecture, Token
+from stageline.models.architecture import Architecture, Token
 
 MODEL_TYPES = ("t5", "mt5")
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import onnx
@@ -12,23 +12,26 @@ from stageline.data.pairs import Pair, read_pairs
 from stageline.data.text import Inputs
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
-from stageline.models.common import recipe
-from stageline.models.common.converter import Pretrained
-from stageline.models.common.language_job import LanguageJob, LanguageSettings
-from stageline.models.common.listening import Listener, Result
-from stageline.models.common.readers import count, flag, text
-from stageline.models.common.settings import in_data, in_model, presets, revised
 from stageline.models.t5.config import PRESETS, Config
 from stageline.models.t5.network import training_model
 from stageline.models.t5.rows import PairRows
 from stageline.models.t5.weights import CONVERTER
+from stageline.models.training import recipe
+from stageline.models.training.job import Result
+from stageline.models.training.language_job import LanguageJob, LanguageSettings
+from stageline.models.training.settings import FamilySettings, presets
+from stageline.models.weights.converter import Pretrained
+from stageline.train.callbacks import Callback
+from stageline.train.options.schema import in_data, in_model
+from stageline.train.options.training import OptimizerName
+from stageline.train.options.types import Count, Flag, Number, Text, one_of
 
 _MOST_HELD = 2048  # pairs
 _BATCH = 1024  # pairs that are tokenised together
 
 
 def finetune(
-    inputs: Inputs | None = None, *, config: PathLike | None = None, listener: Listener | None = None, **settings: Any
+    inputs: Inputs | None = None, *, config: PathLike | None = None, listener: Callback | None = None, **settings: Any
 ) -> Result:
     """Does what `stageline t5 finetune` does. The keywords are its flags."""
     return FineTuning.start(inputs, config, listener, settings)
@@ -36,18 +39,20 @@ def finetune(
 
 @dataclass(frozen=True)
 class Settings(LanguageSettings):
-    preset: str | None = presets(PRESETS)
-    num_layers: int | None = revised("num_layers", about="layers of the encoder, and of the decoder")
-    decoder_layers: int | None = in_model(None, count, "layers of the decoder, if it has another number")
-    sequence_length: int | None = revised("sequence_length", about="input tokens in a row (default: by the data)")
-    target_length: int | None = in_data(None, count, "target tokens in a row (default: by the data)")
-    packed: bool = in_data(True, flag, "pack several pairs into a row")
-    max_sequences_per_pack: int | None = in_data(None, count, "most pairs in a row")
-    input_field: str | None = in_data(None, text, "field or column of the input (default: one with a usual name)")
-    target_field: str | None = in_data(None, text, "field or column of the target")
-    prefix: str | None = in_data(None, text, 'text to put before each input, such as "summarize: "')
-    optimizer: str = revised("optimizer", default="adafactor")
-    weight_decay: float = revised("weight_decay", default=0.0)
+    preset: Annotated[str, one_of(*PRESETS)] | None = presets(PRESETS)
+    num_layers: Count | None = FamilySettings.revised("num_layers", about="layers of the encoder, and of the decoder")
+    decoder_layers: Count | None = in_model(None, "layers of the decoder, if it has another number")
+    sequence_length: Count | None = FamilySettings.revised(
+        "sequence_length", about="input tokens in a row (default: by the data)"
+    )
+    target_length: Count | None = in_data(None, "target tokens in a row (default: by the data)")
+    packed: Flag = in_data(True, "pack several pairs into a row")
+    max_sequences_per_pack: Count | None = in_data(None, "most pairs in a row")
+    input_field: Text | None = in_data(None, "field or column of the input (default: one with a usual name)")
+    target_field: Text | None = in_data(None, "field or column of the target")
+    prefix: Text | None = in_data(None, 'text to put before each input, such as "summarize: "')
+    optimizer: OptimizerName = FamilySettings.revised("optimizer", default="adafactor")
+    weight_decay: Number = FamilySettings.revised("weight_decay", default=0.0)
 
     fixed = (*LanguageSettings.fixed, "decoder_layers")
 
@@ -79,14 +84,12 @@ class FineTuning(LanguageJob):
             pairs, held = _split(pairs, s.held_out)
         self.open_tokenizer(pretrained, itertools.chain(*(pairs or held)))
         self.start_token = (pretrained.config.start_token if pretrained else None) or 0
-        self.validates, self.sequence_length = bool(held), 0
+        self.sequence_length = 0
         if not s.no_training:
             self.data = data = self.packed(pairs, "train on", seed=s.seed, shuffle=s.shuffle)
-            self.sequence_length, self.rows_per_epoch = data.length, data.rows_per_epoch
-            self.fingerprint = data.fingerprint
+            self.sequence_length = data.length
         if held:
             self.held = self.packed(held, "score", shuffle=False)
-            self.held_rows = self.held.rows_per_epoch
 
     def read(self, files: Sequence[str]) -> list[Pair]:
         s = self.settings
@@ -110,9 +113,7 @@ class FineTuning(LanguageJob):
         )
         shape = f"{rows.rows_per_epoch:,} rows of {rows.length} and {rows.target_length} tokens"
         cut = f". {rows.cut:,} were cut to fit; see --sequence-length and --target-length" if rows.cut else ""
-        self.listener.note(
-            f"{len(pairs):,} pairs to {purpose}, in {shape}: packing efficiency {rows.efficiency:.1%}{cut}"
-        )
+        self.note(f"{len(pairs):,} pairs to {purpose}, in {shape}: packing efficiency {rows.efficiency:.1%}{cut}")
         return rows
 
     def graph(self, weights: Mapping[str, np.ndarray], devices: int | list[int]) -> onnx.ModelProto:

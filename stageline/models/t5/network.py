@@ -9,7 +9,7 @@ import onnx
 from stageline.builder import layers
 from stageline.builder.builder import Builder
 from stageline.builder.initializers import Initializer, normal
-from stageline.models.common.graphs import Devices, Stages, Weights, finish, scores, token_inputs
+from stageline.models.graphs import Devices, Stages, Weights, finish, scores, token_inputs
 from stageline.models.t5.config import Config
 from stageline.ops.tensor import Tensor
 

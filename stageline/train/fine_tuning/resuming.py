@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from stageline.data.datasets import Arrays
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
 from stageline.runtime.checkpoint import read_progress
 from stageline.train.callbacks import Callback, Logs
-from stageline.train.fine_tuning.recipe import Recipe
-from stageline.train.loader import Arrays
+from stageline.train.fine_tuning.settings import FineTuningSettings
 from stageline.train.run_folder import RunFolder
 
 _HASHED_ROWS = 256  # at a time, as a memory map may be larger than the memory
@@ -37,48 +37,48 @@ class Clearing(Callback):
 
 
 @contextmanager
-def run_folder(output: PathLike, recipe: Recipe) -> Iterator[RunFolder]:
+def run_folder(output: PathLike, s: FineTuningSettings) -> Iterator[RunFolder]:
     """One that the user did not name lasts only while there is something to go on with."""
-    with closing(RunFolder(recipe.checkpoint_dir or f"{os.fspath(output)}.run")) as folder:
+    with closing(RunFolder(s.checkpoint_dir or f"{os.fspath(output)}.run", s.keep_checkpoints)) as folder:
         try:
             yield folder
         except Diverged:
-            if not recipe.checkpoint_dir:
+            if not s.checkpoint_dir:
                 folder.clear()
             raise
-        if not recipe.checkpoint_dir:
+        if not s.checkpoint_dir:
             folder.clear()
 
 
 def to_go_on_from(
-    folder: RunFolder, origin: Callable[[], Mapping[str, Any]], recipe: Recipe, say: Callable[[str], object]
+    folder: RunFolder, origin: Callable[[], Mapping[str, Any]], s: FineTuningSettings, say: Callable[[str], object]
 ) -> Path | None:
     """The same command goes on with a stopped run, which gives what starting again would."""
     if not (latest := folder.latest()):
-        if recipe.resume:
+        if s.resume:
             say(f"There is no checkpoint in {folder.path}, so the run starts from the beginning.")
         return None
     before, now = read_progress(latest).extra.get("origin", {}), origin()["origin"]
     changed = [name for name in now if before.get(name) != now[name]]
     fixed = [name for name in changed if name in _FIXED and None not in (before.get(name), now[name])]
-    if not changed or (recipe.resume and not fixed):
+    if not changed or (s.resume and not fixed):
         say(f"Resuming from {latest}" + "".join(f", with another {name}" for name in changed) + ".")
         return latest
-    if not recipe.checkpoint_dir and not recipe.resume:
+    if not s.checkpoint_dir and not s.resume:
         say(f"Starting again, as the stopped run in {folder.path} had another {changed[0]}.")
         return None
     advice = "Choose another folder." if fixed else "Go on with --resume, or choose another folder."
     raise Error(f"{folder.path} holds a run with another {(fixed or changed)[0]}. {advice}")
 
 
-def origin_of(files: Sequence[Path], data: Arrays, validation: Arrays, recipe: Recipe) -> dict[str, Any]:
+def origin_of(files: Sequence[Path], data: Arrays, validation: Arrays, s: FineTuningSettings) -> dict[str, Any]:
     """What tells this run from another. Held-out data counts only where it decides something."""
     model = hashlib.sha256()
     for path in sorted(files):
         with path.open("rb") as file:
             hashlib.file_digest(file, lambda: model)
-    judge = _digest(validation) if recipe.patience or recipe.keep_best else None
-    return {"model": model.hexdigest(), "data": _digest(data), "validation": judge, **recipe.deciding()}
+    judge = _digest(validation) if s.patience or s.keep_best else None
+    return {"model": model.hexdigest(), "data": _digest(data), "validation": judge, **s.deciding()}
 
 
 def _digest(arrays: Arrays) -> str:

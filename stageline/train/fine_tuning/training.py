@@ -3,35 +3,34 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, suppress
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx
 
+from stageline.data.datasets import Arrays, rows_of
 from stageline.export.model import head_weights
 from stageline.frontend.attaching.lora import with_lora
 from stageline.frontend.attaching.losses import KINDS, LOSS, with_loss
 from stageline.frontend.source import Source
-from stageline.ir.errors import Error, unknown, whole_number
+from stageline.ir.errors import Error, unknown
 from stageline.ir.files import PathLike
 from stageline.runtime.reports.text import one_line
-from stageline.train.batches import Data, fixed_size, rows_of
+from stageline.train.batches import Data, fixed_size
 from stageline.train.callbacks import Callback, Logs
-from stageline.train.fine_tuning.recipe import Recipe, batch_layout, optimizer
 from stageline.train.fine_tuning.resuming import Clearing, Diverged, origin_of, run_folder, to_go_on_from
+from stageline.train.fine_tuning.settings import FineTuningSettings, batch_layout
 from stageline.train.fitting import Watching, last_step, run_fit
+from stageline.train.options.optimizer import Schedules, make_optimizer
 from stageline.train.predicting import paired
 from stageline.train.session import Session
 from stageline.train.trainer import Periods
 
-Arrays = Mapping[str, np.ndarray]
-
 _PATIENCE = 50  # updates in a row whose loss may be NaN or infinite
 _TRIALS = 8  # batches, on one of which the tuned model must have a finite loss
-_PASSED_ON = ("freeze", "devices", "replicas", "target", "backend", "precision", "seed", "padding")
 _ADVICE = "so nothing was written. Look for NaN in the data, or lower --lr"
 
 
@@ -52,53 +51,49 @@ class _Recorder(Callback):
 
 
 def fine_tune(
-    path: PathLike,
+    source: Source,
     arrays: Arrays,
     output: PathLike,
-    recipe: Recipe,
+    s: FineTuningSettings,
     validation: Arrays,
     say: Callable[[str], object],
-    files: Sequence[Path],
 ) -> list[float]:
-    """Trains, writes `output`, and returns the loss of each update. `files` are all that the model is stored in."""
-    model, loss = _prepared(path, recipe)
-    source = Source(model)
-    feeds, trainable, outputs = source.feeds_for([loss]), _trainable(source, recipe), _with_head(source)
+    """Trains, writes `output`, and returns the loss of each update. It takes the weights out of the source."""
+    files = source.files
+    source, loss = _prepared(source, s)
+    feeds, outputs = source.feeds_for([loss]), _with_head(source)
     recorder = _Recorder(loss, {name: weight.size for name, weight in source.weights.items()}, say)
-    del source
     arrays, validation = paired(arrays, feeds), paired(validation, feeds)
     columns, count = Data(arrays, feeds).columns(arrays, feeds)
-    size, accumulation = batch_layout(count, fixed_size(feeds), recipe)
-    epochs = whole_number("epochs", recipe.epochs) if recipe.steps is None else None
-    periods = Periods(
-        [whole_number("steps_per_save", recipe.steps_per_save)], save_each_epoch=bool(recipe.checkpoint_dir)
-    )
-    origin = functools.cache(lambda: {"origin": origin_of(files, columns, validation, recipe)})
+    size, accumulation = batch_layout(count, fixed_size(feeds), s)
+    epochs, steps_per_epoch = None if s.training_steps else s.epochs, math.ceil(count / size)
+    periods = replace(Periods.of(s, steps_per_epoch), save_each_epoch=bool(s.checkpoint_dir))
+    origin = functools.cache(lambda: {"origin": origin_of(files, columns, validation, s)})
     with ExitStack() as stack:
-        folder = stack.enter_context(run_folder(output, recipe))
-        checkpoint = to_go_on_from(folder, origin, recipe, say)
-        steps = last_step(checkpoint, epochs, count, size) if epochs else whole_number("steps", recipe.steps)
+        folder = stack.enter_context(run_folder(output, s))
+        checkpoint = to_go_on_from(folder, origin, s, say)
+        steps = s.training_steps or last_step(checkpoint, s.epochs, count, size)
         session = Session(
-            model,
+            source,
             loss=loss,
-            optimizer=optimizer(recipe, steps),
-            outputs=[loss, *recipe.metric],
-            trainable=trainable,
+            optimizer=make_optimizer(Schedules(s, s.learning_rate, steps, steps_per_epoch)),
+            outputs=[loss, *s.metric],
+            trainable=_trainable(source, s),
+            freeze=s.freeze,
             accumulation=accumulation,
-            **{name: getattr(recipe, name) for name in _PASSED_ON},
-            **recipe.layout,
+            seed=s.seed,
+            **s.session_arguments(),
         )
         stack.enter_context(session)
-        del model  # the session has its own copy of the weights
-        micro_batch = -(-size // (accumulation * recipe.replicas))
+        micro_batch = -(-size // (accumulation * s.replicas))
         if validation and not checkpoint:  # a mistake in it must not wait for the end of an epoch
             scores = session.evaluate(validation, batch_size=micro_batch)
             say("Held-out, before training: " + ", ".join(f"{one_line(x)} {y:.4g}" for x, y in scores.items()))
-        task = session._fit_task(arrays, epochs, recipe.steps, size, validation=validation or None)
+        task = session._fit_task(arrays, epochs, s.training_steps, size, s.shuffle, validation=validation or None)
         task.origin = origin
-        project = recipe.wandb_project if recipe.wandb else None
-        monitor = recipe.monitor or f"min:{loss}"
-        watching = Watching(True, recipe.patience, recipe.keep_best, monitor, recipe.tensorboard, project)
+        project = s.wandb_project if s.wandb else None
+        monitor = s.monitor or f"min:{loss}"
+        watching = Watching(True, s.patience, bool(s.keep_best), monitor, s.tensorboard, project)
         callbacks: list[Callback] = [Clearing(folder), recorder] if folder.latest() and not checkpoint else [recorder]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "A gradient was not finite")  # they are counted below
@@ -136,30 +131,41 @@ def _has_diverged(session: Session, loss: str, columns: Arrays, count: int, size
     return False
 
 
-def _prepared(path: PathLike, recipe: Recipe) -> tuple[onnx.ModelProto | PathLike, str]:
-    """The model with all that the recipe attaches, and the name of its loss."""
-    names = Source(path).names
-    loss = recipe.loss or (LOSS if LOSS in names else KINDS[0])
-    model: onnx.ModelProto | PathLike = path
-    if recipe.lora:
-        model = with_lora(model, recipe.lora, rank=recipe.lora_rank, alpha=recipe.lora_alpha, seed=recipe.seed)
-    if loss in KINDS:
-        options: Any = {"output": recipe.scores, "labels": recipe.labels, "axis": recipe.class_axis}
-        metrics = [name for name in recipe.metric if name not in names]
-        return with_loss(model, loss, metrics=metrics, probabilities=recipe.probabilities, **options), LOSS
+def _prepared(source: Source, s: FineTuningSettings) -> tuple[Source, str]:
+    """The model with all that the settings attach, and the name of its loss."""
+    names = source.names
+    loss = s.loss or (LOSS if LOSS in names else KINDS[0])
+    if loss not in KINDS:
+        _check_own_loss(loss, names, s)
+    if s.lora:
+        source = _after(source, with_lora(source, s.lora, rank=s.lora_rank, alpha=s.lora_alpha, seed=s.seed))
+    if loss not in KINDS:
+        return source, loss
+    options: Any = {"output": s.scores, "labels": s.labels, "axis": s.class_axis, "probabilities": s.probabilities}
+    metrics = [name for name in s.metric if name not in names]
+    return _after(source, with_loss(source, loss, metrics=metrics, **options)), LOSS
+
+
+def _after(before: Source, changed: onnx.ModelProto) -> Source:
+    """The changed model has its own copy of the weights, so the earlier one is let go."""
+    before.initial.clear()
+    return Source(changed)
+
+
+def _check_own_loss(loss: str, names: Collection[str], s: FineTuningSettings) -> None:
     if loss not in names:
         raise unknown("loss or tensor", loss, [*KINDS, *names])
-    if (recipe.scores, recipe.labels, recipe.class_axis) != (Recipe.scores, Recipe.labels, Recipe.class_axis):
+    usual = FineTuningSettings()
+    if (s.scores, s.labels, s.class_axis) != (usual.scores, usual.labels, usual.class_axis):
         raise Error(f"--scores, --labels and --class-axis are for built-in losses, and {loss!r} is the model's own.")
-    if recipe.probabilities:
+    if s.probabilities:
         raise Error(f"--probabilities is for built-in losses, and {loss!r} is the model's own.")
-    return model, loss
 
 
-def _trainable(source: Source, recipe: Recipe) -> list[str] | None:
+def _trainable(source: Source, s: FineTuningSettings) -> list[str] | None:
     """With adapters, what is named trains as well as they do."""
-    usual = source.chosen(None, "trainable") if recipe.lora or not recipe.trainable else []
-    chosen = [*usual, *source.chosen(recipe.trainable, "trainable")]
-    if chosen and set(source.chosen(recipe.freeze, "freeze")).issuperset(chosen):
+    usual = source.chosen(None, "trainable") if s.lora or not s.trainable else []
+    chosen = [*usual, *source.chosen(s.trainable, "trainable")]
+    if chosen and set(source.chosen(s.freeze, "freeze")).issuperset(chosen):
         raise Error("Every weight is frozen, so there is nothing to train.")
-    return chosen if recipe.trainable else None
+    return chosen if s.trainable else None

@@ -15,7 +15,6 @@ from stageline.models.bert.data.preparation import SHORTEST
 from stageline.models.bert.data.sequences import Run, Sequences
 from stageline.models.bert.data.tokenizer_options import SPECIAL_TOKENS
 from stageline.models.bert.data.vocabulary import Vocabulary
-from stageline.models.common.readers import number
 
 _TOKEN_BYTES = 200  # that a vocabulary takes for each token
 
@@ -58,9 +57,11 @@ def _read_counts(path: PathLike) -> list[float]:
     counts = []
     for place, line in read_lines(path):
         try:
-            counts += [number(line)] if line.strip() else []
-        except ValueError as wanted:
-            raise Error(f"{path}, line {place}: a count must be {wanted}, not {line[:40]!r}.") from None
+            counts += [float(line)] if line.strip() else []
+        except ValueError:
+            counts.append(np.nan)
+        if counts and not 0 <= counts[-1] < np.inf:
+            raise Error(f"{path}, line {place}: a count must be a number, at least 0, not {line[:40]!r}.")
     return counts
 
 

@@ -13,8 +13,8 @@ from typing import Literal, TypeVar
 
 from numpy.typing import ArrayLike
 
+from stageline.data.formats.tfrecord import is_tfrecord
 from stageline.data.text import Inputs, files_key, find_files, is_text
-from stageline.data.tfrecord import is_tfrecord
 from stageline.ir.errors import Error, whole_number
 from stageline.ir.files import PathLike
 from stageline.models.bert.data.binaries import read_binary

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stageline.data.binary import damaged
-from stageline.data.tfrecord import Example, Place, placed_examples
+from stageline.data.formats.tfrecord import Example, Place, placed_examples
 from stageline.ir.errors import Error, listed
 from stageline.models.bert.data.grids import BadRow, Grid, require, spread_labels
 from stageline.models.bert.data.sequences import IGNORED, LONGEST_ROW, Sequences

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from stageline.data.text import encodable, read_json_object
-from stageline.models.common.readers import truth
+from stageline.data.values import truth
 
 Json = dict[str, Any]
 

@@ -15,6 +15,7 @@ import numpy as np
 from tokenizers import Encoding, Tokenizer, normalizers, pre_tokenizers
 
 from stageline.data.text import encodable, read_json, read_lines
+from stageline.data.tokenizer import blamed
 from stageline.ir.errors import Error, listed, whole_number
 from stageline.ir.files import PathLike, as_path, atomic
 from stageline.models.bert.data.tokenizer_options import (
@@ -26,7 +27,6 @@ from stageline.models.bert.data.tokenizer_options import (
     TokenizerOptions,
 )
 from stageline.models.bert.data.wordpieces import count_words, learn_pieces
-from stageline.models.common.tokenizer import blamed
 
 _MISFITS = (AttributeError, LookupError, RecursionError, TypeError, ValueError)  # of JSON that has another structure
 

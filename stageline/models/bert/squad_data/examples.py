@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from stageline.data.text import read_json
+from stageline.data.values import truth
 from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike
-from stageline.models.common.readers import truth
 
 
 class Answer(NamedTuple):

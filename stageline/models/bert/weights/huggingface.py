@@ -13,7 +13,7 @@ from stageline.models.bert.config_file import transformers_settings
 from stageline.models.bert.data.vocabulary import Vocabulary
 from stageline.models.bert.weights.names import Meaning, recognise
 from stageline.models.bert.weights.parts import heads_among, present_shapes
-from stageline.models.common.exporting import check_shapes, transformers_folder
+from stageline.models.weights.exporting import check_shapes, transformers_folder
 
 _RENAMES = {
     r"layer_(\d+)": r"layer/\1",

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stageline.data.tensors import Tensors
+from stageline.data.formats.tensors import Tensors
 from stageline.ir.errors import Error, listed
 from stageline.models.bert.config import Shape
 from stageline.models.bert.weights.names import Meaning, is_training_state, recognise
 from stageline.models.bert.weights.object_keys import names_by_key
-from stageline.models.common.sources import read_floats
+from stageline.models.weights.sources import read_floats
 
 # The Model Garden once gave this one name to its next-sentence, span and classifier heads.
 _GENERIC_HEAD = "predictions/transform/logits"

@@ -13,7 +13,7 @@ from stageline.models.bert.data.vocabulary import own_vocabulary
 from stageline.models.bert.weights.matching import Candidate, match, read_weight
 from stageline.models.bert.weights.names import WORD_EMBEDDINGS, is_training_state
 from stageline.models.bert.weights.parts import heads_among, present_shapes
-from stageline.models.common import sources
+from stageline.models.weights import sources
 
 Found = dict[str, list[Candidate]]
 

@@ -1,27 +1,31 @@
 """What the families' runs share: starting or resuming, the task that they give the trainer, and the result."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import onnx
 
+from stageline.data.datasets import Arrays, Dataset
 from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike
 from stageline.ir.limits import check_memory
-from stageline.models.common import recipe, resolving, runs
-from stageline.models.common.architecture import Architecture
-from stageline.models.common.exporting import write_onnx
-from stageline.models.common.listening import Listener, Numbers, Result
-from stageline.models.common.settings import Settings
-from stageline.models.common.sources import Pretrained, checkpoint_key
+from stageline.models.architecture import Architecture, checkpoint_key
+from stageline.models.training import recipe, resolving, runs
+from stageline.models.training.settings import FamilySettings
+from stageline.models.weights.exporting import write_onnx
+from stageline.models.weights.sources import Pretrained
 from stageline.runtime.checkpoint import Progress, read_progress
 from stageline.runtime.distributed.world import world
 from stageline.train.best import Best
-from stageline.train.loader import Arrays, Update
+from stageline.train.callbacks import Callback, Logs
+from stageline.train.loader import Update
 from stageline.train.loggers import new_run_id, open_loggers
+from stageline.train.options.optimizer import Schedules, make_optimizer
 from stageline.train.run_folder import RunFolder, checkpoints_in
 from stageline.train.session import Session
 from stageline.train.trainer import Periods, Trainer
@@ -31,36 +35,46 @@ _TOKEN_BYTES = 32  # that an update's feeds take for each place in a row, at lea
 _START_ANEW = "To go on from its weights, give its folder as --weights to a new run."
 
 
+Numbers = dict[str, float]
+
+
+@dataclass
+class Result:
+    folder: Path
+    model: Path | None = None  # the trained model, for inference
+    updates: dict[int, Numbers] = field(default_factory=dict)  # by the number of updates made so far
+    validations: dict[int, Numbers] = field(default_factory=dict)
+
+
 class Job:
     """A family supplies the model, and a task the data, the graph and the numbers."""
 
     task: ClassVar[str]
-    kind: ClassVar[type[Settings]]
+    kind: ClassVar[type[FamilySettings]]
     vocabulary_files: ClassVar[tuple[str, ...]]
     outputs: ClassVar[tuple[str, ...]]
-    validation_outputs: ClassVar[tuple[str, ...]]
     monitor: ClassVar[str] = "loss"  # the held-out score that judges a run, unless its settings name another
 
     # Set by `open_data`
     vocab_size: int = 1  # which is enough for a preview
     sequence_length: int
-    rows_per_epoch: int
-    fingerprint: str
-    validates: bool
+    data: Dataset
+    held: Dataset | None = None
+    most_held_rows = sys.maxsize  # that are scored
 
     @classmethod
-    def start(cls, inputs: Any, config: PathLike | None, listener: Listener | None, settings: dict[str, Any]) -> Result:
-        if not isinstance(listener, Listener | None):
-            raise Error(f"listener must be a Listener, not {listener!r}.")
-        listener, given = listener or Listener(), settings if inputs is None else {"input_files": inputs, **settings}
-        return cls(cls.resolve(given, config, listener.note), listener).run()
+    def start(cls, inputs: Any, config: PathLike | None, listener: Callback | None, settings: dict[str, Any]) -> Result:
+        if not isinstance(listener, Callback | None):
+            raise Error(f"listener must be a Listener or a Callback, not {listener!r}.")
+        listener, given = listener or Callback(), settings if inputs is None else {"input_files": inputs, **settings}
+        return cls(cls.resolve(given, config, listener.on_message), listener).run()
 
     @classmethod
-    def resolve(cls, given: Mapping[str, Any], config: PathLike | None, note: resolving.Note) -> Settings:
+    def resolve(cls, given: Mapping[str, Any], config: PathLike | None, note: resolving.Note) -> FamilySettings:
         return resolving.resolve(cls.kind, cls.task, given, config, note)
 
-    def __init__(self, settings: Settings, listener: Listener) -> None:
-        self.settings, self.listener = settings, listener
+    def __init__(self, settings: FamilySettings, listener: Callback) -> None:
+        self.settings, self.listener, self.note = settings, listener, listener.on_message
         self.folder = Path(settings.checkpoint_dir or ".")
         self.result = Result(self.folder)
         self.accumulation = recipe.accumulation(settings)
@@ -85,17 +99,16 @@ class Job:
     def open_data(self, pretrained: Any) -> None:
         raise NotImplementedError
 
-    def rows(self, start: int, count: int) -> Arrays:
-        raise NotImplementedError
-
     def graph(self, weights: Mapping[str, np.ndarray], devices: int | list[int]) -> onnx.ModelProto:
         raise NotImplementedError
 
-    def measure(self, update: Update) -> Numbers:
+    def measure(self, outputs: Arrays) -> Numbers:
+        """From the outputs of each micro-batch, the numbers of one big batch."""
         raise NotImplementedError
 
-    def validate(self, session: Session) -> Numbers:
-        raise NotImplementedError
+    def validate(self, batches: Iterator[Arrays]) -> Numbers:
+        totals = self.session.evaluate(batches)
+        return self.measure({name: np.array([total]) for name, total in totals.items()})
 
     def preview(self) -> dict[str, Any]:
         """What the settings come to, without reading any data or weights."""
@@ -111,7 +124,7 @@ class Job:
             self.checkpoint = self.run_folder.latest()
             world().in_turn(self.check_folder)
             model = self.open_model()
-            self.open_sessions(model)
+            self.open_session(model)
             del model
             if s.compile_only:
                 return self.result
@@ -119,7 +132,7 @@ class Job:
                 world().alone(self.write_beside)
             trainer = self.open_trainer()
             if s.no_training or not self.checkpoint:
-                trainer.log("validation", self.scores())
+                trainer.score()
             if not s.no_training:
                 with self.advice_on_resuming():
                     self.train(trainer)
@@ -139,7 +152,7 @@ class Job:
         if fixed := [name for name in self.changed if name in s.fixed]:
             raise Error(f"A run cannot change {fixed[0]} as it is resumed. {_START_ANEW}")
         if s.resume and not self.checkpoint:
-            self.listener.note(f"There is no checkpoint in {self.folder}, so the run starts from the beginning.")
+            self.note(f"There is no checkpoint in {self.folder}, so the run starts from the beginning.")
 
     def open_model(self) -> onnx.ModelProto:
         s, origin = self.settings, self.checkpoint or self.settings.weights
@@ -148,9 +161,7 @@ class Job:
         world().in_turn(lambda: self.open_data(pretrained))
         self.config = self.model_config(pretrained.config if pretrained else None)
         if s.vocab_length not in (None, self.config.vocab_size) and not self.checkpoint:
-            self.listener.note(
-                f"The model keeps all {self.config.vocab_size:,} tokens, not vocab_length's {s.vocab_length:,}."
-            )
+            self.note(f"The model keeps all {self.config.vocab_size:,} tokens, not vocab_length's {s.vocab_length:,}.")
         if self.sequence_length > (most := self.config.max_positions):
             raise Error(f"sequence_length is {self.sequence_length}, but the model has {most} positions.")
         check_memory(f"The weights of a {self.config.describe()}", 4 * self.config.matrix_weights)
@@ -162,56 +173,48 @@ class Job:
             self.list_differences(pretrained, [tensor.name for tensor in model.graph.initializer])
         return model
 
-    def open_sessions(self, model: onnx.ModelProto) -> None:
+    def open_session(self, model: onnx.ModelProto) -> None:
         s, progress = self.settings, read_progress(self.checkpoint) if self.checkpoint else Progress()
         self.saved = progress.extra
         self.run_id = progress.extra.get("run", new_run_id())
-        options = {name: getattr(s, name) for name in ("target", "backend", "precision", "schedule", "shards")}
-        if self.validates:
-            self.validator = self.stack.enter_context(Session(model, outputs=self.validation_outputs, **options))
         if s.no_training:
-            if not self.validates:
+            if not self.held:
                 raise Error("With no_training and no validation data, there is nothing to do.")
-            self.session = self.validator
+            self.session = self.stack.enter_context(Session(model, outputs=self.outputs, **s.session_arguments()))
             return
-        if progress.extra.get("data", self.fingerprint) != self.fingerprint:
+        if progress.extra.get("data", self.data.fingerprint) != self.data.fingerprint:
             about_data = [name for name in self.changed if s.options()[name].group in ("data", "model")]
             cause = f"the settings changed ({', '.join(about_data)})" if about_data else "its files changed"
             raise Error(f"{self.checkpoint} was trained on other data: {cause}. {_START_ANEW}")
         # The batch size may have changed, so the position is counted in rows.
         self.row_offset = progress.extra.get("rows", 0) - progress.step * self.rows_per_update
-        self.steps_per_epoch = self.rows_per_epoch / self.rows_per_update
+        self.steps_per_epoch = self.data.rows_per_epoch / self.rows_per_update
         self.steps = recipe.total_steps(s, self.steps_per_epoch, self.row_offset / self.rows_per_update)
         if self.steps < progress.step:
             raise Error(
                 f"The run has made {progress.step} updates already, which is more than the {self.steps} asked for."
             )
         names = [tensor.name for tensor in model.graph.initializer]
+        self.schedules = Schedules(s, recipe.peak_rate(s, self.config), self.steps, self.steps_per_epoch)
         self.session = Session(
             model,
             loss="loss",
             outputs=self.outputs,
-            optimizer=recipe.optimizer(s, self.config, self.steps, self.steps_per_epoch),
+            optimizer=make_optimizer(self.schedules, self.config.offsets, self.config.gains),
             trainable=self.trainable(names),
             reduction="sum" if s.gradient_reduction_type == "sum" else "weighted",
             accumulation=self.accumulation // s.replicas,
-            replicas=s.replicas,
-            shard_optimizer=s.shard_optimizer,
-            recompute=s.recompute or None,
-            memory=s.memory,
             seed=s.seed,
-            **options,
+            **s.session_arguments(),
         )
         self.stack.enter_context(self.session)
         if self.checkpoint:
             with self.advice_on_damage():
                 self.session.restore(self.checkpoint)
-            self.listener.note(
-                f"Resuming from {self.checkpoint}" + "".join(f", with another {x}" for x in self.changed) + "."
-            )
-        self.first_rows = self.rows(0, s.micro_batch_size)
+            self.note(f"Resuming from {self.checkpoint}" + "".join(f", with another {x}" for x in self.changed) + ".")
+        self.first_rows = self.data.rows(0, s.micro_batch_size)
         self.session.compile({name: array.shape for name, array in self.first_rows.items()})
-        self.listener.note(self.describe())
+        self.note(self.describe())
 
     @contextmanager
     def advice_on_damage(self) -> Iterator[None]:
@@ -237,12 +240,12 @@ class Job:
         fresh = [name for name in names if name not in pretrained.weights]
         for label, found in (("Not used", unused), ("Freshly initialised", fresh)):
             if found:
-                self.listener.note(f"{label}: {listed(found, most=40)}.")
+                self.note(f"{label}: {listed(found, most=40)}.")
 
     def describe(self) -> str:
         c, s = self.config, self.settings
         batch = f"{self.accumulation} x {s.micro_batch_size} rows of {self.sequence_length}"
-        epochs, rate = self.steps / self.steps_per_epoch, recipe.describe_rate(s, c, self.steps, self.steps_per_epoch)
+        epochs, rate = self.steps / self.steps_per_epoch, self.schedules.describe_rate()
         updates = f"{self.steps:,} updates of {batch} ({epochs:,.1f} epochs), {s.optimizer} at {rate}"
         return f"{c.describe()}\n{updates}\n\n{self.session.report()}\n"
 
@@ -256,17 +259,19 @@ class Job:
         project = s.wandb_project if s.wandb else None
         logs = open_loggers(self.stack, self.folder, self.session.step, s.tensorboard, project, self.run_id, vars(s))
         if s.no_training:
-            return Trainer(self.session, self, Periods(), loggers=logs)
-        best, validate = None, float(s.steps_per_validation or 0)
+            return Trainer(self.session, self, Periods(), [self.listener], logs)
+        best, periods = None, Periods.of(s, self.steps_per_epoch)
         if s.patience or s.keep_best:
-            if not self.validates:
+            if not self.held:
                 raise Error("To stop early or to keep the best weights, a run needs held-out data.")
             folder = None if s.no_model_save else self.run_folder
             best = Best(self.session, s.monitor or self.monitor, s.patience, bool(s.keep_best), folder)
             best.resume(self.saved)
-            validate = validate or self.steps_per_epoch
-        periods = Periods([s.steps_per_save, s.epochs_per_save * self.steps_per_epoch], validate, s.steps_per_log)
-        return Trainer(self.session, self, periods, [], logs, self.run_folder, best, self.steps, self.listener.note)
+            periods = replace(periods, validate=periods.validate or self.steps_per_epoch)
+        return Trainer(self.session, self, periods, [self.listener], logs, self.run_folder, best, self.steps, self.note)
+
+    def extent(self) -> Logs:
+        return {"length": self.steps, "done": self.session.step}
 
     def batches(self) -> Iterable[Arrays] | None:
         """Rows run on from one epoch into the next, so the trainer sees them all as one."""
@@ -282,41 +287,41 @@ class Job:
         """A rank reads only its own replicas' rows."""
         first, size = self.row_offset + step * self.rows_per_update, self.settings.micro_batch_size
         if len(own := self.session.own_batches) == self.accumulation:
-            rows = self.rows(first, self.rows_per_update)
+            rows = self.data.rows(first, self.rows_per_update)
             return {name: array.reshape(self.accumulation, -1, *array.shape[1:]) for name, array in rows.items()}
         feeds = {name: np.zeros((self.accumulation, *x.shape), x.dtype) for name, x in self.first_rows.items()}
         for micro in own:
-            for name, array in self.rows(first + micro * size, size).items():
+            for name, array in self.data.rows(first + micro * size, size).items():
                 feeds[name][micro] = array
         return feeds
 
-    def tokens(self, *masks: np.ndarray) -> float:
+    def tokens(self, feeds: Arrays) -> float:
         """The real ones in an update, whichever ranks have read them."""
+        masks = [array for name, array in feeds.items() if name.endswith(("sequence_ids", "attention_mask"))]
         own = sum(np.count_nonzero(mask.reshape(len(mask), -1), axis=1) for mask in masks)
         return float(np.max(world().gather(np.array(own).tolist()), axis=0).sum())
 
     def train(self, trainer: Trainer) -> None:
-        self.listener.started(self.session.step, self.steps)
         self.skipped_in_a_row = 0
         trainer.run()
         if self.diverged():
             raise Error("The run diverged: its weights or its last loss are not finite. Lower the rate.")
         if self.session.skipped:
-            self.listener.note(f"{self.session.skipped} updates were skipped, because their gradients were not finite.")
-        if self.validates and self.session.step not in self.result.validations:
+            self.note(f"{self.session.skipped} updates were skipped, because their gradients were not finite.")
+        if self.held and self.session.step not in self.result.validations:
             trainer.validate(scheduled=False)
         trainer.finish()
 
     def logs(self, update: Update) -> Numbers:
         session, step = self.session, self.session.step
-        numbers = self.measure(update) | {
+        numbers = self.measure(update.outputs) | {
+            "tokens": self.tokens(update.feeds),
             "learning_rate": session.optimizer.settings(step - 1).lr,
             "gradient_norm": session.gradient_norm,
             "loss_scale": session.loss_scale,
             "seconds": update.seconds,
         }
         self.result.updates[step] = numbers
-        self.listener.updated(step, numbers)
         self.skipped_in_a_row = 0 if np.isfinite(session.gradient_norm) else self.skipped_in_a_row + 1
         if self.skipped_in_a_row == _MOST_SKIPPED:
             raise Error(
@@ -324,19 +329,12 @@ class Job:
             )
         return numbers
 
-    def outputs_on(self, session: Session, rows: Callable[[int, int], Arrays], count: int) -> list[Arrays]:
-        """For each micro-batch of the first `count` rows."""
-        size = self.settings.micro_batch_size
-        return [session.run(rows(start, min(size, count - start))) for start in range(0, count, size)]
-
-    def scores(self) -> Numbers:
-        if not self.validates:
-            return {}
-        if self.session is not self.validator:
-            self.validator.set_weights(self.session.weights())
-        step = None if self.settings.no_training else self.session.step
-        numbers = self.result.validations[step or 0] = self.validate(self.validator)
-        self.listener.validated(step, numbers)
+    def scores(self) -> Numbers | None:
+        if not (held := self.held):
+            return None
+        size, count = self.settings.micro_batch_size, min(held.rows_per_epoch, self.most_held_rows)
+        batches = (held.rows(start, min(size, count - start)) for start in range(0, count, size))
+        numbers = self.result.validations[self.session.step] = self.validate(batches)
         return numbers
 
     def diverged(self) -> bool:
@@ -349,7 +347,7 @@ class Job:
             return None
         rows = self.row_offset + self.session.step * self.rows_per_update
         config = {checkpoint_key(type(self.config)): self.config.to_json()}
-        return {**config, "data": self.fingerprint, "rows": rows, "run": self.run_id}
+        return {**config, "data": self.data.fingerprint, "rows": rows, "run": self.run_id}
 
     def export(self) -> None:
         if not self.settings.no_model_save:
@@ -358,7 +356,7 @@ class Job:
             self.result.model = self.folder / "model.onnx"
             path, apart = self.result.model, self.settings.save_initializers_externally
             world().alone(lambda: write_onnx(self.inference_graph(weights), path, apart))
-            self.listener.note(f"Wrote {self.result.model}.")
+            self.note(f"Wrote {self.result.model}.")
 
 
 @contextmanager

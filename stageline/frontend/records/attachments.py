@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, field
 import onnx
 from google.protobuf.message import DecodeError
 
-from stageline.ir.copies import Copy
+from stageline.frontend.records.copies import Copy
+from stageline.frontend.records.findings import Findings
 from stageline.ir.errors import Error
-from stageline.ir.findings import Findings
 
 KEY = "stageline.attachments"
 VERSION = 1

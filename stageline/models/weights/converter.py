@@ -8,15 +8,16 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 import onnx
 
-from stageline.data.tensors import Tensors
+from stageline.data import tokenizer
+from stageline.data.formats.tensors import Tensors
 from stageline.data.text import read_json_object
+from stageline.data.values import plain
 from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike, check_destination
-from stageline.models.common import sources, tokenizer
-from stageline.models.common.architecture import Architecture
-from stageline.models.common.exporting import check_export, check_shapes, transformers_folder, write_onnx
-from stageline.models.common.graphs import Devices, Weights
-from stageline.models.common.readers import plain
+from stageline.models.architecture import Architecture
+from stageline.models.graphs import Devices, Weights
+from stageline.models.weights import sources
+from stageline.models.weights.exporting import check_export, check_shapes, transformers_folder, write_onnx
 
 A = TypeVar("A", bound=Architecture)
 

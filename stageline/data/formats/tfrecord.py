@@ -9,8 +9,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from stageline.data import messages
 from stageline.data.binary import damaged, masked_crc, opened
+from stageline.data.formats import messages
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
 

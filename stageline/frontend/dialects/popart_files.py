@@ -11,6 +11,7 @@ from stageline.ir.dtypes import FLOAT32, as_dtype, onnx_type
 from stageline.ir.errors import Error
 
 GRAPHCORE = "ai.graphcore"
+POPART_STAGE, POPART_DEVICE = "__pipeline_stage", "__ipu_number"
 MARK = "__debug_info_id"  # PopART's builder gives every node this attribute
 
 _T = onnx.TensorProto

@@ -12,11 +12,11 @@ from typing import Any, Self
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
+from stageline.data import hub
 from stageline.data.binary import read_bytes
 from stageline.data.text import encodable, read_json_object, read_lines, read_text
 from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike, atomic
-from stageline.models.common import hub
 
 _MAIN, _CONFIG, _ADDED = "tokenizer.json", "tokenizer_config.json", "added_tokens.json"
 FILES = (_MAIN, _CONFIG, "special_tokens_map.json", _ADDED, "vocab.json", "merges.txt", "spiece.model")

@@ -10,7 +10,7 @@ import numpy as np
 import safetensors
 
 from stageline.data.binary import damaged, read_span
-from stageline.data.tensors import Stored, Tensors
+from stageline.data.formats.tensors import Stored, Tensors
 from stageline.data.text import read_json_object
 from stageline.ir.errors import Error
 

@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from stageline.data import messages
 from stageline.data.binary import damaged, read_bytes
-from stageline.data.tensors import Stored, Tensors
+from stageline.data.formats import messages
+from stageline.data.formats.tensors import Stored, Tensors
 from stageline.ir.errors import Error
 from stageline.ir.external import stored_array
 

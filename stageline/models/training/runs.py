@@ -4,16 +4,15 @@ import glob
 import json
 import os
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from stageline.data.text import read_json_object
 from stageline.ir.errors import Error
-from stageline.ir.files import PathLike, atomic
-from stageline.models.common import readers
-from stageline.models.common.settings import Settings
+from stageline.ir.files import atomic
+from stageline.models.training.settings import FamilySettings
+from stageline.train.options.types import PATH, PATH_OR_NAME
 
 FILE = "settings.json"
 FOR_ONE_CALL = ("checkpoint_dir", "resume", "compile_only", "no_training")
@@ -35,14 +34,14 @@ def default_folder(task: str, resume: bool = False) -> str:
     return str(_RUNS / f"{task}-{runs[-1] if runs else max(numbers, default=0) + 1}")
 
 
-def _portable(settings: Settings) -> dict[str, Any]:
+def _portable(settings: FamilySettings) -> dict[str, Any]:
     """Every setting, so that no later default changes the run, with paths that hold from any directory."""
     values = {name: value for name, value in vars(settings).items() if name not in FOR_ONE_CALL and value is not None}
     values.setdefault("dampening", settings.momentum)
     for name, option in settings.options().items():
-        if name in values and option.read in (readers.path, readers.path_or_name):
+        if name in values and option.accepts in (PATH, PATH_OR_NAME):
             place = os.path.expanduser(values[name])
-            if option.read is readers.path or os.path.exists(place) or glob.glob(f"{glob.escape(place)}.*"):
+            if option.accepts is PATH or os.path.exists(place) or glob.glob(f"{glob.escape(place)}.*"):
                 values[name] = os.path.abspath(place)
     for name in ("input_files", "validation_files"):
         patterns = map(os.path.expanduser, values[name])
@@ -52,20 +51,20 @@ def _portable(settings: Settings) -> dict[str, Any]:
     return values
 
 
-def store(settings: Settings, task: str, folder: Path) -> None:
+def store(settings: FamilySettings, task: str, folder: Path) -> None:
     with atomic(folder / FILE) as scratch:
         scratch.write_text(
             json.dumps({"format": _FORMAT, "task": task, "settings": _portable(settings)}, indent=2) + "\n"
         )
 
 
-def changed(settings: Settings, task: str, folder: Path) -> list[str]:
+def changed(settings: FamilySettings, task: str, folder: Path) -> list[str]:
     """The settings that differ from those stored in the run's folder."""
     before, now = stored(type(settings), folder, task) if (folder / FILE).exists() else {}, _portable(settings)
     return [name for name in settings.options() if before and before.get(name) != now.get(name)]
 
 
-def stored(kind: type[Settings], folder: Path, task: str) -> dict[str, Any]:
+def stored(kind: type[FamilySettings], folder: Path, task: str) -> dict[str, Any]:
     path = folder / FILE
     content = read_json_object(path)
     if (version := content.get("format", 1)) != _FORMAT:
@@ -76,7 +75,7 @@ def stored(kind: type[Settings], folder: Path, task: str) -> dict[str, Any]:
         raise Error(
             f"{folder} holds a run of `stageline {command(str(content.get('task')))}`, which this cannot resume."
         )
-    return read_settings(kind, content["settings"], path)
+    return kind.read_file(path, content["settings"])
 
 
 def has_settings(folder: Path) -> bool:
@@ -84,10 +83,3 @@ def has_settings(folder: Path) -> bool:
     with suppress(Error):
         return {"task", "settings"} <= read_json_object(folder / FILE).keys()
     return False
-
-
-def read_settings(kind: type[Settings], content: Mapping[str, Any], path: PathLike) -> dict[str, Any]:
-    try:
-        return kind.read(content)
-    except Error as error:
-        raise Error(f"{path}: {error}") from None

@@ -11,16 +11,16 @@ from typing import Any, Generic, TypeVar
 import ml_dtypes
 import numpy as np
 
+from stageline.data import hub
 from stageline.data.binary import read_span
-from stageline.data.safetensors import read_safetensors
+from stageline.data.formats.onnx_file import read_onnx
+from stageline.data.formats.safetensors import read_safetensors
+from stageline.data.formats.tensors import Stored, Tensors
 from stageline.data.tensorflow.locate import find_model, read_tensors
-from stageline.data.tensors import Stored, Tensors
 from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike
 from stageline.ir.limits import check_memory
-from stageline.models.common import hub
-from stageline.models.common.architecture import Architecture
-from stageline.models.common.onnx_file import read_onnx
+from stageline.models.architecture import Architecture, checkpoint_key, onnx_key
 from stageline.runtime import checkpoint
 from stageline.train.run_folder import checkpoints_in
 
@@ -51,14 +51,6 @@ class StoredWeights(Generic[A]):
                 if len(files) == 1:
                     return files[0]
         return None
-
-
-def checkpoint_key(kind: type[Architecture]) -> str:
-    return f"{kind.family.lower()}_config"
-
-
-def onnx_key(kind: type[Architecture]) -> str:
-    return f"stageline.{kind.family.lower()}.config"
 
 
 def check_size(path: Path, shapes: Iterable[tuple[int, ...]]) -> None:

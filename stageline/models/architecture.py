@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import asdict, fields, replace
 from typing import Any, ClassVar, Self
 
+from stageline.data.values import truth
 from stageline.ir.errors import Error, unknown, whole_number
-from stageline.models.common.readers import truth
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "tanh", "linear", "silu", "quick_gelu", "leaky_relu")
 
@@ -97,6 +97,15 @@ class Architecture:
             if name not in known:
                 raise unknown(f"{cls.family} setting", name, known)
         return cls(**settings)
+
+
+def checkpoint_key(kind: type[Architecture]) -> str:
+    """Under which a checkpoint holds the config."""
+    return f"{kind.family.lower()}_config"
+
+
+def onnx_key(kind: type[Architecture]) -> str:
+    return f"stageline.{kind.family.lower()}.config"
 
 
 def _real_number(name: str, value: object) -> float:

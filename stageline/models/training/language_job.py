@@ -3,53 +3,40 @@
 import warnings
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import numpy as np
 import onnx
 
+from stageline.data.datasets import Arrays
+from stageline.data.tokenizer import FILES, Tokenizer
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
-from stageline.models.common.converter import Converter, Pretrained
-from stageline.models.common.job import Job
-from stageline.models.common.listening import Numbers
-from stageline.models.common.readers import path_or_name
-from stageline.models.common.settings import Settings, in_data
-from stageline.models.common.tokenizer import FILES, Tokenizer
-from stageline.train.loader import Arrays, Update
-from stageline.train.session import Session
+from stageline.models.training.job import Job, Numbers
+from stageline.models.training.settings import FamilySettings
+from stageline.models.weights.converter import Converter, Pretrained
+from stageline.train.options.schema import in_data
+from stageline.train.options.types import PathOrName
 
 
 @dataclass(frozen=True)
-class LanguageSettings(Settings):
-    tokenizer: str | None = in_data(
+class LanguageSettings(FamilySettings):
+    tokenizer: PathOrName | None = in_data(
         None,
-        path_or_name,
         "tokenizer.json, a folder or a hub name (default: the weights' own, or learnt from the text)",
     )
 
-    fixed = (*Settings.fixed, "tokenizer")
-
-
-class Rows(Protocol):
-    rows_per_epoch: int
-
-    def rows(self, start: int, count: int) -> Arrays: ...
+    fixed = (*FamilySettings.fixed, "tokenizer")
 
 
 class LanguageJob(Job):
-    outputs = validation_outputs = ("loss", "correct", "count")
+    outputs = ("loss", "correct", "count")
     vocabulary_files = FILES
     converter: ClassVar[Converter[Any]]
     special_tokens: ClassVar[dict[str, str]]  # for a tokenizer that is learnt
 
     settings: LanguageSettings
     tokenizer: Tokenizer | None = None
-
-    # Set by `open_data`
-    data: Rows
-    held: Rows
-    held_rows: int  # how many of them are scored
 
     def load(self, origin: PathLike) -> Pretrained[Any]:
         return self.converter.load(origin)
@@ -64,7 +51,7 @@ class LanguageJob(Job):
                 raise Error(
                     "The weights have no tokenizer beside them. Give the one they were trained with as --tokenizer."
                 )
-            self.listener.note("Learning a vocabulary of byte pairs from the text.")
+            self.note("Learning a vocabulary of byte pairs from the text.")
             self.tokenizer = Tokenizer.learn(texts, s.vocab_length, **self.special_tokens)
         size = self.tokenizer.size if self.tokenizer else 0
         usual = self.converter.kind().vocab_size
@@ -84,16 +71,11 @@ class LanguageJob(Job):
     def trainable(self, names: Collection[str]) -> list[str]:
         return [name for name in names if self.settings.update_embedding_dict or name != "tokens/table"]
 
-    def rows(self, start: int, count: int) -> Arrays:
-        return self.data.rows(start, count)
-
-    def measure(self, update: Update) -> Numbers:
-        tokens = self.tokens(*(array for name, array in update.feeds.items() if name.endswith("sequence_ids")))
-        return _combined(update.outputs) | {"tokens": tokens}
-
-    def validate(self, session: Session) -> Numbers:
-        parts = self.outputs_on(session, self.held.rows, self.held_rows)
-        return _combined({name: np.array([part[name] for part in parts]) for name in self.outputs})
+    def measure(self, outputs: Arrays) -> Numbers:
+        counts = outputs["count"].astype(float)
+        total = max(counts.sum(), 1)
+        loss, correct = (outputs["loss"] * counts).sum(), outputs["correct"].sum()
+        return {"loss": float(loss / total), "accuracy": float(correct / total)}
 
     def inference_graph(self, weights: Mapping[str, np.ndarray]) -> onnx.ModelProto:
         return self.converter.inference_model(self.config, weights, devices=self.devices)
@@ -104,13 +86,3 @@ def _differs(chosen: Tokenizer, own: PathLike) -> bool:
         return Tokenizer.load(own).vocabulary != chosen.vocabulary
     except Error:  # which may be why another was named
         return False
-
-
-def _combined(outputs: Arrays) -> Numbers:
-    """The micro-batches' numbers, as those of one big batch."""
-    counts = outputs["count"].astype(float)
-    total = max(counts.sum(), 1)
-    return {
-        "loss": float((outputs["loss"] * counts).sum() / total),
-        "accuracy": float(outputs["correct"].sum() / total),
-    }

@@ -9,8 +9,7 @@ import onnx
 from stageline.builder.builder import Builder
 from stageline.data.packing import IGNORED
 from stageline.ir.errors import Error, whole_number
-from stageline.models.common.architecture import Architecture
-from stageline.models.common.sources import onnx_key
+from stageline.models.architecture import Architecture, onnx_key
 from stageline.ops.tensor import Tensor
 
 Weights = Mapping[str, np.ndarray]

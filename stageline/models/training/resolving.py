@@ -5,16 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from stageline.data.text import read_json_object
 from stageline.ir.errors import Error
-from stageline.ir.files import PathLike, as_path
-from stageline.models.common import runs
-from stageline.models.common.settings import Settings
+from stageline.ir.files import PathLike
+from stageline.models.training import runs
+from stageline.models.training.settings import FamilySettings
 
 _SHAPES_THE_RATE = ("learning_rate_function", "lr_warmup_steps")
 
 
-S = TypeVar("S", bound=Settings)
+S = TypeVar("S", bound=FamilySettings)
 Note = Callable[[str], None]
 Layers = Sequence[Mapping[str, Any]]
 
@@ -34,7 +33,7 @@ def resolve(
     if config is not None and read_config:
         lower = read_config(config, values)
     elif config is not None:
-        lower = [runs.read_settings(kind, read_json_object(as_path(config)), config)]
+        lower = [kind.read_file(config)]
     merged = layered(*lower, values)
     folder = os.path.expanduser(merged.get("checkpoint_dir") or runs.default_folder(task, merged.get("resume", False)))
     resumed = bool(merged.get("resume")) and os.path.exists(Path(folder, runs.FILE))
@@ -64,12 +63,10 @@ def resolve(
     return kind(**layered(merged, {"checkpoint_dir": folder}))
 
 
-def _check(kind: type[Settings], values: Mapping[str, Any], task: str) -> None:
+def _check(kind: type[FamilySettings], values: Mapping[str, Any], task: str) -> None:
     for name, option in kind.options().items():
         if name in values and option.only not in ("", task):
             raise Error(f"{name} is a setting of `{runs.command(option.only)}`, not of `{runs.command(task)}`.")
-    for first, second in kind.exclusive:
-        if values.get(first) and values.get(second):
-            raise Error(f"Give {first} or {second}, not both.")
+    kind.check_exclusive(values)
     if values.get("epochs") == 0:
         raise Error("epochs must be above 0.")

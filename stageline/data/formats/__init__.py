@@ -1,0 +1,1 @@
+"""Binary files: arrays, token files, TFRecords and weights. TensorFlow's checkpoints are in `data.tensorflow`."""

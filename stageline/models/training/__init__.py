@@ -1,0 +1,1 @@
+"""What the families' training runs share: their settings, their folder, and the task that they give the trainer."""
