@@ -1,6 +1,7 @@
 """`stageline bert ...`"""
 
 import argparse
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -79,7 +80,13 @@ def warmup(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_argument("--backend", default="native", help="native, onnxruntime or torch")
     given = options.parse(parser, arguments)
     say("One layer, hidden 768, length 128, vocabulary 9,728, batch 1, SGD")
-    result = bert.warmup(given.steps, backend=given.backend)
+    say("Compiling")
+
+    def progress(done: int) -> None:
+        if done == 1 or done % math.ceil(given.steps / 20) == 0:
+            say(f"{done}/{given.steps} pairs of steps")
+
+    result = bert.warmup(given.steps, backend=given.backend, progress=progress)
     say(f"compile {result.compile:.2f} s, first step {result.first_step * 1e3:.1f} ms")
     say(f"recompiles {result.compiles - 1}\n")
     say(f"{'ms':22}{'mean':>9}{'p50':>9}{'p99':>9}")

@@ -1,11 +1,13 @@
 """Runs a PopART or PopTorch program as it is.
 
-python -m stageline.compat [--debug] script.py [ARGUMENT ...]
-python -m stageline.compat [--debug] -m module [ARGUMENT ...]
+python -m stageline.compat [--debug] [--our-bert] script.py [ARGUMENT ...]
+python -m stageline.compat [--debug] [--our-bert] -m module [ARGUMENT ...]
 
 What Stageline refuses is one message, or with --debug a traceback.
+With --our-bert, a program of Graphcore's BERT application gets popart.bert in place of its bert_model.
 """
 
+import itertools
 import os
 import runpy
 import sys
@@ -13,7 +15,8 @@ import sysconfig
 import traceback
 
 import stageline
-from stageline.compat import install
+from stageline.compat.launching.aliases import ALIASES
+from stageline.compat.launching.child import prepare_launch
 from stageline.ir.errors import Error, printable
 
 _MACHINERY = (os.path.dirname(stageline.__file__) + os.sep, "<frozen ", runpy.__file__)
@@ -21,8 +24,10 @@ _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 
 
 def main(words: list[str]) -> int:
-    debug = words[:1] == ["--debug"]
-    words = words[debug:]
+    flags = list(itertools.takewhile(("--debug", "--our-bert").__contains__, words))
+    debug, words = "--debug" in flags, words[len(flags) :]
+    if "--our-bert" in flags:
+        ALIASES["bert_model"] = "stageline.compat.popart.bert"
     if words[:1] in (["-h"], ["--help"]):
         print(__doc__)
         return 0
@@ -46,7 +51,7 @@ def main(words: list[str]) -> int:
 
 
 def _run(words: list[str]) -> None:
-    install()
+    prepare_launch()
     as_module = words[0] == "-m"
     sys.argv = words[as_module:]
     if as_module:

@@ -49,12 +49,17 @@ class Variables:
         self._types: dict[str, np.dtype] = {}
         self._plan: Plan | None = None
         self._ranks = Ranks()
+        self.reads_only_here = False  # for a rank that has whole replicas, and reads without the others
 
     def __contains__(self, name: str) -> bool:
         return name in self._current
 
     def read(self, name: str) -> np.ndarray:
         """The live array, or one that is unpacked, or put together from the ranks and the shards that have it."""
+        if self.reads_only_here:
+            own = (x for x in self._current[name] if x.address == _EVERYWHERE or self._ranks.is_here(x.address))
+            if home := next(own, None):
+                return np.asarray(self._copies[name][home])
         first, parts, panels = home = self._current[name][0]
         if panels:
             return panels.unpacked(self._fetch(name, home))

@@ -16,7 +16,7 @@ from stageline.compat.popart.errors import (
     poplar_runtime_error,
     poplibs_exception,
 )
-from stageline.compat.popart.losses import IdentityLoss, L1Loss, NllLoss
+from stageline.compat.popart.losses import IdentityLoss, L1Loss, Loss, NllLoss
 from stageline.compat.popart.optimizers import (
     SGD,
     Adam,
@@ -60,7 +60,7 @@ __all__ = [
     "SGD", "AccumulateOuterFragmentSettings", "Adam", "Adaptive", "AnchorReturnType", "AutomaticLossScalingSettings",
     "BatchSerializationSettings", "Builder", "ClipNormSettings", "CommGroup", "ConstSGD", "DataFlow", "DebugContext",
     "DeviceInfo", "DeviceManager", "ExecutionPhaseSettings", "IdentityLoss", "InferenceSession", "InputSettings",
-    "InputShapeInfo", "L1Loss", "NllLoss", "Optimizer", "OptimizerValue", "OutOfMemoryException", "Patterns",
+    "InputShapeInfo", "L1Loss", "Loss", "NllLoss", "Optimizer", "OptimizerValue", "OutOfMemoryException", "Patterns",
     "PyStepIO", "PyStepIOCallback",
     "PyWeightsIO", "SessionOptions", "TensorInfo", "TensorLocation", "TensorLocationSettings",
     "TrainingSession", "VariableSettings", "getLogger", "popart_exception", "popart_internal_exception",

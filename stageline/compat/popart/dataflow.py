@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -167,6 +168,7 @@ class PyStepIOCallback:
     ) -> None:
         self._give, self._given = input_callback, input_complete_callback
         self._take, self._taken = output_callback, output_complete_callback
+        self._warned = False
 
     def enableRuntimeAsserts(self, enable: bool) -> None:
         """Each buffer is checked as it comes."""
@@ -192,8 +194,28 @@ class PyStepIOCallback:
             buffer = self._take(name)
             if not isinstance(buffer, np.ndarray):
                 raise Error(f"The output callback must return an array for {name}, not {buffer!r}.")
-            fill(name, _fitted(name, _checked({name: buffer})[name], row.shape), row)
+            buffer = _checked({name: buffer})[name]
+            fill(name, _fitted(name, self._from_its_start(name, buffer, row.size), row.shape), row)
             self._taken(name)
+
+    def _from_its_start(self, name: str, buffer: np.ndarray, size: int) -> np.ndarray:
+        """PopART writes a whole micro-batch at the buffer's address. That is safe if its base array goes on."""
+        whole = buffer.base
+        if buffer.size >= size or not isinstance(whole, np.ndarray):
+            return buffer
+        if whole.dtype != buffer.dtype or not whole.flags.c_contiguous:
+            return buffer
+        rest = whole.reshape(-1)[(buffer.ctypes.data - whole.ctypes.data) // whole.itemsize :]
+        if rest.size < size:
+            return buffer
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"The callback gave a view of {buffer.size} elements for {name}, and a micro-batch has {size}. "
+                "As in PopART, they are written from the view's start on, in the array that it views.",
+                stacklevel=6,
+            )
+        return rest
 
 
 def _fitted(name: str, array: np.ndarray, shape: Shape) -> np.ndarray:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from stageline.compat.instances import DEVICE_IDS
 from stageline.compat.popart.enums import DeviceConnectionType, DeviceSelectionCriterion, DeviceType, SyncPattern
 from stageline.compat.popart.errors import translating
 from stageline.ir.errors import whole_number
@@ -87,8 +88,9 @@ class DeviceManager:
     def acquireDeviceById(
         self, id: int, pattern: Any = SyncPattern.Full, connectionType: Any = DeviceConnectionType.Always
     ) -> DeviceInfo:
-        device = self.acquireAvailableDevice(connectionType=connectionType)
-        device.id = whole_number("id", id, least=0)
+        ipus = max(whole_number("id", id, least=0) - DEVICE_IDS, 1)
+        device = self.acquireAvailableDevice(ipus, connectionType=connectionType)
+        device.id = id
         return device
 
     tryAcquireDeviceById = acquireDeviceById

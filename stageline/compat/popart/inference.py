@@ -17,6 +17,7 @@ from stageline.compiler.graph.rewriting import Rewriter
 from stageline.compiler.importing.importer import import_model
 from stageline.compiler.plan import Plan
 from stageline.frontend.dialects import graphcore, popart_files
+from stageline.frontend.dialects.context import Context
 from stageline.frontend.dialects.old_forms import DOMAIN, OLD_FORMS
 from stageline.frontend.dialects.popart_files import GRAPHCORE
 from stageline.frontend.source import OLDEST_WORKING_OPSET, Source
@@ -163,12 +164,13 @@ def _by_rule(node: onnx.NodeProto, inputs: list[Any]) -> list[Value]:
     attrs = {x.name: protos.attribute_value(x) for x in protos.real_attributes(node)}
     if op == f"{GRAPHCORE}.Init":
         return [Value("", as_dtype(attrs["data_type"]), tuple(attrs.get("shape", ())))]
-    if op in graphcore.IN_CONTEXT:  # the others keep their input's type
-        return [replace(inputs[0], const=None)]
     with b.at(Place(), op):
         tensors = [x and _stand_in(b, f"x{n}", x) for n, x in enumerate(inputs)]
-        results = (graphcore.OPERATORS.get(op) or OLD_FORMS[f"{DOMAIN}.{op}"])(*tensors, **attrs)
-    first = inputs[0].dtype
+        if op in graphcore.IN_CONTEXT:
+            results = graphcore.IN_CONTEXT[op](Context(b, 1, lambda x, ratio: x), *tensors, **attrs)
+        else:
+            results = (graphcore.OPERATORS.get(op) or OLD_FORMS[f"{DOMAIN}.{op}"])(*tensors, **attrs)
+    first = inputs[op == f"{GRAPHCORE}.AttentionMask"].dtype
     results = results if isinstance(results, tuple | list) else [results]
     return [Value("", first if x.dtype == widened(first) else x.dtype, x.shape) for x in results]
 

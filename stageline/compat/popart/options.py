@@ -184,6 +184,9 @@ class SessionOptions(Record):
         return self.accumulationFactor if self.enableGradientAccumulation else 1
 
     def getGlobalReplicationFactor(self) -> int:
+        return self.globalReplicationFactor if self.enableDistributedReplicatedGraphs else self.local_replicas()
+
+    def local_replicas(self) -> int:
         return self.replicatedGraphCount if self.enableReplicatedGraphs else 1
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from stageline.backends import find_backend
+from stageline.compat.instances import InstanceSession
 from stageline.compat.popart import anchors, preparing
 from stageline.compat.popart.anchors import Anchor
 from stageline.compat.popart.annotating import RECOMPUTE
@@ -24,6 +25,7 @@ from stageline.compat.popart.enums import (
     VirtualGraphMode,
 )
 from stageline.compat.popart.inference import types_of
+from stageline.compat.popart.labels import StrayLabels
 from stageline.compat.popart.losses import Loss, with_losses
 from stageline.compat.popart.options import SessionOptions
 from stageline.compat.popart.tensors import InputShapeInfo
@@ -85,6 +87,7 @@ class Program:
         ipus = device.numIpus // counts.replicas if device.type is not DeviceType.Cpu else 1
         if not ipus:
             raise Error(f"The device has {device.numIpus} IPU(s), which is too few for {counts.replicas} replicas.")
+        self.labels = StrayLabels(model.graph, self.types)
         preparing.place(model, options, ipus, self.added)
         self.source, self.known = Source(model, hollow=True), dict[str, Value]()
         self.constants = {name: arrays[name] for name in self.source.constants if name in arrays}
@@ -108,10 +111,11 @@ class Program:
 
     def session(self, model: onnx.ModelProto, ipus: int, **arguments: Any) -> Session:
         """Left to itself, it takes as many of the IPUs as the model has work for."""
+        kind = InstanceSession if self.options.enableDistributedReplicatedGraphs and "loss" in arguments else Session
         for devices in range(ipus, 1, -1) if preparing.graph_mode(self.options) is VirtualGraphMode.Auto else ():
             with suppress(Error):
-                return Session(model, devices=devices, **arguments)
-        return Session(model, **arguments)
+                return kind(model, devices=devices, **arguments)
+        return kind(model, **arguments)
 
     def recomputed(self) -> bool | list[str] | None:
         marks = {node.output[0]: x.i for node in self.model.graph.node for x in node.attribute if x.name == RECOMPUTE}
@@ -169,7 +173,9 @@ class Program:
                 else random.uniform(-1, 1, shape)
             )
 
-        return {name: read_feed(name, feed) for name, feed in self.inputs.items()}
+        feeds = {name: read_feed(name, feed) for name, feed in self.inputs.items()}
+        self.labels.warn_of(feeds)
+        return feeds
 
     def run(self, feeds: Arrays) -> Arrays:
         """One replay. Its random numbers follow from the seed and from the replays since that was set."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from stageline.compat.instances import check_place, from_root
 from stageline.compat.popart import anchors, storage
 from stageline.compat.popart.dataflow import Arrays, Counts, DataFlow, PyStepIO, PyStepIOCallback, PyWeightsIO, fill
 from stageline.compat.popart.devices import DeviceInfo
@@ -53,10 +54,13 @@ class Session:
         self._options = options = copy.copy(options or SessionOptions())
         _check(options, training=optimizer is not None)
         self.accumulationFactor = whole_number("accumulationFactor", options.getAccumulationFactor())
-        self.replicationFactor = whole_number("replicatedGraphCount", options.getGlobalReplicationFactor())
+        self.replicationFactor = whole_number("replicatedGraphCount", options.local_replicas())
+        replicas = whole_number("globalReplicationFactor", options.getGlobalReplicationFactor())
+        if options.enableDistributedReplicatedGraphs:
+            check_place(options.globalReplicaOffset, self.replicationFactor, replicas)
         self._counts = Counts(flow.batchesPerStep(), self.accumulationFactor, self.replicationFactor)
         mean = options.accumulationAndReplicationReductionType is ReductionType.Mean
-        self._share = 1 / (self.accumulationFactor * self.replicationFactor) if mean else 1.0
+        self._share = 1 / (self.accumulationFactor * replicas) if mean else 1.0
 
         self._stored = storage.Stored(model)
         self._host = self._stored.arrays()
@@ -118,6 +122,10 @@ class Session:
         self._need_device("weightsToHost")
         if self._loaded:
             self._host |= {name: array.astype(self._host[name].dtype) for name, array in self._held().items()}
+
+    def take_weights_of(self, rank: int) -> None:
+        """For Horovod: the host's copy becomes that of another instance. Only that one may have read a checkpoint."""
+        self._host = {name: from_root(self._host[name], rank) for name in sorted(self._host)}
 
     def _matched(self, io: PyWeightsIO) -> Arrays:
         found = {name: array for name, array in io.arrays.items() if name in self._host}
@@ -260,8 +268,6 @@ class Session:
 
 def _check(options: SessionOptions, training: bool) -> None:
     refused = {
-        "automaticLossScalingSettings.enabled is not supported.": options.automaticLossScalingSettings.enabled,
-        "enableDistributedReplicatedGraphs is not supported.": options.enableDistributedReplicatedGraphs,
         "Gradient Accumulation only available when training.": options.enableGradientAccumulation and not training,
         "accumulationAndReplicationReductionType must be Sum or Mean.": options.accumulationAndReplicationReductionType
         not in (ReductionType.Sum, ReductionType.Mean),

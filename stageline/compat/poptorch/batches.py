@@ -98,7 +98,8 @@ class Returns:
 
     @property
     def session_mode(self) -> str:
-        return "final" if self.mode is OutputMode.Final and self.options.replication_factor == 1 else "all"
+        alone = self.options.replication_factor == 1 and not self.options.Distributed.shares_gradients
+        return "final" if self.mode is OutputMode.Final and alone else "all"
 
     def joined(self, array: np.ndarray, fetched: str) -> torch.Tensor:
         """Takes the array as a session gives it in the mode `fetched`."""

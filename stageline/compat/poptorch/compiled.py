@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from stageline.compat.instances import InstanceSession
 from stageline.compat.poptorch import nests
 from stageline.compat.poptorch.batches import Arguments, Returns, to_array, to_tensor
 from stageline.compat.poptorch.enums import OutputMode
@@ -45,7 +46,8 @@ class Compiled:
         self._modes = dict.fromkeys(exported.outputs, self._returns.session_mode)
         anchored = [name for name, _ in self._anchors.values() if not name.startswith(_UPDATED)]
         self._modes |= dict.fromkeys([SPARE, *exported.titles, *exported.changes, *anchored], "all")
-        self.session = Session(
+        kind = InstanceSession if optimizer and options.Distributed.shares_gradients else Session
+        self.session = kind(
             model,
             outputs=self._modes,
             batches_per_step=options.device_iterations,

@@ -6,7 +6,7 @@ import torch
 
 from stageline.compat.poptorch.errors import UnknownOptionError, UnsupportedError, UsageError
 from stageline.compat.poptorch.settings import Settings
-from stageline.ir.errors import unknown
+from stageline.ir.errors import unknown, whole_number
 
 _POPART_HINTS = """
     accumulateOuterFragmentSettings activationTensorLocationSettings aliasZeroCopy autoRecomputation
@@ -100,12 +100,15 @@ class TensorLocationOptions(Settings):
 
 
 class DistributedOptions(Settings):
-    _HINTS: ClassVar = {"disable": ("disabled", False), "setEnvVarNames": ("variables", None)}
+    _HINTS: ClassVar = {"setEnvVarNames": ("variables", None)}
 
     def __init__(self) -> None:
-        super().__init__(processId=0, numProcesses=1)
+        super().__init__(processId=0, numProcesses=1, shares_gradients=False)
 
     def configureProcessId(self, process_id: int, num_processes: int) -> Self:
-        if (process_id, num_processes) != (0, 1):
-            raise UnsupportedError("configureProcessId is not supported for several processes. Use replicationFactor.")
-        return self
+        """Data loaders give this process its own part. Only PopDist's options make the processes train together."""
+        count = whole_number("num_processes", num_processes)
+        return self._set(processId=whole_number("process_id", process_id, 0, count - 1), numProcesses=count)
+
+    def disable(self) -> Self:
+        return self._set(processId=0, numProcesses=1, shares_gradients=False)

@@ -259,7 +259,8 @@ class _Importer:
             return dropout(self.key, stream, bool(self.request.optimizer), *inputs)
         if op in IN_CONTEXT:
             context = Context(self.b, self.request.target.replicas, functools.partial(self.dropped, stream))
-            return [IN_CONTEXT[op](context, *inputs, **attrs)]
+            made = IN_CONTEXT[op](context, *inputs, **attrs)
+            return [made] if isinstance(made, Tensor) else made
         inputs = [as_list(x) for x in inputs] if op in SEQUENCES else inputs
         if op in CUSTOM_OPERATORS:
             result = CUSTOM_OPERATORS[op](*inputs, **attrs)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from stageline.builder import schemas
+from stageline.frontend.dialects import graphcore_bert
 from stageline.frontend.dialects.context import Context
 from stageline.frontend.dialects.ctc import ctc_losses
 from stageline.frontend.dialects.popart_files import GRAPHCORE
@@ -24,7 +25,10 @@ _OPERATORS = rule = Rules(
         "GeluErf": lambda x: x.op.Gelu(x),
         "Swish": lambda x: x * x.op.Sigmoid(x),
         "Round": lambda x: x.op.Round(x),
-        "Detach": lambda x: x.builder.call(DETACH, x),
+        "PreventConstFolding": lambda x, **_: x.op.Identity(x),
+        "Detach": lambda x, **_: x.builder.call(DETACH, x),
+        "AttentionMask": graphcore_bert.attention_mask,
+        "EmbeddingGather": graphcore_bert.embedding_gather,
         "Nop": lambda x: x.op.Identity(x),
         "PrintTensor": lambda x, **_: x.op.Identity(x),
         "Scale": lambda x, scale: _scaled(x, scale),
@@ -117,6 +121,7 @@ def negative_log_likelihood(
     ignoreIndex: int | None = None,
     inputIsLogProbability: int = 0,
     epsilon: float = 1e-7,
+    takes_any_label: int = 0,
 ) -> Tensor:
     """Of a softmax, it is one cross-entropy, whose gradient does not vanish where the loss is cut off."""
     op, maker, labels = p.op, p.value.producer, label.astype(INT64).reshape(-1)
@@ -126,18 +131,25 @@ def negative_log_likelihood(
         ignoreIndex %= 2 ** (8 * label.dtype.itemsize)
     while maker and maker.op in ("Reshape", "Identity") and maker.operands[0].shape[-1:] == p.shape[-1:]:
         maker = maker.operands[0].producer
+    count = None if ignoreIndex is None else op.Max((labels != ignoreIndex).astype(p.dtype).sum(), 1)
+    stray = None
+    if takes_any_label:
+        stray = (labels < 0) | (labels >= p.shape[-1])
+        stray = stray if ignoreIndex is None else stray & (labels != ignoreIndex)
+        ignoreIndex = -1 if ignoreIndex is None else ignoreIndex
+        labels = op.Where(stray, ignoreIndex, labels)
     options = {"reduction": "none", "ignore_index": ignoreIndex}
     kind = "LogSoftmax" if inputIsLogProbability else "Softmax"
     if maker and maker.op == kind and maker.attrs.get("axis", -1) in (-1, len(maker.output.shape) - 1):
-        losses = op.SoftmaxCrossEntropyLoss(
-            p.builder.tensor(maker.operands[0]).reshape(-1, p.shape[-1]), labels, **options
-        )
+        logits = p.builder.tensor(maker.operands[0]).reshape(-1, p.shape[-1])
+        losses = op.SoftmaxCrossEntropyLoss(logits, labels, **options)
         if not inputIsLogProbability:
             losses = _precisely(p, op.Min(losses, -math.log(epsilon)), losses)
     else:
         logs = p if inputIsLogProbability else op.Log(_precisely(p, op.Max(p, epsilon), p))
         losses = op.NegativeLogLikelihoodLoss(logs.reshape(-1, p.shape[-1]), labels, **options)
-    count = None if ignoreIndex is None else op.Max((labels != ignoreIndex).astype(p.dtype).sum(), 1)
+    if stray is not None and not inputIsLogProbability:
+        losses = op.Where(stray, -math.log(epsilon), losses)
     return _reduced(losses.reshape(label.shape), reduction, count)
 
 
@@ -262,7 +274,8 @@ def shaped_dropout(context: Context, x: Tensor, *, shape: Sequence[int] = (), ra
 
 
 OPERATORS = Rules({f"{GRAPHCORE}.{name}": each for name, each in _OPERATORS.items()})
-IN_CONTEXT: dict[str, Callable[..., Tensor]] = {
+IN_CONTEXT: dict[str, Callable[..., Any]] = {
+    f"{GRAPHCORE}.Attention": graphcore_bert.attention,
     f"{GRAPHCORE}.ReplicatedAllReduce": across_replicas,
     f"{GRAPHCORE}.Init": initial,
     f"{GRAPHCORE}.ShapedDropout": shaped_dropout,

@@ -1,6 +1,7 @@
 """The warm-up test: what it costs to give a compiled model a new learning rate at every step."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,8 +41,17 @@ class Latency:
         return float(ordered[rank]), float(ordered[-1 - rank])
 
 
-def warmup(steps: int = 500, *, config: Config = CONFIG, backend: str = "native") -> Latency:
-    """Compiles once, then times `steps` pairs of steps, taking turns at which of the two kinds goes first."""
+def warmup(
+    steps: int = 500,
+    *,
+    config: Config = CONFIG,
+    backend: str = "native",
+    progress: Callable[[int], object] | None = None,
+) -> Latency:
+    """Compiles once, then times `steps` pairs of steps, taking turns at which of the two kinds goes first.
+
+    `progress` is told the number of pairs so far, between them.
+    """
     steps, length = whole_number("steps", steps), min(_LENGTH, config.max_positions)
     b = Builder()
     bert = Bert(b, config)
@@ -67,4 +77,6 @@ def warmup(steps: int = 500, *, config: Config = CONFIG, backend: str = "native"
                     times[2, step] = time.perf_counter() - before
                 session.run(feeds)
                 times[changing, step] = time.perf_counter() - before
+            if progress:
+                progress(step + 1)
         return Latency(compiled - start, first - compiled, times[0], times[1], times[2], session.report().compiles)

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib
 import json
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -109,21 +110,31 @@ class World:
 
 
 ALONE = World()
-_ON_ITS_OWN = ContextVar("on its own", default=False)
+_ON_ITS_OWN: ContextVar[bool] = ContextVar("on its own")
+_separate = threading.Event()  # whether that is so by default
+
+
+def make_sessions_separate() -> None:
+    """From now on a session involves other ranks only if it is opened and used inside `together`."""
+    _separate.set()
 
 
 @contextmanager
-def on_its_own() -> Iterator[None]:
+def on_its_own(alone: bool = True) -> Iterator[None]:
     """Sessions that are opened and used inside involve no other rank."""
-    token = _ON_ITS_OWN.set(True)
+    token = _ON_ITS_OWN.set(alone)
     try:
         yield
     finally:
         _ON_ITS_OWN.reset(token)
 
 
+def together() -> AbstractContextManager[None]:
+    return on_its_own(False)
+
+
 def world() -> World:
-    return ALONE if _ON_ITS_OWN.get() else launched_world()
+    return ALONE if _ON_ITS_OWN.get(_separate.is_set()) else launched_world()
 
 
 @functools.cache

@@ -81,9 +81,11 @@ class BertConfig(_Fields):
         given = _renamed(named)
         config = super().__new__(cls, *values, **given)
         legacy = config.squeeze_model or ("micro_batch_size" not in named and not _ONLY_LEGACY.isdisjoint(named))
-        if legacy and not values and "encoder_start_ipu" not in given:  # which followed from the mode in 2019
-            return config._replace(encoder_start_ipu=_USUAL_START - bool(config.inference) - bool(config.squeeze_model))
-        return config
+        if not legacy or values:
+            return config
+        start = _USUAL_START - bool(config.inference) - bool(config.squeeze_model)
+        of_2019 = {"encoder_start_ipu": start, "layers_per_ipu": 2}  # the first followed from the mode
+        return config._replace(**{name: value for name, value in of_2019.items() if name not in given})
 
     def _replace(self, /, **changes: Any) -> Self:
         return super()._replace(**_renamed(changes))

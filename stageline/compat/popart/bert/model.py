@@ -57,7 +57,7 @@ class Bert:
         self._placement = placement = Placement.of(config)
         self.total_ipus = (placement.layers[-1].device or 0) + 1
         self.total_pipeline_stages = (placement.outputs.stage or 0) + 1
-        self.ipu = placement.outputs.device
+        self.ipu, self.layer_offset = placement.outputs.device, config.encoder_start_ipu
         self.embedding_scope, self.embedding_split_scope = map(self._scope, (placement.words, placement.embeddings))
         self.encoder_scopes = [self._scope(place) for place in placement.layers]
         # In inference all logits have moved on to the last stage, and nothing can read them in an earlier one.

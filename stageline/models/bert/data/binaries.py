@@ -14,6 +14,8 @@ from stageline.models.bert.data.sequences import IGNORED, Sequences
 _WORD = np.dtype("<i4")
 _BATCH = 512
 _DEEPEST = 16
+# Graphcore's writer leaves out a masked token whose random word is [PAD]. A small vocabulary may draw that again.
+_MISSING = 4
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class _Unpacked:
         require((end > self.mask_tokens) & (end <= self.sequence_length), "its tokens do not end inside the row")
         slots = np.arange(self.sequence_length)
         real = (slots < masked) | ((slots >= self.mask_tokens) & (slots < end))
-        return Grid(tokens, segments, positions, real.astype(_WORD), _labels(ids, len(slots)), random_next)
+        return Grid(tokens, segments, positions, real.astype(_WORD), _labels(ids, len(slots)), random_next, _MISSING)
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ class _Packed:
         matching = np.where(weights != 0, weights == owners[:, : ids.shape[1]], ids == 0)
         require(matching, "its masked-token weights do not match its input mask and labels")
         require((present == 1) | ((present == 0) & (random_next == 0)), "its next-sentence weights are not 0 or 1")
-        return Grid(tokens, segments, positions, owners, labels, np.where(present, random_next, IGNORED)[:, ::-1])
+        random_next = np.where(present, random_next, IGNORED)[:, ::-1]
+        return Grid(tokens, segments, positions, owners, labels, random_next, _MISSING)
 
 
 _Layout = _Unpacked | _Packed

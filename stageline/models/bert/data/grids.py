@@ -33,6 +33,7 @@ class Grid(NamedTuple):
     owners: np.ndarray  # that sequence's number, from 1, or 0 for padding
     labels: np.ndarray
     random_next: np.ndarray  # [rows, depth], for sequence 1 first; IGNORED where there is no such sequence
+    most_missing: int = 0  # tokens that the writer may have left out of a sequence. The rest close up.
 
     def sequences(self) -> Sequences:
         real, depth = self.owners != 0, self.random_next.shape[1]
@@ -51,8 +52,12 @@ class Grid(NamedTuple):
 
         order = np.lexsort((self.positions[real], keys))
         at, lengths = (rows[order], columns[order]), lengths[present]
+        # A token that was left out leaves a gap in the positions. Only a masked one can be, and never the first.
+        positions, counted = self.positions[at], spans(np.zeros_like(lengths), lengths)
+        steps = np.diff(positions, prepend=0)
         in_place = np.ones_like(real)
-        in_place[at] = self.positions[at] == spans(np.zeros_like(lengths), lengths)
+        in_place[at] = np.where(counted == 0, positions == 0, steps > 0) & (positions - counted <= self.most_missing)
+        in_place[at] &= positions < real.shape[1]
         require(in_place, "the positions in one of its sequences are not 0, 1, 2 and so on")
         return Sequences(self.tokens[at], self.segments[at], self.labels[at], lengths, self.random_next[present])
 

@@ -1,0 +1,3 @@
+from stageline.compat.launching.child import become
+
+become("poptorch")
