@@ -1,7 +1,8 @@
 """Optimizers, and schedules for their hyperparameters."""
 
+from stageline.compiler.training.muon import Muon
 from stageline.compiler.training.optimizers import SGD, Adafactor, Adagrad, Adam, AdamW, Lamb, RMSprop
-from stageline.compiler.training.rates import cosine_decay, linear_decay, piecewise
+from stageline.compiler.training.rates import cosine_decay, linear_decay, piecewise, stable_decay
 
 __all__ = [
     "SGD",
@@ -10,8 +11,10 @@ __all__ = [
     "Adam",
     "AdamW",
     "Lamb",
+    "Muon",
     "RMSprop",
     "cosine_decay",
     "linear_decay",
     "piecewise",
+    "stable_decay",
 ]

@@ -153,13 +153,15 @@ class Builder(Emitter):
         causal: bool = False,
         scale: float | None = None,
         dropout: float = 0.0,
+        window: int | None = None,
         name: str | None = None,
     ) -> Tensor:
         """Multi-head attention over [batch, length, heads * size] tensors: dropout(softmax(scale q k' + bias)) v.
 
         `bias` broadcasts to [batch, heads, queries, keys]. With `segments`, integers shaped [batch, length], a
         position sees only those with its own number, which is how sequences are packed. With `causal` it sees no
-        later position. `scale` defaults to size ** -0.5. A query that sees nothing gives zeros.
+        later position, and with a `window` only those that are fewer than so many places away. `scale` defaults to
+        size ** -0.5. A query that sees nothing gives zeros.
         """
         if self.graph.opset < 18:
             raise Error("Attention needs Builder(opset=18) or later.")
@@ -168,6 +170,8 @@ class Builder(Emitter):
         attrs: dict[str, Any] = {"heads": whole_number("heads", heads), "causal": int(causal), "ratio": float(dropout)}
         if scale is not None:
             attrs["scale"] = float(scale)
+        if window is not None:
+            attrs["window"] = whole_number("window", window)
         if self._nested:  # a subgraph is kept as a finished message, in standard operators only
             return DEFINITIONS[ATTENTION](query, key, value, bias, segments, **attrs)
         return self.call(ATTENTION, query, key, value, bias, segments, name=name, **attrs)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from stageline.builder.attending import Visibility, attend
 from stageline.builder.builder import Builder
 from stageline.builder.initializers import Initializer, glorot, normal, ones, zeros
 from stageline.ir.errors import Error, unknown, whole_number
@@ -171,13 +172,14 @@ def attention(
     bias: bool = True,
     init: Initializer = _GLOROT,
     inits: Mapping[str, Initializer] | None = None,
+    window: int | None = None,
     name: str | None = None,
 ) -> Tensor:
     """Multi-head attention of [batch, length, width] to itself, or to `memory`, with four dense layers.
 
     Keys are hidden where `mask`, [batch, keys], is 0. In packed rows `segments` and `memory_segments` number each
     position's sequence. `score_bias` broadcasts to [batch, heads, queries, keys]. `inits` takes the place of `init`
-    for some of "query", "key", "value" and "output".
+    for some of "query", "key", "value" and "output". With a `window`, keys so many places away or more are hidden.
     """
     starts = dict.fromkeys(("query", "key", "value", "output"), init)
     for part in set(inits or ()) - starts.keys():
@@ -189,18 +191,12 @@ def attention(
         inner, source = heads * head_size if head_size else _size(x, -1), x if memory is None else memory
         inputs = {"query": x, "key": source, "value": source}
         q, k, v = (dense(each, inner, bias=bias, init=starts[part], name=part) for part, each in inputs.items())
-        seen = [] if mask is None else [mask.astype("bool")[:, None, None, :]]
         if (memory is None and memory_segments is not None) or (
             memory is not None and (segments is None) != (memory_segments is None)
         ):
             raise Error("Packed attention to a memory needs memory, segments and memory_segments together.")
-        if segments is not None and memory_segments is not None:
-            seen.append(segments[:, None, :, None] == memory_segments[:, None, None, :])
-            segments = None
-        for visible in seen:
-            score_bias = b.op.Where(visible, b.constant(0, x.dtype) if score_bias is None else score_bias, -np.inf)
-        options: Any = {"bias": score_bias, "segments": segments, "causal": causal, "scale": scale, "dropout": dropout}
-        joined = b.attention(q, k, v, heads=heads, **options)
+        seen = Visibility(mask, segments, memory_segments, score_bias, causal, window)
+        joined = attend(b, q, k, v, heads, seen, scale, dropout)
         return dense(joined, _size(x, -1), bias=bias, init=starts["output"], name="output")
 
 

@@ -22,8 +22,8 @@ _COMMANDS = {
     "export": "write a model and its placement for PopART, at opset 11",
     "verify": "compare a layout with one device, and name the first tensor that differs",
     "demo": "pretrain a small packed BERT on two devices, with no download and no data file",
-    "bert": "prepare, pretrain, export, squad, fill-mask and warmup",
-    "gpt": "prepare, pretrain and export GPT-2",
+    "bert": "BERT and its relatives: prepare, pretrain, export, squad, fill-mask and warmup",
+    "gpt": "prepare, pretrain and export GPT-2 and Llama",
     "t5": "finetune and export T5",
 }
 

@@ -17,8 +17,10 @@ Commands = Mapping[str, tuple[Callable[[Parser, Sequence[str]], None], str]]  # 
 SHOWN = {
     "loss": "loss {:.3f}",
     "accuracy": "accuracy {:.1%}",
+    "mlm_loss": "words {:.3f}",
     "mlm_accuracy": "accuracy {:.1%}",
-    "nsp_accuracy": "next sentence {:.1%}",
+    "nsp_loss": "next sentence {:.3f}",
+    "nsp_accuracy": "accuracy {:.1%}",
     "exact_match": "exact match {:.2f}",
     "f1": "F1 {:.2f}",
 }

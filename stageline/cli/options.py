@@ -16,7 +16,7 @@ from stageline.train.options.types import Flag
 # Those of these that a command has come first in its help.
 _COMMON = (
     *("--output", "--preset", "--weights", "--config", "--loss", "--lora", "--validation", "--validation-files"),
-    *("--epochs", "--steps", "--batch-size", "--lr", "--devices", "--memory", "--target", "--resume"),
+    *("--recipe", "--epochs", "--steps", "--batch-size", "--lr", "--devices", "--memory", "--target", "--resume"),
 )
 _FEW = 20  # so many flags need no such choice
 
@@ -50,8 +50,10 @@ def add_config(parser: argparse.ArgumentParser) -> None:
 
 
 def add_texts(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="text or JSON Lines files, folders or globs")
-    parser.add_argument("--text-field", default="text", metavar="NAME", help="field of JSON Lines that holds the text")
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="files of text or tables, folders or globs")
+    parser.add_argument(
+        "--text-field", "--text-column", default="text", metavar="NAME", help="the column that holds the text"
+    )
 
 
 def arity(switch: bool, many: bool) -> dict[str, Any]:

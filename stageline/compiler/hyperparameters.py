@@ -15,12 +15,16 @@ from stageline.ops.tensor import Tensor
 Setting = float | Callable[[int], float]
 Groups = Mapping[str, Mapping[str, Any]]
 
-_STRUCTURAL = ("amsgrad", "centered", "factored", "min_dim_size_to_factor", "sparse")  # a change compiles anew
+_STRUCTURAL = (  # a change compiles anew
+    *("amsgrad", "centered", "factored", "min_dim_size_to_factor", "sparse"),
+    *("ns_coefficients", "ns_steps", "adjust_lr_fn", "adamw"),
+)
 _GLOBAL = ("max_grad_norm", "loss_scale", "groups", *_STRUCTURAL)
 _FLAGS = (
     *("nesterov", "maximize", "amsgrad", "bias_correction", "trust_ratio"),
     *("centered", "factored", "multiply_by_parameter_scale"),
 )
+_ADJUSTMENTS = ("original", "match_rms_adamw")  # of Muon's rate, to a matrix's shape
 DYNAMIC = "dynamic"
 _OPTIONAL = ("loss_scale", "max_grad_norm", "max_weight_norm", "clipping_threshold")
 
@@ -86,6 +90,10 @@ class Optimizer:
             values.update(self.groups[glob])
         return SimpleNamespace(**{name: _checked(name, x(step) if callable(x) else x) for name, x in values.items()})
 
+    def rule_for(self, weight: str) -> "Optimizer":
+        """What gives this weight's `slots` and `update`."""
+        return self
+
     def slots(self, shape: Shape) -> dict[str, Shape]:
         """The state that is kept for a weight of this shape. It starts as zeros."""
         raise NotImplementedError
@@ -107,10 +115,18 @@ class Optimizer:
 
 
 def _checked(name: str, value: Any) -> Any:
-    if name == "sparse":
+    if name in ("sparse", "adamw"):
         return tuple(as_names(name, value or ()))
-    if name == "min_dim_size_to_factor":
+    if name in ("min_dim_size_to_factor", "ns_steps"):
         return whole_number(name, value)
+    if name == "adjust_lr_fn":
+        if value not in (None, *_ADJUSTMENTS):
+            raise unknown(name, value, _ADJUSTMENTS)
+        return value
+    if name == "ns_coefficients":
+        if not (isinstance(value, Sequence) and len(value) == 3 and all(isinstance(x, numbers.Real) for x in value)):
+            raise Error(f"ns_coefficients must be three numbers, not {value!r}.")
+        return tuple(map(float, value))
     if callable(value) and name not in ("beta", *_FLAGS):
         try:
             _checked(name, value(0))

@@ -69,6 +69,7 @@ class Lowering:
     prepare: Callable[[Graph], None] = lambda graph: None  # a rewrite of several nodes together, before the rules
     takes_open_sizes: bool = False
     takes_packed_rows: bool = False  # whether its attention does
+    takes_windows: bool = False  # likewise. Otherwise a window becomes a bias.
     overwrites: bool = False  # whether it runs an Accumulate that `overwrites`
     panel_width: Callable[[], int] | None = None  # if its products read weights that are stored in `Panels`
 

@@ -19,7 +19,8 @@ from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike, atomic
 
 _MAIN, _CONFIG, _ADDED = "tokenizer.json", "tokenizer_config.json", "added_tokens.json"
-FILES = (_MAIN, _CONFIG, "special_tokens_map.json", _ADDED, "vocab.json", "merges.txt", "spiece.model")
+FILES: tuple[str, ...] = (_MAIN, _CONFIG, "special_tokens_map.json", _ADDED, "vocab.json", "merges.txt", "spiece.model")
+FILES += ("chat_template.jinja",)
 LEARNT_TOKENS = 8192
 
 _MOST_LEARNT = 1 << 22  # the library makes room for all at once, and ends the process if it cannot
@@ -38,12 +39,20 @@ def contents_of(files: Mapping[str, Path]) -> dict[str, bytes]:
     }
 
 
+def open_backend(files: Mapping[str, Path], source: PathLike) -> tokenizers.Tokenizer:
+    if _MAIN not in files and not {"vocab.json", "merges.txt"} <= files.keys():
+        raise Error(f"{source} has no {_MAIN}. To get one, load the tokenizer in transformers and save it.")
+    with blamed(f"{files.get(_MAIN, source)} is not a tokenizer"):
+        backend = tokenizers.Tokenizer.from_str(read_text(files[_MAIN])) if _MAIN in files else _from_merges(files)
+    backend.no_padding()
+    backend.no_truncation()
+    return backend
+
+
 class Tokenizer:
     """`end` is the id of the token that ends a text. `files` are the contents that `save` writes."""
 
     def __init__(self, backend: tokenizers.Tokenizer, files: Mapping[str, bytes], end: int) -> None:
-        backend.no_padding()
-        backend.no_truncation()
         self._backend, self.files, self.end = backend, files, end
         self.vocabulary = backend.get_vocab()
         self.size = max(self.vocabulary.values()) + 1
@@ -56,11 +65,7 @@ class Tokenizer:
         if not os.path.exists(path):
             raise Error(f"There is no tokenizer at {source}.")
         files = files_in(path) if path.is_dir() else files_in(path.parent) if path.name in FILES else {_MAIN: path}
-        if _MAIN not in files and not {"vocab.json", "merges.txt"} <= files.keys():
-            raise Error(f"{source} has no {_MAIN}. To get one, load the tokenizer in transformers and save it.")
-        contents = contents_of(files)
-        with blamed(f"{files.get(_MAIN, source)} is not a tokenizer"):
-            backend = tokenizers.Tokenizer.from_buffer(contents[_MAIN]) if _MAIN in files else _from_merges(files)
+        backend, contents = open_backend(files, source), contents_of(files)
         config = read_json_object(files[_CONFIG]) if _CONFIG in files else {}
         added = read_json_object(files[_ADDED]) if _ADDED in files else {}
         if ignored := _ignored(backend, config, added):
@@ -104,7 +109,8 @@ class Tokenizer:
 
     def encode_pieces(self, pieces: Sequence[str], continuing: Sequence[bool]) -> list[list[int]]:
         """A tokenizer may put a space before a text. A piece that continues one gets none: it follows a stand-in."""
-        if not _adds_a_space(self._backend):
+        marked = "".join(self._backend.encode("a", add_special_tokens=False).tokens).startswith("▁")
+        if not marked and not _adds_a_space(self._backend):
             return self.encode(pieces)
         leads = ["a" * (continues and piece[:1].isspace()) for piece, continues in zip(pieces, continuing, strict=True)]
         whole = self.encode([lead + piece for lead, piece in zip(leads, pieces, strict=True)])

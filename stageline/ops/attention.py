@@ -32,6 +32,7 @@ def attention_signature(
     padded: Shape | None = None,
     saves: int = 0,
     causal: int = 0,
+    window: int = 0,
     ratio: float = 0.0,
     scale: float | None = None,
     **_: Any,
@@ -45,6 +46,7 @@ def attention_signature(
     rows, queries and keys. The bias and dropout's mask are those of the padded batch.
     """
     whole_number("heads", heads)
+    whole_number("window", window, least=0, most=2**31 - 1)
     if causal not in (0, 1) or isinstance(causal, float) or not 0 <= ratio < 1 or not math.isfinite(scale or 0):
         raise Error("causal must be 0 or 1, the dropout ratio at least 0 and below 1, and the scale finite.")
     if not (is_float(q.dtype) and q.dtype == k.dtype == v.dtype):
@@ -112,6 +114,7 @@ class AttentionParts:
         heads: int,
         padded: tuple[int, ...] = (),
         causal: int = 0,
+        window: int = 0,
         scale: float | None = None,
         ratio: float = 0.0,
         stream: int = 0,
@@ -122,6 +125,8 @@ class AttentionParts:
         self.places, self.padded = (query_places, key_places), padded
         self.q, self.k, self.v = self.split(q), self.split(k, KEYS), self.split(v, KEYS)
         scores = self.q @ self.k.swapaxes(2, 3) * self.scale
+        if window:
+            bias = within_window(bias, self.q.swapaxes(1, 2), self.k.swapaxes(1, 2), window)
         if bias is not None:
             scores = scores + bias
         if segments is not None:
@@ -156,6 +161,14 @@ class AttentionParts:
     def score_gradient(self, dy: Tensor) -> Tensor:
         d_weights = self.drop(self.split(dy) @ self.v.swapaxes(2, 3))
         return self.weights * (d_weights - (d_weights * self.weights).sum(-1, keepdims=True))
+
+
+def within_window(bias: Tensor | None, q: Tensor, k: Tensor, window: int) -> Tensor:
+    """The bias that also hides the keys outside each query's window. The second axis of q and k is the length."""
+    op, zero, one = q.op, q.builder.constant(0), q.builder.constant(1)
+    rows, columns = (op.Range(zero, op.Shape(x)[1], one) for x in (q, k))
+    inside = q.builder.constant(0, q.dtype) if bias is None else bias
+    return op.Where(abs(rows[:, None] - columns) < window, inside, -math.inf)
 
 
 def attention_scale(width: int, heads: int, scale: float | None) -> float:
@@ -201,8 +214,10 @@ def attention_multiply_adds(node: Node) -> float:
 
 
 def score_count(node: Node) -> float:
-    """Causal attention skips most of one half. What packing lets it skip depends on the data, and is not counted."""
+    """Causal attention skips most of one half, and a window all beyond it. What packing skips is not counted."""
     q, k = attention_inputs(node)[:2]
     batch, queries, keys = map(capacity, node.attrs.get("padded") or (*q.shape[:2], k.shape[1]))
     seen = min(1, (1 + 64 / max(keys, 1)) / 2) if node.attrs.get("causal") else 1
+    if window := node.attrs.get("window"):
+        seen = min(seen, (window * (1 if node.attrs.get("causal") else 2) + 64) / max(keys, 1))
     return batch * node.attrs["heads"] * queries * keys * seen

@@ -138,7 +138,7 @@ class Parameters:
         return {
             state_name(name, slot): _Slot(name, slot, np.broadcast_to(np.zeros((), widened(weight.dtype)), shape))
             for name, weight in self._declared.items()
-            for slot, shape in (optimizer.slots(weight.shape) if optimizer else {}).items()
+            for slot, shape in (optimizer.rule_for(weight.name).slots(weight.shape) if optimizer else {}).items()
         }
 
     def _write(self, arrays: Mapping[str, np.ndarray]) -> None:

@@ -80,6 +80,7 @@ LOWERING = Lowering(
     workspace=workspace,
     takes_open_sizes=True,
     takes_packed_rows=True,
+    takes_windows=True,
     overwrites=True,
     panel_width=panel_width,
 )

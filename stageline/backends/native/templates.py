@@ -172,7 +172,7 @@ def _attention(kernel: Kernel, program: Program, threads: int) -> Call:
     heads, ratio = node.attrs["heads"], node.attrs.get("ratio", 0.0)
     (batch, queries, keys), width = _padded(node), q.shape[2]
     arguments = [batch, heads, queries, keys, width // heads, v.shape[2] // heads]
-    arguments += [node.attrs.get("causal", 0), _query_block(node)]
+    arguments += [node.attrs.get("causal", 0), node.attrs.get("window", 0), _query_block(node)]
     arguments += [float(attention_scale(width, heads, node.attrs.get("scale"))), 1 / (1 - ratio) if key else 1.0]
     arguments += [drop_threshold(ratio), node.attrs.get("stream", 0), key or 0, numbers or 0, segments or 0]
     arguments += [places[0] or 0, places[1] or 0, q.shape[1], k.shape[1]]
@@ -187,7 +187,7 @@ def _attention(kernel: Kernel, program: Program, threads: int) -> Call:
 
 def _query_block(node: Node) -> int:
     """Whole tiles of rows: as many as keep the scores in the cache, and few where a block skips what it cannot see."""
-    return 66 if node.attrs.get("causal") else computed(_block_for, _padded(node)[2])
+    return 66 if node.attrs.get("causal") or node.attrs.get("window") else computed(_block_for, _padded(node)[2])
 
 
 def _block_for(keys: int) -> int:

@@ -95,6 +95,7 @@ def attention(
     *_: Any,
     heads: int,
     causal: int = 0,
+    window: int = 0,
     scale: float | None = None,
     ratio: float = 0.0,
     stream: int = 0,
@@ -106,6 +107,9 @@ def attention(
         return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).transpose(order)
 
     scores = split(q, 0, 2, 1, 3) @ split(k, 0, 2, 3, 1) * attention_scale(q.shape[2], heads, scale)
+    if window:
+        distances = abs(np.arange(q.shape[1])[:, None] - np.arange(k.shape[1]))
+        bias = op.Where(q.builder.constant(distances < window), 0.0 if bias is None else bias, -math.inf)
     if bias is not None:
         scores = scores + bias
     seen = [] if segments is None else [segments[:, None, :, None] == segments[:, None, None, :]]

@@ -32,7 +32,7 @@ from stageline.ir.dtypes import FLOAT64, OBJECT, UINT32, widened
 from stageline.ir.errors import MISFITS, Error, listed, misfit
 from stageline.ir.graph import Graph, Place, Role, Value, ancestors, describe
 from stageline.ir.operators import ATTENTION, CHECKPOINT, DETACH, TAP, WRITTEN
-from stageline.ops.attention import AttentionInputs
+from stageline.ops.attention import AttentionInputs, within_window
 from stageline.ops.normalization import batch_moments
 from stageline.ops.tables import CUSTOM_GRADIENTS, CUSTOM_OPERATORS
 from stageline.ops.tensor import Tensor
@@ -139,8 +139,11 @@ class _Importer:
         inputs = given = self.source.dialect.conformed(op, inputs, self.source.opset)
         attrs = {x.name: protos.attribute_value(x) for x in protos.real_attributes(node)}
         captured = {name: self.find(name) for body in protos.subgraphs(node) for name in protos.free_names(body)}
-        if op == ATTENTION and (len(inputs) > 5 or attrs.keys() - {"heads", "causal", "ratio", "scale"}):
-            raise TypeError("in a file it takes five inputs at most, and heads, causal, ratio and scale.")
+        if op == ATTENTION and (len(inputs) > 5 or attrs.keys() - {"heads", "causal", "window", "ratio", "scale"}):
+            raise TypeError("in a file it takes five inputs at most, and heads, causal, window, ratio and scale.")
+        if op == ATTENTION and attrs.get("window") and not self.request.lowering.takes_windows:
+            q, k, v, bias, segments = AttentionInputs(*inputs)[:5]
+            inputs = [q, k, v, within_window(bias, q, k, attrs.pop("window")), segments]
         if op == ATTENTION and attrs.get("ratio") and self.request.optimizer:
             inputs, attrs["stream"] = list(AttentionInputs(*inputs)._replace(key=self.key)), stream
         if self.request.optimizer and modes.keeps_statistics(node, self.source.statistics):

@@ -108,7 +108,7 @@ class Estimates:
         own = {x: parts.get(x.name, x) for x in {*uses, *hosted.values()}}  # as a shard has it
         gradient = {x: own[x].nbytes * (x.name in trained) for x in own}
         state = {
-            x: x.dtype.itemsize * sum(map(math.prod, optimizer.slots(own[x].shape).values()))
+            x: x.dtype.itemsize * sum(map(math.prod, optimizer.rule_for(own[x].name).slots(own[x].shape).values()))
             if optimizer and size
             else 0
             for x, size in gradient.items()

@@ -81,6 +81,13 @@ def _reader_of_padding(liveness: Liveness, attention: Node) -> Node | str:
     return node
 
 
+def _hides_outright(bias: Value) -> bool:
+    """Whether it is a choice between 0 and minus infinity."""
+    while (maker := bias.producer) and maker.op in ("Reshape", "Expand"):
+        bias = maker.operands[0]
+    return bool(maker and maker.op == "Where" and {x.number for x in maker.operands[1:]} == {0, -math.inf})
+
+
 class _Walk:
     def __init__(self, graph: Graph, gradients: Sequence[str]) -> None:
         # Where a mask is zero its own gradient is not, so a mask whose gradient is fetched proves nothing.
@@ -133,6 +140,9 @@ class _Walk:
         q, k, _, bias, segments, *_ = attention_inputs(node)
         mask = conditions.mask_in(bias, self.unknown) if bias else 0.0
         if mask is None or segments or node.is_dynamic:
+            return None
+        # Under a finite mask, a query whose whole window is hidden still attends to it.
+        if node.attrs.get("window") and bias and not _hides_outright(bias):
             return None
         causal, own = bool(node.attrs.get("causal")), is_self_attention(node)
         described = Mask(mask, causal, (*q.shape[:2], k.shape[1]))

@@ -19,6 +19,15 @@ def cosine_decay(peak: float, steps: int, *, warmup: int = 0, start: float = 0.0
     return _warm_then(lambda done: (1 + math.cos(math.pi * done)) / 2, peak, steps, warmup, start, end)
 
 
+def stable_decay(
+    peak: float, steps: int, *, warmup: int = 0, decay: int | None = None, start: float = 0.0, end: float = 0.0
+) -> Rate:
+    """Warm-up, stable, decay: it stays at `peak` until the last `decay` updates, by default a third, and then falls."""
+    falling = whole_number("steps", steps) // 3 if decay is None else whole_number("decay", decay, least=0)
+    share = min(max(falling, 1) / max(steps - whole_number("warmup", warmup, least=0), 1), 1)
+    return _warm_then(lambda done: min(1, (1 - done) / share), peak, steps, warmup, start, end)
+
+
 def piecewise(values: Mapping[int, float]) -> Rate:
     """Holds each value from its update until the next one's. The first must be for update 0."""
     starts = sorted(whole_number("A schedule's update number", start, least=0) for start in values)

@@ -143,7 +143,7 @@ class _Update:
     def variables(self, name: str) -> list[Tensor]:
         """The weight and its state."""
         w, found = self.graph.inputs[name], [self.graph.inputs[name]]
-        for slot, shape in self.optimizer.slots(w.shape).items():
+        for slot, shape in self.optimizer.rule_for(name).slots(w.shape).items():
             state = state_name(name, slot)
             found.append(self.graph.inputs.get(state) or self.b.declare(state, w.dtype, shape, Role.STATE).value)
             found[-1].owner = name
@@ -186,7 +186,7 @@ class _Update:
                 c.joint_norm = joint[name].astype(w.dtype) if name in joint else None
                 self.plan.keepers |= {state.value: keepers[name] for state in targets[1:] if keepers}
                 old, gradient = list(map(access.read, targets)), self.gradient(name) * factors[w.dtype]
-                new = optimizer.update(c, old[0], gradient, *old[1:])
+                new = optimizer.rule_for(name).update(c, old[0], gradient, *old[1:])
                 gated = [b.op.Where(finite, *pair) for pair in zip(new, old, strict=True)]
                 for target, content in zip(targets, gated, strict=True):
                     access.write(target, content)

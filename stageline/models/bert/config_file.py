@@ -10,10 +10,11 @@ from stageline.data.text import read_json_object
 from stageline.data.values import plain
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
-from stageline.models.bert.config import Config
+from stageline.models.bert.config import LEAVES, Config
 from stageline.models.weights.config_json import activation_name, read_activation
+from stageline.models.weights.family import Family
 
-_FIELDS = {
+FIELDS = {
     "vocab_size": "vocab_size",
     "hidden_size": "hidden_size",
     "num_hidden_layers": "layers",
@@ -56,11 +57,7 @@ def read_config(path: PathLike, *, from_transformers: bool | None = None, sizes:
         if "format_version" in settings:
             return Config.from_json(json.dumps(settings))
         settings = {key: plain(value) for key, value in settings.items()}
-        _refuse_other_models(settings)
-        _refuse_slips(settings)
-        fields = {field: settings[key] for key, field in _FIELDS.items() if settings.get(key) is not None}
-        erf = _gelu_is_erf(Path(path).name, settings, from_transformers)
-        return Config(**{**sizes, **fields, **_activation(settings.get("hidden_act", "gelu"), erf)})
+        return _config(settings, _gelu_is_erf(Path(path).name, settings, from_transformers), sizes)
     except Error as error:
         raise Error(f"{path}: {error}") from None
 
@@ -69,8 +66,25 @@ def transformers_settings(config: Config) -> dict[str, Any]:
     """The content of a config.json that means `config` to transformers."""
     if config.activation == "leaky_relu" and config.relu_leak != _TRANSFORMERS_LEAK:
         raise Error(f"The leaky_relu of transformers has the slope {_TRANSFORMERS_LEAK}, not {config.relu_leak}.")
-    settings = {key: getattr(config, field) for key, field in _FIELDS.items()}
+    settings = {key: getattr(config, field) for key, field in FIELDS.items()}
     return {"model_type": "bert", "hidden_act": activation_name(config.activation), **settings}
+
+
+BERT = Family(
+    model_types=("bert",),
+    read_config=lambda settings: _config(settings, True, {}),
+    write_config=transformers_settings,
+    names={r"layer_(\d+)": r"layer/\1", **LEAVES, "^cls/squad": "qa_outputs"},
+    table="bert.embeddings.word_embeddings.weight",
+    head="cls.predictions.decoder.weight",
+)
+
+
+def _config(settings: dict[str, Any], erf: bool, sizes: Mapping[str, int]) -> Config:
+    _refuse_other_models(settings)
+    _refuse_slips(settings)
+    fields = {field: settings[key] for key, field in FIELDS.items() if settings.get(key) is not None}
+    return Config(**{**sizes, **fields, **_activation(settings.get("hidden_act", "gelu"), erf)})
 
 
 def _gelu_is_erf(file_name: str, settings: dict[str, Any], from_transformers: bool | None) -> bool:
@@ -101,7 +115,7 @@ def _refuse_other_models(settings: dict[str, Any]) -> None:
 
 def _refuse_slips(settings: dict[str, Any]) -> None:
     """Unknown keys are let through, since every project adds its own, unless one looks like a key that is missing."""
-    missing = [key for key in (*_FIELDS, "hidden_act") if key not in settings]
+    missing = [key for key in (*FIELDS, "hidden_act") if key not in settings]
     for key in settings:
         if meant := difflib.get_close_matches(key.lower(), missing, n=1, cutoff=0.86):
             raise Error(f"There is no setting named {key!r}. Did you mean {meant[0]!r}?")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stageline.ir.files import PathLike, check_destination
-from stageline.models.bert.config import Config
-from stageline.models.bert.data import Vocabulary
+from stageline.models.bert.config import Config, Relative
+from stageline.models.bert.data.loading import load_vocabulary
 from stageline.models.bert.graphs import inference_model
 from stageline.models.bert.weights import load, save_huggingface
 from stageline.models.weights.exporting import check_export, write_onnx
@@ -30,17 +30,18 @@ def export(
     config: Config | PathLike | None = None,
     external_data: bool = False,
 ) -> Exported:
-    """Writes the encoder, the pooler and every head that `weights` have. `devices` annotates a pipeline."""
+    """Writes the encoder, BERT's own pooler, and every head that `weights` have. `devices` annotates a pipeline."""
     check_export(path, format, devices, external_data)
     source, fresh = load(weights, config), []
     if format == "hf":
-        vocabulary = source.vocabulary and Vocabulary.load(
+        vocabulary = source.vocabulary and load_vocabulary(
             source.vocabulary, source.lower_case, config=source.tokenizer_config
         )
         save_huggingface(path, source.config, source.weights, vocabulary)
     else:
         check_destination(path, [weights])
-        model = inference_model(source.config, source.weights, heads={"pooler", *source.heads}, devices=devices)
+        heads = source.heads if isinstance(source.config, Relative) else {"pooler", *source.heads}
+        model = inference_model(source.config, source.weights, heads=heads, devices=devices)
         fresh = [tensor.name for tensor in model.graph.initializer if tensor.name not in source.weights]
         source.weights.clear()
         write_onnx(model, path, external_data)

@@ -1,5 +1,7 @@
 """A quick look at what a BERT knows: filling in [MASK]."""
 
+import re
+
 import numpy as np
 import scipy
 
@@ -18,7 +20,7 @@ def fill_mask(
 ) -> list[list[tuple[str, float]]]:
     """For each [MASK] in the text, the `top` likeliest tokens and their probabilities."""
     top = whole_number("top", top)
-    if "[MASK]" not in text:
+    if "[MASK]" not in text and "<mask>" not in text:
         raise Error('The text needs a [MASK] to fill, as in "The capital of France is [MASK]."')
     source = load(weights)
     if "mlm" not in source.heads:
@@ -26,12 +28,15 @@ def fill_mask(
     vocabulary = stored_vocabulary(vocab_file, None, source, needed=True)
     assert vocabulary
     mask = vocabulary.tokens[vocabulary.mask]  # which a tokenizer may spell otherwise
-    ids = np.array([[vocabulary.cls, *vocabulary.encode(text.replace("[MASK]", mask)), vocabulary.sep]])
+    ids = np.array(
+        [[vocabulary.cls, *vocabulary.encode(re.sub(r"\[MASK\]|<mask>", lambda _: mask, text)), vocabulary.sep]]
+    )
     if ids.size > source.config.max_positions:
         raise Error(f"The text has {ids.size} tokens, and the model has {source.config.max_positions} positions.")
     with Session(inference_model(source.config, source.weights, heads=["mlm"]), outputs="mlm_logits") as session:
-        (logits,) = session.run(
-            {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
-        ).values()
+        types = {"token_type_ids": 0 * ids} if source.config.takes_types else {}
+        (logits,) = session.run({"input_ids": ids, "attention_mask": np.ones_like(ids), **types}).values()
     chances = scipy.special.softmax(logits[ids == vocabulary.mask], axis=-1)[:, : len(vocabulary)]
-    return [[(vocabulary.tokens[i], float(row[i])) for i in np.argsort(-row, kind="stable")[:top]] for row in chances]
+    return [
+        [(vocabulary.spell(int(i)), float(row[i])) for i in np.argsort(-row, kind="stable")[:top]] for row in chances
+    ]

@@ -6,7 +6,7 @@ import onnx
 
 from stageline.builder.builder import Builder, Hollow
 from stageline.data.packing import IGNORED
-from stageline.ir.errors import unknown
+from stageline.ir.errors import Error, unknown
 from stageline.models.bert.config import HEADS, Config
 from stageline.models.bert.network import Bert
 from stageline.models.graphs import Devices, Weights, finish, scores, token_inputs
@@ -24,13 +24,16 @@ def pretraining_model(
     devices: Devices = 1,
     mlm_loss: str = "token",
     seed: int = 0,
+    next_sentence: bool | None = None,
 ) -> onnx.ModelProto:
     """Masked-word and next-sentence prediction. docs/bert.md lists the inputs and outputs.
 
     `mlm_loss` is the mean over predicted tokens, or with "sequence" the mean over sequences of each one's own mean.
+    Next sentences are predicted if the family has that head, unless `next_sentence` is False.
     """
     if mlm_loss not in MLM_LOSSES:
         raise unknown("masked-word loss", mlm_loss, MLM_LOSSES)
+    next_sentence = predicts_next_sentence(config, next_sentence)
     b = Builder(weights=weights if isinstance(weights, Hollow) else None)
     op, bert = b.op, Bert(b, config, weights, devices, _PREDICTED_SHARE, seed)
     ids, types = token_inputs(b, "input_ids", "token_type_ids")
@@ -49,17 +52,28 @@ def pretraining_model(
     with bert.stages.heads():
         hidden = op.Identity(hidden, name="last_hidden_state")
         predicted = at(hidden, slots, "predicted_tokens").reshape(-1, config.hidden_size)
-        firsts = at(hidden, starts, "first_tokens").reshape(-1, config.hidden_size) if packed else hidden[:, 0]
+        if next_sentence:
+            firsts = at(hidden, starts, "first_tokens").reshape(-1, config.hidden_size) if packed else hidden[:, 0]
         words = op.Identity(bert.predict_words(predicted), name="mlm_logits")
-        order = op.Identity(bert.classify(bert.pool(firsts), "cls/seq_relationship"), name="nsp_logits")
-        outputs = {**_scores(b, "mlm", words, labels), **_scores(b, "nsp", order, nsp_labels)}
+        if next_sentence:
+            order = op.Identity(bert.classify(bert.pool(firsts), "cls/seq_relationship"), name="nsp_logits")
+        outputs = _scores(b, "mlm", words, labels) | (_scores(b, "nsp", order, nsp_labels) if next_sentence else {})
         if mlm_loss == "sequence":
             owners = at(sequences, slots, "owners") if packed else slots * 0
             peers = (owners[:, :, None] == owners[:, None, :]) & (labels != IGNORED)[:, None, :]
             shares = 1 / op.Max(peers.astype("float32").sum(-1), 1)
             losses = op.SoftmaxCrossEntropyLoss(words, labels.reshape(-1), ignore_index=IGNORED, reduction="none")
+            if not next_sentence:  # each sequence still has a label, by which it is counted
+                outputs["nsp_count"] = (nsp_labels != IGNORED).astype("float32").sum()
             outputs["mlm_loss"] = (losses * shares.reshape(-1)).sum() / op.Max(outputs["nsp_count"], 1)
-        return finish(b, config, {"loss": outputs["mlm_loss"] + outputs["nsp_loss"], **outputs})
+        loss = outputs["mlm_loss"] + outputs["nsp_loss"] if next_sentence else op.Identity(outputs["mlm_loss"])
+        return finish(b, config, {"loss": loss, **outputs})
+
+
+def predicts_next_sentence(config: Config, asked: bool | None) -> bool:
+    if asked and "nsp" not in config.offered_heads:
+        raise Error(f"A {config.model_type} has no head for next sentences.")
+    return "nsp" in config.offered_heads if asked is None else asked
 
 
 def _scores(b: Builder, task: str, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
@@ -89,12 +103,17 @@ def squad_model(
 def inference_model(
     config: Config, weights: Weights | None = None, *, heads: Collection[str] = ("pooler",), devices: Devices = 1
 ) -> onnx.ModelProto:
-    """The encoder and some of the heads "pooler", "mlm", "nsp" and "squad", with transformers' input names."""
+    """The encoder and some of the heads "pooler", "mlm", "nsp" and "squad", with transformers' input names.
+
+    A family that has no pooler goes without.
+    """
     for head in set(heads) - HEADS.keys():
         raise unknown("head", head, HEADS)
-    b = Builder()
+    predicts_next_sentence(config, "nsp" in heads)
+    heads, b = set(heads) & set(config.offered_heads), Builder()
     bert = Bert(b, config.without_dropout(), weights, devices, "mlm" in heads)
-    ids, mask, types = token_inputs(b, "input_ids", "attention_mask", "token_type_ids")
+    ids, mask = token_inputs(b, "input_ids", "attention_mask")
+    types = token_inputs(b, "token_type_ids")[0] if config.takes_types else None
     hidden = bert.encode(ids, types, mask=mask)
     outputs = {"last_hidden_state": hidden}
     with bert.stages.heads():

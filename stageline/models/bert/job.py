@@ -1,7 +1,7 @@
 """What BERT's pretraining and fine-tuning share: the model and its vocabulary."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import onnx
@@ -17,6 +17,7 @@ from stageline.models.bert.resolving import resolve
 from stageline.models.bert.settings import Settings
 from stageline.models.bert.vocabularies import stored_vocabulary
 from stageline.models.bert.weights import Pretrained, load
+from stageline.models.bert.weights.huggingface import CONVERTER
 from stageline.models.training.job import Job
 from stageline.models.training.resolving import Note
 
@@ -24,11 +25,12 @@ from stageline.models.training.resolving import Note
 class BertJob(Job):
     kind = Settings
     vocabulary_files = FILES
-    heads: ClassVar[tuple[str, ...]]
+    converter = CONVERTER
 
+    heads: tuple[str, ...]
     settings: Settings
     config: Config
-    vocabulary: Vocabulary | None  # set by `open_data`
+    vocabulary: Vocabulary | None = None  # set by `open_data`
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any], config: PathLike | None, note: Note) -> Settings:
@@ -38,7 +40,7 @@ class BertJob(Job):
         return load(origin)
 
     def model_config(self, stored: Config | None) -> Config:
-        return recipe.model_config(self.settings, stored, self.vocab_size)
+        return recipe.model_config(self.settings, stored, self.vocab_size, self.vocabulary)
 
     def trainable(self, names: Collection[str]) -> list[str]:
         return [name for name in recipe.trainable(self.settings, self.config) if name in names]

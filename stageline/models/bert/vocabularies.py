@@ -8,6 +8,7 @@ from stageline.data.tokenizer import LEARNT_TOKENS
 from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike
 from stageline.models.bert.data import Vocabulary
+from stageline.models.bert.data.loading import load_vocabulary
 from stageline.models.bert.weights import Pretrained
 
 
@@ -23,10 +24,11 @@ def stored_vocabulary(
             )
         return None
     if not pretrained:
-        return Vocabulary.load(chosen, lower_case)
+        return load_vocabulary(chosen, lower_case)
     lower_case = pretrained.lower_case if lower_case is None else lower_case
-    vocabulary = Vocabulary.load(chosen, lower_case, config=pretrained.tokenizer_config)
-    if len(vocabulary.pieces) <= (rows := pretrained.config.vocab_size) < len(vocabulary):
+    vocabulary = load_vocabulary(chosen, lower_case, config=pretrained.tokenizer_config)
+    rows = pretrained.config.vocab_size
+    if len(vocabulary.pieces) <= rows < len(vocabulary):
         beyond = listed(vocabulary.tokens[rows:])
         warnings.warn(
             f"The weights have no rows for the added tokens {beyond}, so they are ordinary text.", stacklevel=2
@@ -38,7 +40,8 @@ def stored_vocabulary(
 
 def _within(vocabulary: Vocabulary, rows: int) -> Vocabulary:
     """Without the added tokens from this id on."""
-    beyond = set(vocabulary.tokens[max(rows, len(vocabulary.pieces)) :])
+    if not (beyond := set(vocabulary.tokens[max(rows, len(vocabulary.pieces)) :])):
+        return vocabulary
     added = tuple(token for token in vocabulary.options.added if token["content"] not in beyond)
     return Vocabulary(vocabulary.pieces, vocabulary.lower_case, options=replace(vocabulary.options, added=added))
 
@@ -48,7 +51,7 @@ def check_fit(vocabulary: Vocabulary, origin: str, pretrained: Pretrained) -> No
         raise Error(f"The vocabulary of {origin} has {len(vocabulary):,} tokens, and the weights have only {rows:,}.")
     if not (path := pretrained.vocabulary):
         return
-    own = _within(Vocabulary.load(path, vocabulary.lower_case, config=pretrained.tokenizer_config), rows)
+    own = _within(load_vocabulary(path, vocabulary.lower_case, config=pretrained.tokenizer_config), rows)
     if own.tokens != vocabulary.tokens:
         warnings.warn(f"The vocabulary of {origin} is not the weights' own, {path}.", stacklevel=2)
     elif own.options != vocabulary.options:

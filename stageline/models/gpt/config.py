@@ -1,15 +1,19 @@
 """The sizes and settings that define one GPT-2."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
+from stageline.builder.initializers import Initializer, normal
 from stageline.models.architecture import Architecture, Token
+from stageline.models.design import Design, LayerAttention, Shapes
 
 
 @dataclass(frozen=True)
 class Config(Architecture):
     """The defaults are the smallest GPT-2. `intermediate_size` is four times `hidden_size` unless given."""
 
-    family = "GPT"
+    family, model_type = "GPT", "gpt2"
+    learnt_positions = True
 
     vocab_size: int = 50257
     hidden_size: int = 768
@@ -33,6 +37,41 @@ class Config(Architecture):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_heads()
+
+    @property
+    def design(self) -> Design:
+        return Design(
+            width=self.hidden_size,
+            inner=self.intermediate_size,
+            heads=self.heads,
+            activation=self.activation,
+            norm_first=True,
+            norm_epsilon=self.norm_epsilon,
+            attention_dropout=self.attention_dropout,
+            output_dropout=self.dropout,
+            feed_forward_dropout=self.dropout,
+        )
+
+    def weight_shapes(self) -> Shapes:
+        design, table = self.design, (self.vocab_size, self.hidden_size)
+        shapes: Shapes = {"tokens/table": table}
+        if self.learnt_positions:
+            shapes["positions/table"] = (self.max_positions, self.hidden_size)
+        for index in range(self.layers):
+            shapes |= design.layer_shapes(f"layer{index}")
+        return shapes | design.norm_shapes("final_norm") | ({} if self.tied else {"head/table": table})
+
+    def attention_in(self, layer: int) -> LayerAttention:
+        scale = (self.heads / self.hidden_size) ** 0.5 if self.scale_by_width else 1
+        return LayerAttention(scale / (layer + 1 if self.scale_by_layer else 1))
+
+    def matrix_initializer(self, name: str) -> Initializer:
+        """What is added to the residual stream starts smaller, the more layers add to it."""
+        shrink = (2 * self.layers) ** 0.5 if name.endswith(("/output/kernel", "/down/kernel")) else 1
+        return normal(self.initializer_range / shrink)
+
+    def transformers_class(self, weights: Collection[str]) -> tuple[str, str]:
+        return "GPT2LMHeadModel", ""
 
 
 PRESETS = {

@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from stageline.data.formats.megatron import SUFFIXES, TokenFile, write_tokens
-from stageline.data.text import Inputs, files_key, find_files, is_json_lines, read_json_lines, read_lines
+from stageline.data.tables import find_corpus_files, read_documents
+from stageline.data.text import Inputs, files_key, read_lines
 from stageline.data.tokenizer import Tokenizer
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
@@ -19,13 +20,13 @@ _BATCH = 256  # pieces that are tokenised together
 
 
 def prepare(inputs: Inputs, prefix: PathLike, tokenizer: PathLike, *, field: str = "text") -> TokenFile:
-    """Tokenises text into PREFIX.bin and PREFIX.idx. A line of JSON Lines is a document, and so is a file of text."""
-    return _write(find_files(inputs), prefix, Tokenizer.load(tokenizer), field)
+    """Tokenises text into PREFIX.bin and PREFIX.idx. A row of a table is a document, and so is a file of text."""
+    return _write(find_corpus_files(inputs), prefix, Tokenizer.load(tokenizer), field)
 
 
 def find_corpus(inputs: Sequence[str]) -> list[Path]:
     """Files of text, or else the indices of token files, which may be named by their prefix."""
-    files = find_files(f"{x}.idx" if _is_prefix(os.path.expanduser(x)) else x for x in inputs)
+    files = find_corpus_files(f"{x}.idx" if _is_prefix(os.path.expanduser(x)) else x for x in inputs)
     indices = list(dict.fromkeys(file.with_suffix(".idx") for file in files if file.suffix in SUFFIXES))
     if indices and (texts := [file for file in files if file.suffix not in SUFFIXES]):
         raise Error(f"The inputs must be of one kind, but {indices[0]} is for tokens and {texts[0]} is not.")
@@ -75,8 +76,8 @@ def _sequences(files: Sequence[Path], field: str) -> Iterator[tuple[str, bool]]:
     for path in files:
         if path.is_file() and not path.stat().st_size:
             continue
-        if is_json_lines(path):
-            yield from ((text, True) for text in read_json_lines(path, field) if text.strip())
+        if (documents := read_documents(path, field)) is not None:
+            yield from ((text, True) for text in documents if text.strip())
         else:
             for piece, following in itertools.pairwise(itertools.chain(_pieces(path), [""])):
                 yield piece, not following

@@ -1,14 +1,12 @@
-"""GPT-2, as in the paper, and its graphs for training and for inference. Their sizes are symbolic."""
-
-from typing import Any
+"""A decoder's graphs, for training and for inference. Their sizes are symbolic."""
 
 import onnx
 
-from stageline.builder import layers
+from stageline.builder.attending import Visibility
 from stageline.builder.builder import Builder
-from stageline.builder.initializers import normal
 from stageline.models.gpt.config import Config
-from stageline.models.graphs import Devices, Stages, Weights, finish, scores, token_inputs
+from stageline.models.graphs import Devices, Weights, finish, scores, token_inputs
+from stageline.models.transformer import Transformer
 from stageline.ops.tensor import Tensor
 
 
@@ -17,49 +15,35 @@ def training_model(
 ) -> onnx.ModelProto:
     """Predicting `labels`, the next tokens, in packed rows. Weights that are not given are drawn from `seed`."""
     b = Builder(seed=seed, weights=weights)
-    stages = Stages(b, config, devices, head_rows=1)
+    decoder = _Decoder(b, config, devices)
     ids, positions, sequences, labels = token_inputs(b, "input_ids", "position_ids", "sequence_ids", "labels")
-    logits = _gpt(b, config, stages, ids, positions, segments=sequences)
-    with stages.heads():
+    logits = decoder.logits(ids, positions, Visibility(segments=sequences, causal=True))
+    with decoder.stages.heads():
         return finish(b, config, scores(logits, labels))
 
 
 def inference_model(config: Config, weights: Weights | None = None, *, devices: Devices = 1) -> onnx.ModelProto:
     """From `input_ids` and `attention_mask` to `logits`. Positions count from a row's first real token."""
     b = Builder(weights=weights)
-    stages = Stages(b, config, devices, head_rows=1)
+    decoder = _Decoder(b, config.without_dropout(), devices)
     ids, mask = token_inputs(b, "input_ids", "attention_mask")
-    with stages.embeddings():
+    with decoder.stages.embeddings():
         begun = (b.op.CumSum(mask, 1) > 0).astype("int64")
         positions = b.op.CumSum(begun, 1, exclusive=1)
-    return finish(b, config, {"logits": _gpt(b, config.without_dropout(), stages, ids, positions, mask=mask)})
+    return finish(b, config, {"logits": decoder.logits(ids, positions, Visibility(mask=mask, causal=True))})
 
 
-def _gpt(b: Builder, c: Config, stages: Stages, ids: Tensor, positions: Tensor, **visible: Any) -> Tensor:
-    init = normal(c.initializer_range)
-    with stages.embeddings():
-        x = layers.embedding(ids, c.vocab_size, c.hidden_size, init=init, name="tokens")
-        x += layers.embedding(positions, c.max_positions, c.hidden_size, init=init, name="positions")
-        x = layers.dropout(x, c.embedding_dropout)
-    for index in range(c.layers):
-        with stages.layer(index), b.scope(f"layer{index}"):
-            x = _layer(x, c, index, visible)
-    with stages.heads():
-        x = layers.layer_norm(x, epsilon=c.norm_epsilon, name="final_norm")
-        table = b.parameter("tokens/table" if c.tied else "head/table", [c.vocab_size, c.hidden_size], init)
-        return b.op.MatMul(x, table.T, name="logits")
+class _Decoder(Transformer):
+    config: Config
 
-
-def _layer(x: Tensor, c: Config, index: int, visible: dict[str, Any]) -> Tensor:
-    # What is added to the residual stream starts smaller, the more layers add to it.
-    init, residual = normal(c.initializer_range), normal(c.initializer_range / (2 * c.layers) ** 0.5)
-    scale = ((c.heads / c.hidden_size) ** 0.5 if c.scale_by_width else 1) / (index + 1 if c.scale_by_layer else 1)
-
-    y = layers.layer_norm(x, epsilon=c.norm_epsilon, name="attention_norm")
-    options = {"init": init, "inits": {"output": residual}, "dropout": c.attention_dropout, **visible}
-    y = layers.attention(y, c.heads, causal=True, scale=scale, **options)
-    x += layers.dropout(y, c.dropout)
-
-    y = layers.layer_norm(x, epsilon=c.norm_epsilon, name="feed_forward_norm")
-    y = layers.dense(y, c.intermediate_size, c.activation, init=init, name="up")
-    return x + layers.dropout(layers.dense(y, c.hidden_size, init=residual, name="down"), c.dropout)
+    def logits(self, ids: Tensor, positions: Tensor, seen: Visibility) -> Tensor:
+        with self.stages.embeddings():
+            x = self.look_up("tokens", ids)
+            if "positions/table" in self.shapes:
+                x += self.look_up("positions", positions)
+            x = self.drop(x, self.config.embedding_dropout)
+        x = self.stack(x, "layer{}", positions, seen)
+        with self.stages.heads():
+            x = self.norm(x, "final_norm")
+            table = self.weight("tokens/table" if self.config.tied else "head/table")
+            return self.b.op.MatMul(x, table.T, name="logits")

@@ -1,5 +1,6 @@
 """Pretraining: the next token."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +15,7 @@ from stageline.data.text import Inputs
 from stageline.data.token_rows import SPLIT, TokenRows, read_split
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
-from stageline.models.gpt import corpus
+from stageline.models.gpt import corpus, llama
 from stageline.models.gpt.config import PRESETS, Config
 from stageline.models.gpt.network import training_model
 from stageline.models.gpt.weights import CONVERTER
@@ -42,6 +43,9 @@ def pretrain(
 @dataclass(frozen=True)
 class Settings(LanguageSettings):
     preset: Annotated[str, one_of(*PRESETS)] | None = presets(PRESETS)
+    architecture: Annotated[str, one_of("gpt2", "llama")] | None = in_model(
+        None, "of a preset: gpt2 or llama (default: gpt2)"
+    )
     max_positional_length: Count | None = in_model(None, "rows of the position table (default: 1024)")
     sequence_length: Count | None = FamilySettings.revised(
         "sequence_length", about=f"tokens in a row (default: {_USUAL_LENGTH})"
@@ -51,7 +55,7 @@ class Settings(LanguageSettings):
         None, f"most rows to score (default: {_VALIDATION_ROWS}; all with --no-training)"
     )
     separate_documents: Flag = in_data(True, "keep the documents in a row from seeing each other")
-    text_field: Text = in_data("text", "field of JSON Lines that holds the text")
+    text_field: Text = in_data("text", "the column of a table that holds the text", "text_column")
 
     exclusive = (*LanguageSettings.exclusive, ("held_out", "split"))
 
@@ -69,7 +73,11 @@ class Pretraining(LanguageJob):
         own["max_positions"] = s.max_positional_length or (None if stored else max(1024, s.sequence_length or 0))
         if self.tokenizer and not stored:
             own |= {"start_token": self.tokenizer.end, "end_token": self.tokenizer.end}
-        return recipe.model_config(s, PRESETS, stored, self.vocab_size, **own)
+        is_llama = s.architecture == "llama"
+        if stored and s.architecture and isinstance(stored, llama.Config) != is_llama:
+            raise Error(f"The architecture is {s.architecture}, but the weights are those of a {stored.model_type}.")
+        presets = {name: llama.sized_as(preset) for name, preset in PRESETS.items()} if is_llama else PRESETS
+        return recipe.model_config(s, presets, stored, self.vocab_size, **own)
 
     def open_data(self, pretrained: Pretrained[Config] | None) -> None:
         s = self.settings
@@ -81,10 +89,13 @@ class Pretraining(LanguageJob):
         self.sequence_length = s.sequence_length or min(_USUAL_LENGTH, positions)
         rows = partial(TokenRows, length=self.sequence_length, separate_documents=s.separate_documents)
 
-        files, shares = self.token_files(paths), self.shares()
-        self.data = data = rows(files, split=shares, seed=s.seed, shuffle=s.shuffle)
-        if not data.rows_per_epoch and not s.no_training:
-            raise Error(f"There are {data.tokens} tokens to train on, in {paths[0]}, which is too few.")
+        sources, shares = [self.token_files(corpus.find_corpus(each)) for each in self.sources(inputs)], self.shares()
+        parts = [rows(files, split=shares, seed=s.seed, shuffle=s.shuffle) for files in sources]
+        for files, part in zip(sources, parts, strict=True):
+            if not part.rows_per_epoch and not s.no_training:
+                origin = paths[0] if len(parts) == 1 else files[0].path
+                raise Error(f"There are {part.tokens} tokens to train on, in {origin}, which is too few.")
+        self.data, files = self.blended(parts), list(itertools.chain(*sources))
 
         held = None
         if s.no_training and s.validation_files:  # of inputs that are split, the last share is the one to test on
@@ -101,7 +112,8 @@ class Pretraining(LanguageJob):
                 raise Error(f"There are {held.tokens} tokens to validate on. Hold out a larger share, or pass {other}.")
             most = s.validation_rows or (held.rows_per_epoch if s.no_training else _VALIDATION_ROWS)
             self.most_held_rows = min(held.rows_per_epoch, most)
-        trained = "" if s.no_training else f"{data.tokens:,} tokens in {data.rows_per_epoch:,} rows to train on, and "
+        tokens = sum(part.tokens for part in parts)
+        trained = "" if s.no_training else f"{tokens:,} tokens in {self.data.rows_per_epoch:,} rows to train on, and "
         self.note(f"{trained}{self.most_held_rows:,} rows to score")
 
     def shares(self) -> tuple[float, ...]:

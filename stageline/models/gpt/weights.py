@@ -1,14 +1,14 @@
 """GPT-2's config and weights, as transformers has them."""
 
-import re
 from typing import Any
 
 from stageline.data.values import truth
-from stageline.ir.errors import Error
+from stageline.models.gpt import llama
 from stageline.models.gpt.config import Config
 from stageline.models.gpt.network import inference_model
-from stageline.models.weights.config_json import activation_name, read_activation, read_fields
-from stageline.models.weights.converter import HEAD, Converter, Entry
+from stageline.models.weights.config_json import read_activation, read_fields, written
+from stageline.models.weights.converter import Converter
+from stageline.models.weights.family import Family
 
 _FIELDS = {
     "vocab_size": "vocab_size",
@@ -38,50 +38,36 @@ _HARMLESS = """
 """.split()  # noqa: SIM905
 
 
-def _read_config(settings: dict[str, Any], own_head: bool) -> Config:
-    if settings.get("model_type", "gpt2") != "gpt2":
-        raise Error(f"model_type is {settings['model_type']!r}, not 'gpt2'.")
+def _read_config(settings: dict[str, Any]) -> Config:
     fields = read_fields(settings, {**_FIELDS, "max_position_embeddings": "max_positions"}, _FIXED, _HARMLESS)
     fields["activation"] = read_activation("activation_function", fields.get("activation", "gelu_new"))
-    fields["tied"] = truth("tie_word_embeddings", fields.get("tied", True)) and not own_head
+    fields["tied"] = truth("tie_word_embeddings", fields.get("tied", True))
     return Config(**fields)
 
 
-def _write_config(config: Config) -> dict[str, Any]:
-    settings = {key: getattr(config, field) for key, field in _FIELDS.items()}
-    settings["activation_function"] = activation_name(config.activation)
-    return {"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2", **settings}
+_GPT2 = Family(
+    model_types=("gpt2",),
+    read_config=_read_config,
+    write_config=lambda config: {"model_type": "gpt2", **written(config, _FIELDS)},
+    names={
+        "^head/table": "lm_head/weight",
+        "^tokens": "transformer/wte",
+        "^positions": "transformer/wpe",
+        "^final_norm": "transformer/ln_f",
+        r"^layer(\d+)": r"transformer/h/\1",
+        "attention/(query|key|value)": "attn/c_attn",
+        "attention/output": "attn/c_proj",
+        "attention_norm": "ln_1",
+        "feed_forward_norm": "ln_2",
+        "/up/": "/mlp/c_fc/",
+        "/down/": "/mlp/c_proj/",
+        "(table|kernel|gain)$": "weight",
+    },
+    # Older files hold the causal mask, and those of the model without its head have no prefix.
+    spellings={r"^(?!transformer\.|lm_head\.weight)": "transformer.", r".*\.attn\.(masked_)?bias$": ""},
+    table="transformer.wte.weight",
+    head="lm_head.weight",
+    transposes=False,
+)
 
-
-def _entries(c: Config) -> dict[str, Entry]:
-    width, inner = c.hidden_size, c.intermediate_size
-    entries = {
-        "transformer.wte.weight": Entry(("tokens/table",), (c.vocab_size, width)),
-        "transformer.wpe.weight": Entry(("positions/table",), (c.max_positions, width)),
-    }
-
-    def add(theirs: str, ours: list[str], *shape: int) -> None:
-        """A dense layer, or with one size a norm."""
-        role = "kernel" if len(shape) == 2 else "gain"
-        entries[f"transformer.{theirs}.weight"] = Entry(tuple(f"{name}/{role}" for name in ours), shape)
-        entries[f"transformer.{theirs}.bias"] = Entry(tuple(f"{name}/bias" for name in ours), shape[-1:])
-
-    for i in range(c.layers):
-        add(f"h.{i}.ln_1", [f"layer{i}/attention_norm"], width)
-        add(f"h.{i}.attn.c_attn", [f"layer{i}/attention/{part}" for part in ("query", "key", "value")], width, width)
-        add(f"h.{i}.attn.c_proj", [f"layer{i}/attention/output"], width, width)
-        add(f"h.{i}.ln_2", [f"layer{i}/feed_forward_norm"], width)
-        add(f"h.{i}.mlp.c_fc", [f"layer{i}/up"], width, inner)
-        add(f"h.{i}.mlp.c_proj", [f"layer{i}/down"], inner, width)
-    add("ln_f", ["final_norm"], width)
-    return entries if c.tied else entries | {HEAD: Entry(("head/table",), (c.vocab_size, width))}
-
-
-def _usual_name(key: str) -> str | None:
-    """Older files hold the causal mask, and those of the model without its head have no prefix."""
-    if re.search(r"\.attn\.(masked_)?bias$", key):
-        return None
-    return key if key == HEAD else "transformer." + key.removeprefix("transformer.")
-
-
-CONVERTER = Converter(Config, _read_config, _write_config, _entries, _usual_name, inference_model)
+CONVERTER = Converter(Config, [_GPT2, llama.FAMILY], inference_model)

@@ -1,10 +1,13 @@
 """The sizes and settings that define one T5."""
 
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from stageline.builder.initializers import Initializer, normal
 from stageline.ir.errors import Error, unknown
 from stageline.models.architecture import Architecture, Token
+from stageline.models.design import Design, Shapes
 
 MODEL_TYPES = ("t5", "mt5")
 
@@ -38,16 +41,54 @@ class Config(Architecture):
     start_token: Token = 0
     end_token: Token = 1
     pad_token: Token = 0
-    model_type: str = "t5"  # what transformers calls it
+    model_type: str = "t5"  # type: ignore[misc]
 
     @property
     def depth(self) -> int:
         return self.layers + self.decoder_layers
 
     @property
-    def matrix_weights(self) -> int:
-        attentions = 4 * self.heads * self.head_size * (self.depth + self.decoder_layers)
-        return self.hidden_size * (self.vocab_size + attentions + 2 * self.intermediate_size * self.depth)
+    def design(self) -> Design:
+        return Design(
+            width=self.hidden_size,
+            inner=self.intermediate_size,
+            heads=self.heads,
+            head_size=self.head_size,
+            activation=self.activation,
+            gated=self.gated,
+            norm_first=True,
+            rms=True,
+            norm_epsilon=self.norm_epsilon,
+            biases=(),
+            attention_dropout=self.attention_dropout,
+            output_dropout=self.dropout,
+            inner_dropout=self.dropout,
+            feed_forward_dropout=self.dropout,
+        )
+
+    def weight_shapes(self) -> Shapes:
+        design, table = self.design, (self.vocab_size, self.hidden_size)
+        shapes: Shapes = {"tokens/table": table}
+        for stack, layers in (("encoder", self.layers), ("decoder", self.decoder_layers)):
+            for index in range(layers):
+                shapes |= design.layer_shapes(f"{stack}/layer{index}", cross_attention=stack == "decoder")
+            shapes |= {f"{stack}/position_bias": (self.buckets, self.heads)} | design.norm_shapes(f"{stack}/final_norm")
+        return shapes if self.tied else shapes | {"head/table": table}
+
+    def matrix_initializer(self, name: str) -> Initializer:
+        """Scores are not scaled: the queries start that much smaller instead."""
+        fans = {
+            "tokens/table": 1,
+            "head/table": 1 if self.scale_outputs else self.hidden_size,
+            "query/kernel": self.hidden_size * self.head_size,
+            "output/kernel": self.heads * self.head_size,
+            "down/kernel": self.intermediate_size,
+        }
+        fan_in = next((fan for ending, fan in fans.items() if name.endswith(ending)), self.hidden_size)
+        return normal(self.initializer_factor * fan_in**-0.5)
+
+    def transformers_class(self, weights: Collection[str]) -> tuple[str, str]:
+        return f"{self.model_type.upper()}ForConditionalGeneration", ""
 
     def __post_init__(self) -> None:
         if self.decoder_layers is None:

@@ -19,7 +19,7 @@ from stageline.models.t5.weights import CONVERTER
 from stageline.models.training import recipe
 from stageline.models.training.job import Result
 from stageline.models.training.language_job import LanguageJob, LanguageSettings
-from stageline.models.training.settings import FamilySettings, presets
+from stageline.models.training.settings import FamilySettings, Shares, presets
 from stageline.models.weights.converter import Pretrained
 from stageline.train.callbacks import Callback
 from stageline.train.options.schema import in_data, in_model
@@ -46,6 +46,7 @@ class Settings(LanguageSettings):
         "sequence_length", about="input tokens in a row (default: by the data)"
     )
     target_length: Count | None = in_data(None, "target tokens in a row (default: by the data)")
+    input_weights: Shares | None = FamilySettings.revised("input_weights", only="gpt-pretrain")
     packed: Flag = in_data(True, "pack several pairs into a row")
     max_sequences_per_pack: Count | None = in_data(None, "most pairs in a row")
     input_field: Text | None = in_data(None, "field or column of the input (default: one with a usual name)")

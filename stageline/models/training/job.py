@@ -1,7 +1,7 @@
 """What the families' runs share: starting or resuming, the task that they give the trainer, and the result."""
 
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 import onnx
 
+from stageline.data.blending import Blend
 from stageline.data.datasets import Arrays, Dataset
 from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike
@@ -17,8 +18,9 @@ from stageline.ir.limits import check_memory
 from stageline.models.architecture import Architecture, checkpoint_key
 from stageline.models.training import recipe, resolving, runs
 from stageline.models.training.settings import FamilySettings
+from stageline.models.weights.converter import Converter
 from stageline.models.weights.exporting import write_onnx
-from stageline.models.weights.sources import Pretrained
+from stageline.models.weights.sources import Pretrained, check_family
 from stageline.runtime.checkpoint import Progress, read_progress
 from stageline.runtime.distributed.world import world
 from stageline.train.best import Best
@@ -52,7 +54,8 @@ class Job:
     task: ClassVar[str]
     kind: ClassVar[type[FamilySettings]]
     vocabulary_files: ClassVar[tuple[str, ...]]
-    outputs: ClassVar[tuple[str, ...]]
+    converter: ClassVar[Converter[Any]]
+    outputs: tuple[str, ...]
     monitor: ClassVar[str] = "loss"  # the held-out score that judges a run, unless its settings name another
 
     # Set by `open_data`
@@ -110,10 +113,25 @@ class Job:
         totals = self.session.evaluate(batches)
         return self.measure({name: np.array([total]) for name, total in totals.items()})
 
+    def sources(self, inputs: Sequence[str]) -> list[Sequence[str]]:
+        """The inputs as one source, or with weights as one each."""
+        if not (weights := self.settings.input_weights) or inputs != self.settings.input_files:
+            return [inputs]
+        if len(weights) != len(inputs):
+            raise Error(
+                f"There are {len(inputs)} inputs and {len(weights)} weights. Quote a glob to make it one input."
+            )
+        return [[name] for name in inputs]
+
+    def blended(self, parts: Sequence[Dataset], weighted: bool = True) -> Dataset:
+        return parts[0] if len(parts) == 1 else Blend(parts, self.settings.input_weights if weighted else None)
+
     def preview(self) -> dict[str, Any]:
-        """What the settings come to, without reading any data or weights."""
+        """What the settings come to, without reading any data or weights. An unknown family is refused."""
         shown = vars(self.settings) | {"micro-batches in an update": self.accumulation}
-        if not self.settings.weights:
+        if self.settings.weights:
+            check_family(self.settings.weights, self.converter.model_types)
+        else:
             shown["layout"] = recipe.layout(self.settings, self.model_config(None).depth)
         return shown
 
@@ -200,7 +218,7 @@ class Job:
             model,
             loss="loss",
             outputs=self.outputs,
-            optimizer=make_optimizer(self.schedules, self.config.offsets, self.config.gains),
+            optimizer=make_optimizer(self.schedules, self.config.offsets, self.config.gains, self.config.tables),
             trainable=self.trainable(names),
             reduction="sum" if s.gradient_reduction_type == "sum" else "weighted",
             accumulation=self.accumulation // s.replicas,

@@ -14,7 +14,7 @@ from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
 from stageline.models.training.job import Job, Numbers
 from stageline.models.training.settings import FamilySettings
-from stageline.models.weights.converter import Converter, Pretrained
+from stageline.models.weights.converter import Pretrained
 from stageline.train.options.schema import in_data
 from stageline.train.options.types import PathOrName
 
@@ -32,7 +32,6 @@ class LanguageSettings(FamilySettings):
 class LanguageJob(Job):
     outputs = ("loss", "correct", "count")
     vocabulary_files = FILES
-    converter: ClassVar[Converter[Any]]
     special_tokens: ClassVar[dict[str, str]]  # for a tokenizer that is learnt
 
     settings: LanguageSettings

@@ -28,7 +28,7 @@ def model_config(s: FamilySettings, presets: Mapping[str, A], stored: A | None, 
         "layers": s.num_layers,
         "hidden_size": s.hidden_size,
         "heads": s.attention_heads or (max(1, widened // 64) if widened else None),
-        "intermediate_size": s.ff_size or (4 * widened if widened else None),
+        "intermediate_size": s.ff_size or (base.usual_inner(widened) if widened else None),
         "norm_epsilon": s.layer_norm_eps,
         "dropout": dropout,
         "attention_dropout": 0.0 if s.no_attn_dropout else attention_dropout,
@@ -85,6 +85,8 @@ def peak_rate(s: FamilySettings, config: Architecture) -> float:
     """By default, wider models take smaller steps, and trained ones smaller still."""
     if s.learning_rate is not None:
         return s.learning_rate
+    if s.optimizer == "muon" and not s.weights:  # whose steps have the same size in every direction
+        return 1.0 / max(config.hidden_size, 128)
     if s.optimizer == "adafactor":  # whose steps are shares of each weight's own size
         return 1e-3 if s.weights else 1e-2
     return (0.04 if s.weights else 0.128) / max(config.hidden_size, 64)

@@ -45,6 +45,8 @@ def resolve(
     elif merged.get("resume") and not any(map(merged.get, kind.sources)):
         raise Error(f"There is no run in {folder} to resume.")
 
+    merged = layered(kind(**merged).implied() if not resumed else {}, merged)
+
     if values.keys() & _SHAPES_THE_RATE and not values.keys() & {"lr_schedule_by_step", "lr_schedule_by_epoch"}:
         merged |= {"lr_schedule_by_step": None, "lr_schedule_by_epoch": None}
         if "learning_rate_function" not in values and merged.get("learning_rate_function") == "scheduled":

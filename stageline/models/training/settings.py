@@ -6,11 +6,25 @@ from typing import Annotated, Any, ClassVar
 
 from stageline.train.options.schema import in_batch, in_data, in_layout, in_model, in_run
 from stageline.train.options.training import TrainingSettings
-from stageline.train.options.types import Count, Counts, Flag, Index, Number, PathOrName, Paths, Text, one_of
+from stageline.train.options.types import (
+    Accepts,
+    Count,
+    Counts,
+    Flag,
+    Index,
+    Number,
+    PathOrName,
+    Paths,
+    Positive,
+    Text,
+    as_tuple,
+    one_of,
+)
 
 _SIZES = ("num_layers", "hidden_size", "attention_heads", "ff_size")
 _shared = TrainingSettings.revised
 
+Shares = Annotated[tuple[Positive, ...], Accepts("a positive number for each input", parse=as_tuple)]
 Reduction = Annotated[str, one_of("mean", "runningmean", "sum")]
 
 
@@ -33,6 +47,7 @@ class FamilySettings(TrainingSettings):
     update_embedding_dict: Flag = in_model(True, "train the word embeddings")
 
     input_files: Paths = in_data((), "files, folders or globs to train on", words="many")
+    input_weights: Shares | None = in_data(None, "each input's share of the rows, such as 3 1", words="many")
     validation_files: Paths = in_data((), "what to validate on, instead of a held-out part", words="many")
     held_out: Number = in_data(0.05, "share of the input to validate on")
     no_validation: Flag = in_data(False, "train on everything, and validate on nothing")
@@ -62,6 +77,7 @@ class FamilySettings(TrainingSettings):
     sources: ClassVar[tuple[str, ...]] = ("input_files",)  # of the data
     fixed: ClassVar[tuple[str, ...]] = (
         "weights",
+        "architecture",
         "preset",
         "num_layers",
         "vocab_length",
@@ -75,6 +91,10 @@ class FamilySettings(TrainingSettings):
         sources = cls.sources if any(map(layer.get, cls.sources)) else ()
         sizes = _SIZES if "preset" in layer else ()
         return {*super().displaced_by(layer), *sources, *sizes}
+
+    def implied(self) -> dict[str, Any]:
+        """Settings that follow from these, unless they are given too."""
+        return {}
 
     def session_arguments(self) -> dict[str, Any]:
         """The family's graph says where its layers go. Its defaults leave the rest to the mesh and the planner."""

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -21,6 +22,7 @@ from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike
 from stageline.ir.limits import check_memory
 from stageline.models.architecture import Architecture, checkpoint_key, onnx_key
+from stageline.models.weights.config_json import read_settings
 from stageline.runtime import checkpoint
 from stageline.train.run_folder import checkpoints_in
 
@@ -71,12 +73,35 @@ def read_floats(tensors: Tensors, key: str, transposed: bool = False) -> np.ndar
         return np.array(values.T if transposed else values, np.float32, order="C")
 
 
-def open_source(source: PathLike, kind: type[A], vocabulary_files: Sequence[str]) -> StoredWeights[A]:
+def check_model_type(model_type: Any, known: Sequence[str]) -> None:
+    if model_type not in (None, *known):
+        raise Error(f"model_type is {model_type!r}, and this command knows only {listed(known)}.")
+
+
+def check_family(source: PathLike, model_types: Sequence[str], offline: bool = True) -> None:
+    """Refuses a model by its config.json, before any weights are fetched. `offline` lets an absent hub pass."""
+    name = hub.as_name(source)
+    folder = Path(name)
+    if not os.path.lexists(name) and hub.could_name_a_model(name):
+        with suppress(Error) if offline else nullcontext():
+            folder = hub.download(name, ["config.json"])
+    if os.path.isfile(path := folder / "config.json"):
+        model_type = read_settings(path).get("model_type")
+        try:
+            check_model_type(model_type, model_types)
+        except Error as error:
+            raise Error(f"{source}: {error}") from None
+
+
+def open_source(
+    source: PathLike, kind: type[A], model_types: Sequence[str], vocabulary_files: Sequence[str]
+) -> StoredWeights[A]:
     """From the hub, the `vocabulary_files` come with the weights."""
     name = hub.as_name(source)
     try:
         path = _weights_file(Path(os.path.abspath(name)))
         if path is None and not os.path.lexists(name) and hub.could_name_a_model(name):
+            check_family(name, model_types, offline=False)
             path = _weights_file(hub.download_model(name, vocabulary_files))
     except OSError as error:
         raise Error(f"Cannot read {source}: {error.strerror or error}.") from error

@@ -1,6 +1,7 @@
 """From an ONNX file and arrays to the tuned file."""
 
 import functools
+import glob
 import math
 import warnings
 from collections.abc import Callable, Collection, Mapping
@@ -76,7 +77,7 @@ def fine_tune(
         session = Session(
             source,
             loss=loss,
-            optimizer=make_optimizer(Schedules(s, s.learning_rate, steps, steps_per_epoch)),
+            optimizer=make_optimizer(Schedules(s, s.learning_rate, steps, steps_per_epoch), tables=_tables(source)),
             outputs=[loss, *s.metric],
             trainable=_trainable(source, s),
             freeze=s.freeze,
@@ -160,6 +161,12 @@ def _check_own_loss(loss: str, names: Collection[str], s: FineTuningSettings) ->
         raise Error(f"--scores, --labels and --class-axis are for built-in losses, and {loss!r} is the model's own.")
     if s.probabilities:
         raise Error(f"--probabilities is for built-in losses, and {loss!r} is the model's own.")
+
+
+def _tables(source: Source) -> list[str]:
+    """Globs of the weights whose rows are looked up."""
+    read = {node.input[0] for node in source.nodes if node.op_type == "Gather"}
+    return [glob.escape(name) for name in source.weights if name in read]
 
 
 def _trainable(source: Source, s: FineTuningSettings) -> list[str] | None:

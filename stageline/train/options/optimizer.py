@@ -3,10 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from stageline.compiler.hyperparameters import DYNAMIC
 from stageline.compiler.training import rates
+from stageline.compiler.training.muon import Muon
 from stageline.compiler.training.optimizers import SGD, Adafactor, Adagrad, AdamW, Lamb, Optimizer, RMSprop
 from stageline.ir.errors import Error
 from stageline.train.options.training import TrainingSettings
@@ -33,7 +35,11 @@ class Schedules:
         warmup = self.steps // 10 if s.lr_warmup_steps is None else s.lr_warmup_steps
         start = min(s.lr_warmup_start, self.peak)
         end = self.peak if s.learning_rate_function == "constant" else min(_LAST_RATE, start)
-        shape = rates.cosine_decay if s.learning_rate_function == "cosine" else rates.linear_decay
+        shapes: dict[str, Any] = {
+            "cosine": rates.cosine_decay,
+            "wsd": partial(rates.stable_decay, decay=s.lr_decay_steps),
+        }
+        shape = shapes.get(s.learning_rate_function, rates.linear_decay)
         smooth = shape(self.peak, max(self.steps, 1), warmup=warmup, start=start, end=end)
 
         def held(step: int) -> float:
@@ -65,8 +71,13 @@ class Schedules:
         return {0: first} | {math.ceil(min(start, NEVER)): held for start, held in pairs.items()}
 
 
-def make_optimizer(schedules: Schedules, offsets: Sequence[str] = (), gains: Sequence[str] = ()) -> Optimizer:
-    """`offsets` and `gains` are globs of the weights that do not decay: those that are added, and norms' factors."""
+def make_optimizer(
+    schedules: Schedules, offsets: Sequence[str] = (), gains: Sequence[str] = (), tables: Sequence[str] = ()
+) -> Optimizer:
+    """`offsets` and `gains` are globs of the weights that do not decay: those that are added, and norms' factors.
+
+    Muon leaves the `tables`, which are embeddings and heads, to AdamW.
+    """
     s, rate = schedules.settings, schedules.rate()
     common: dict[str, Any] = {
         "lr": rate,
@@ -80,6 +91,9 @@ def make_optimizer(schedules: Schedules, offsets: Sequence[str] = (), gains: Seq
     if s.optimizer == "adafactor":  # it does not multiply the decay by the rate, as the others do
         common["weight_decay"] = lambda step: s.weight_decay * rate(step)
         return Adafactor(**common)
+    if s.optimizer == "muon":
+        others: dict[str, Any] = {"adamw": tables, "betas": (s.beta1, s.beta2), "adamw_eps": s.epsilon or 1e-8}
+        return Muon(momentum=s.momentum, adjust_lr_fn="match_rms_adamw", **others, **common)
     if s.epsilon is not None:
         common["eps"] = s.epsilon
     if s.optimizer in ("rmsprop", "adagrad"):

@@ -7,8 +7,8 @@ from stageline.train.options.layout import LayoutSettings
 from stageline.train.options.schema import in_batch, in_data, in_optimizer, in_run
 from stageline.train.options.types import Accepts, ByStep, Count, Flag, Index, Number, Period, Text, one_of, whole
 
-OPTIMIZERS = ("adamw", "adam", "adam_no_bias", "lamb", "lamb_no_bias", "sgd", "adafactor", "rmsprop", "adagrad")
-RATES = ("linear", "cosine", "constant", "scheduled")
+OPTIMIZERS = ("adamw", "adam", "adam_no_bias", "lamb", "lamb_no_bias", "sgd", "adafactor", "rmsprop", "adagrad", "muon")
+RATES = ("linear", "cosine", "constant", "wsd", "scheduled")
 
 Seed = Annotated[int, whole(0, bits=64)]
 Device = Annotated[str, one_of("cpu", "cuda")]
@@ -34,6 +34,9 @@ class TrainingSettings(LayoutSettings):
     learning_rate: Number | None = in_optimizer(None, "peak rate (default: by the optimizer and the model)", "lr")
     learning_rate_function: RateName = in_optimizer("linear", f"how it goes on after warm-up: {', '.join(RATES)}")
     lr_warmup_steps: Index | None = in_optimizer(None, "updates of warm-up (default: a tenth)", "warmup_steps")
+    lr_decay_steps: Index | None = in_optimizer(
+        None, "last updates, in which wsd falls (default: a third)", "decay_steps"
+    )
     lr_warmup_start: Number = in_optimizer(1e-7, "rate at which warm-up starts")
     lr_steps_per_warmup_update: Count = in_optimizer(1, "updates between changes of the rate in warm-up")
     lr_steps_per_decay_update: Count = in_optimizer(1, "updates between changes of the rate after it")
@@ -49,7 +52,7 @@ class TrainingSettings(LayoutSettings):
     beta2: Number = in_optimizer(0.999, "of Adam and LAMB")
     epsilon: Number | None = in_optimizer(1e-6, "of Adam, LAMB, RMSprop and Adagrad")
     max_weight_norm: Number | None = in_optimizer(None, "limit in LAMB's trust ratio")
-    momentum: Number = in_optimizer(0.9, "of SGD")
+    momentum: Number = in_optimizer(0.9, "of SGD and Muon")
     dampening: Number | None = in_optimizer(0.0, "of SGD")
     max_grad_norm: Number = in_optimizer(1.0, "clip gradients to this norm; 0 does not clip")
 

@@ -4,7 +4,7 @@
 typedef struct { float *data; i64 batch, row; } Rows;
 
 typedef struct {
-    i64 batch, heads, queries, keys, size, value_size, causal, block;
+    i64 batch, heads, queries, keys, size, value_size, causal, window, block;
     double scale, rescale;
     i64 threshold, stream;
     const uint32_t *key, *numbers;
@@ -47,10 +47,17 @@ static Tokens tokens_of(const i64 *places, i64 live, i64 batch, i64 length) {
     return gapless ? (Tokens){first, count, batch * length - places[first]} : (Tokens){first, count, batch * length, places + first};
 }
 
-/* How many keys a causal query sees. */
-INLINE i64 keys_up_to(Block block, i64 query) {
-    i64 after = position(block.queries, query) + 1 + block.keys.offset;
-    return block.keys.places ? count_below(block.keys.places, block.keys.count, after) : most(least(after, block.keys.count), 0);
+/* How many keys come before the place that is `ahead` of a query's. */
+INLINE i64 keys_before(Block block, i64 query, i64 ahead) {
+    i64 place = position(block.queries, query) + ahead + block.keys.offset;
+    return block.keys.places ? count_below(block.keys.places, block.keys.count, place) : most(least(place, block.keys.count), 0);
+}
+
+/* The first key that a query may see, and the one after the last. */
+INLINE i64 first_key(const Attention *p, Block block, i64 query) { return p->window ? keys_before(block, query, 1 - p->window) : 0; }
+
+INLINE i64 end_of_keys(const Attention *p, Block block, i64 query) {
+    return p->causal || p->window ? keys_before(block, query, p->causal ? 1 : p->window) : block.keys.count;
 }
 
 /* The head's part of a tensor that has a row for each of these tokens, from a row on. */
@@ -111,8 +118,9 @@ static Block next_block(const Attention *p, Block last) {
             low = least(low, first), high = most(high, after);
         }
     }
-    i64 seen = p->causal && row < end ? least(high, keys_up_to(last, end - 1)) : high;
-    return (Block){last.batch, last.head, last.queries, last.keys, row, end - row, low, seen - low, high - low};
+    i64 seen = high;
+    if (row < end) low = most(low, first_key(p, last, row)), seen = most(least(high, end_of_keys(p, last, end - 1)), low);
+    return (Block){last.batch, last.head, last.queries, last.keys, row, end - row, low, seen - low, (p->window ? seen : high) - low};
 }
 
 INLINE int needs_other_keys(Block block, Block last) { return block.column != last.column || block.reach != last.reach; }
@@ -165,7 +173,8 @@ static void score(const Attention *p, Block block, Matrix tile, float *restrict 
             for (i64 j = 0; j < n; j++) scores[j] = scores[j] * scale + bias[position(block.keys, block.column + j) * p->bias_column];
         if (ids)
             for (i64 j = 0; j < n; j++) scores[j] = ids[block.column + j] == ids[i] ? scores[j] : hidden;
-        for (i64 j = p->causal ? least(keys_up_to(block, i) - block.column, n) : n; j < whole; j++) scores[j] = hidden;
+        for (i64 j = 0, first = least(first_key(p, block, i) - block.column, n); j < first; j++) scores[j] = hidden;
+        for (i64 j = most(least(end_of_keys(p, block, i) - block.column, n), 0); j < whole; j++) scores[j] = hidden;
         Vector top = (Vector){0} + hidden;
         for (i64 j = 0; j < whole; j += LANES) top = LARGER(*(Vector *)(scores + j), top);
         const float found = largest_lane(top);
@@ -196,7 +205,7 @@ INLINE void draw(const Attention *p, Block block, i64 row, float kept, float *re
     const i64 query = (p->numbers ? p->numbers[task] : task) * p->queries + position(block.queries, block.row + row);
     const uint32_t first = query * p->keys - block.keys.offset + (places ? 0 : block.column), threshold = p->threshold;
     if (places)
-        for (i64 j = 0; j < block.columns; j++) factors[j] = random_bits(stream, first + (uint32_t)places[j]) >= threshold ? kept : 0;
+        for (i64 j = 0; j < block.columns; j++) factors[j] = random_bits(stream, first + (uint32_t)places[block.column + j]) >= threshold ? kept : 0;
     else
         for (i64 j = 0; j < rounded(block.columns, LINE); j++) factors[j] = random_bits(stream, first + (uint32_t)j) >= threshold ? kept : 0;
 }

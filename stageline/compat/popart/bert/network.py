@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from stageline.builder.attending import Visibility
 from stageline.builder.builder import Builder
 from stageline.compat.popart.bert.config import BertConfig, architecture
 from stageline.compat.popart.bert.names import WORD_BIAS, is_left_out, tensor_table
@@ -37,7 +38,7 @@ class Network(network.Bert):
             x = self.embed(words, types, positions)
         for index, place in enumerate(placement.layers):
             with self.at(place):  # each stage works out the mask itself, which is less to send
-                x = self.layer(x, f"bert/encoder/layer_{index}", self.mask_bias(masks), None)
+                x = self.layer(x, f"bert/encoder/layer_{index}", Visibility(score_bias=self.mask_bias(masks)))
                 if theirs.recompute_checkpoint_every_layer and not theirs.inference:
                     x = self.b.checkpoint(x)
         if theirs.task == "SQUAD":
@@ -88,22 +89,20 @@ class Network(network.Bert):
     def at(self, place: Place) -> AbstractContextManager[None]:
         return self.b.place(place.stage, place.device)
 
-    def look_up(self, kind: str, indices: Tensor) -> Tensor:
-        indices = indices if indices.dtype.kind == "i" else indices.astype("int32")
-        if kind == "word" and self.table[self.homes[WORD_EMBEDDINGS]].transposed:  # columns, to spare turning it all
-            return self.b.op.Gather(self.stored(WORD_EMBEDDINGS), indices, axis=1).transpose(1, 2, 0)
-        return super().look_up(kind, indices)
+    def look_up(self, scope: str, ids: Tensor) -> Tensor:
+        ids = ids if ids.dtype.kind == "i" else ids.astype("int32")
+        if scope == "word" and self.table[self.homes[WORD_EMBEDDINGS]].transposed:  # columns, to spare turning it all
+            return self.b.op.Gather(self.stored(WORD_EMBEDDINGS), ids, axis=1).transpose(1, 2, 0)
+        return super().look_up(scope, ids)
 
-    def project(self, x: Tensor, scope: str) -> list[Tensor]:
+    def project(self, x: Tensor, source: Tensor, scope: str) -> list[Tensor]:
         if self.theirs.split_qkv:
-            return super().project(x, scope)
+            return super().project(x, source, scope)
         joined, width = self.dense(x, f"{scope}/query"), self.config.hidden_size
         return [joined[..., start : start + width] for start in range(0, 3 * width, width)]
 
-    def dense(self, x: Tensor, scope: str) -> Tensor:
-        if is_left_out(self.theirs, f"{scope}/bias"):
-            return x @ self.weight(f"{scope}/kernel")
-        return super().dense(x, scope)
+    def optional(self, name: str) -> Tensor | None:
+        return None if is_left_out(self.theirs, name) else super().optional(name)
 
     def score_words(self, x: Tensor) -> Tensor:
         return x @ self.stored(WORD_EMBEDDINGS) if is_left_out(self.theirs, WORD_BIAS) else super().score_words(x)

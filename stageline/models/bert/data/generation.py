@@ -10,7 +10,7 @@ from stageline.data.text import read_lines
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
 from stageline.ir.limits import check_memory
-from stageline.models.bert.data.objectives import FRAME, Passages, exercises, prediction_counts
+from stageline.models.bert.data.objectives import Objective, Passages, exercises, prediction_counts
 from stageline.models.bert.data.preparation import SHORTEST
 from stageline.models.bert.data.sequences import Run, Sequences
 from stageline.models.bert.data.tokenizer_options import SPECIAL_TOKENS
@@ -29,28 +29,31 @@ class RandomText:
         sequence_length: int,
         mask_tokens: int | None,
         histogram: ArrayLike | PathLike | None,
+        objective: Objective,
     ) -> None:
+        self._objective = objective
         check_memory(f"A vocabulary of {vocab_size:,} tokens", _TOKEN_BYTES * vocab_size)
         counts = _counts([1] if histogram is None else histogram)
         drawn = np.random.default_rng(0).choice(len(counts), count, p=counts / counts.sum()) + 1
-        self._lengths = np.rint(drawn * sequence_length / len(counts)).astype(np.int64).clip(min=FRAME + SHORTEST)
+        lengths = np.rint(drawn * sequence_length / len(counts)).astype(np.int64)
+        self._lengths = lengths.clip(min=objective.frame + SHORTEST)
         self._vocabulary = Vocabulary([*SPECIAL_TOKENS, *map(str, range(len(SPECIAL_TOKENS), vocab_size))])
 
         self.sizes = [count]
         self.sequence_length = sequence_length
-        self.most_predictions = prediction_counts(sequence_length, mask_tokens)
+        self.most_predictions = prediction_counts(sequence_length, mask_tokens, objective)
         self.vocabulary: Vocabulary | None = None
         self.largest_token = vocab_size - 1
-        self.fingerprint = f"{vocab_size} {hashlib.sha256(self._lengths.tobytes()).hexdigest()}"
+        self.fingerprint = f"{vocab_size} {hashlib.sha256(self._lengths.tobytes()).hexdigest()}" + objective.key
 
     def lengths(self, run: Run) -> np.ndarray:
         return self._lengths[run.start : run.stop]
 
     def draw(self, runs: list[Run], rng: np.random.Generator) -> Sequences:
-        lengths = np.concatenate([self.lengths(run) for run in runs]) - FRAME
+        lengths = np.concatenate([self.lengths(run) for run in runs]) - self._objective.frame
         tokens = rng.choice(self._vocabulary.ordinary_ids, lengths.sum())
         passages = Passages(tokens, lengths, rng.integers(1, lengths), np.arange(len(lengths)))
-        return exercises(passages, self.most_predictions, self._vocabulary, rng)
+        return exercises(passages, self.most_predictions, self._vocabulary, self._objective, rng)
 
 
 def _read_counts(path: PathLike) -> list[float]:

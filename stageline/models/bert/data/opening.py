@@ -14,7 +14,8 @@ from typing import Literal, TypeVar
 from numpy.typing import ArrayLike
 
 from stageline.data.formats.tfrecord import is_tfrecord
-from stageline.data.text import Inputs, files_key, find_files, is_text
+from stageline.data.tables import columnar_format, find_corpus_files
+from stageline.data.text import Inputs, files_key, is_text
 from stageline.ir.errors import Error, whole_number
 from stageline.ir.files import PathLike
 from stageline.models.bert.data.binaries import read_binary
@@ -22,6 +23,7 @@ from stageline.models.bert.data.corpus import Corpus
 from stageline.models.bert.data.dataset import Dataset, Options, runs_of
 from stageline.models.bert.data.examples import Examples, copy_examples
 from stageline.models.bert.data.generation import RandomText
+from stageline.models.bert.data.objectives import Objective
 from stageline.models.bert.data.preparation import prepare
 from stageline.models.bert.data.sentences import read_sentences
 from stageline.models.bert.data.sequences import SequenceSource, row_length
@@ -42,7 +44,7 @@ def input_kind(inputs: Inputs) -> Kind:
 
 
 def read_texts(inputs: Inputs, field: str = "text") -> Iterator[str]:
-    """The sentences of text or JSON Lines files, to train a vocabulary on."""
+    """The sentences of text files or tables, to train a vocabulary on."""
     return filter(None, read_sentences(inputs, field))
 
 
@@ -60,6 +62,7 @@ def open_dataset(
     duplication_factor: int = 1,
     field: str = "text",
     work_folder: PathLike | None = None,
+    objective: Objective | None = None,
 ) -> Dataset:
     """The rows of text files, prepared folders, TFRecord files or Graphcore's binary files.
 
@@ -67,17 +70,18 @@ def open_dataset(
     of TFRecords, or else 128, and `max_per_pack` to the least that packs well. `mask_tokens` caps the predictions in a
     sequence of text, and never drops a stored one. With a `duplication_factor` d, each epoch reads the next 1/d of
     every file of stored examples. Whatever is not a prepared folder is first converted into `work_folder`, where it is
-    found again while the files are unchanged; by default that is a temporary folder.
+    found again while the files are unchanged; by default that is a temporary folder. Text is paired and masked as
+    the `objective` says.
     """
     options = _options(packed, max_per_pack, seed, shuffle)
     length = row_length(_USUAL_LENGTH if sequence_length is None else sequence_length)
     mask_tokens, vocab_size = _optional("mask_tokens", mask_tokens), _optional("vocab_size", vocab_size)
     duplication_factor = whole_number("duplication_factor", duplication_factor)
-    kind, files = _survey(inputs)
+    (kind, files), objective = _survey(inputs), objective or Objective()
 
     source: SequenceSource
     if kind == "prepared":
-        source = Corpus(files, length, mask_tokens)
+        source = Corpus(files, length, mask_tokens, objective)
         if vocabulary and source.vocabulary:
             _check_prepared_with(vocabulary, source.vocabulary, files[0])
     elif kind == "text":
@@ -86,9 +90,11 @@ def open_dataset(
         source = _converted(
             _folder_for(files, (vocabulary.fingerprint, field), work_folder),
             lambda folder: prepare(files, folder, vocabulary, field=field),
-            lambda folder: Corpus([folder], length, mask_tokens),
+            lambda folder: Corpus([folder], length, mask_tokens, objective),
         )
     else:
+        if objective.mask_rate != Objective.mask_rate or objective.whole_words:
+            raise Error(f"{files[0]} is masked already. To choose how, train on text.")
         read_rows = partial(read_binary, sequence_length=length, mask_tokens=mask_tokens, max_per_pack=max_per_pack)
         source = _converted(
             _folder_for(files, length if kind == "binary" else None, work_folder),
@@ -114,6 +120,7 @@ def generated(
     max_per_pack: int | None = None,
     mask_tokens: int | None = None,
     seed: int = 0,
+    objective: Objective | None = None,
 ) -> Dataset:
     """Rows of random tokens, for benchmarks. An epoch has this many `sequences`.
 
@@ -122,7 +129,9 @@ def generated(
     """
     vocab_size = whole_number("vocab_size", vocab_size, least=len(SPECIAL_TOKENS) + 1)
     count, length = whole_number("sequences", sequences), row_length(sequence_length)
-    source = RandomText(count, vocab_size, length, _optional("mask_tokens", mask_tokens), histogram)
+    source = RandomText(
+        count, vocab_size, length, _optional("mask_tokens", mask_tokens), histogram, objective or Objective()
+    )
     return Dataset(source, runs_of(source, 1), _options(packed, max_per_pack, seed, shuffle=True))
 
 
@@ -147,7 +156,7 @@ def _optional(name: str, value: int | None) -> int | None:
 def _survey(inputs: Inputs) -> tuple[Kind, list[Path]]:
     """The one kind of the inputs, and their files, or their folders if they are prepared. Empty files do not count."""
     found: dict[Kind, list[Path]] = {}
-    files = find_files(inputs)
+    files = find_corpus_files(inputs)
     for path in files:
         if (path.parent / MANIFEST).exists() and (path.name in (MANIFEST, *FILES) or path.stem.isdigit()):
             if path.parent not in found.setdefault("prepared", []):
@@ -166,7 +175,7 @@ def _kind(path: Path) -> Kind:
     # The name counts too, so that a TFRecord file with a damaged start is reported as that.
     if is_tfrecord(path) or path.suffix.lower() in (".tfrecord", ".tfrecords", ".tf_record"):
         return "tfrecord"
-    return "text" if is_text(path) else "binary"
+    return "text" if columnar_format(path) or is_text(path) else "binary"
 
 
 def _folder_for(files: list[Path], settings: object, work_folder: PathLike | None) -> Path:

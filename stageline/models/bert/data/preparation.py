@@ -3,11 +3,13 @@
 A shard has three columns: `tokens`, and the offset in it at which each of its `sentences` and `documents` ends.
 """
 
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from stageline.data.text import Inputs, find_files
+from stageline.data.tables import find_corpus_files
+from stageline.data.text import Inputs
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike, as_path, atomic
 from stageline.models.bert.data.sentences import END_OF_DOCUMENT, read_sentences, split_documents
@@ -33,8 +35,8 @@ class Summary:
 
 
 def prepare(inputs: Inputs, folder: PathLike, vocabulary: Vocabulary, *, field: str = "text") -> Summary:
-    """Writes text files, or the `field` of JSON Lines files, to a new `folder` as token shards and a vocabulary."""
-    files = find_files(inputs)
+    """Writes text files, or the `field` of tables, to a new `folder` as token shards and a vocabulary."""
+    files = find_corpus_files(inputs)
     origin = f"{files[0]} and the other inputs" if files[1:] else str(files[0])
     return _write(read_sentences(files, field), origin, folder, vocabulary)
 
@@ -83,7 +85,7 @@ def _write(sentences: Iterable[str], origin: str, folder: PathLike, vocabulary: 
             writer.end_shard()
         if not summary.tokens:
             raise Error(f"There is no text in {origin}, or only a single token.")
-        if vocabulary.options.are_usual:
+        if vocabulary.is_a_list:
             vocabulary.save(scratch / TOKENS)
         else:
             vocabulary.save_tokenizer(scratch)
@@ -93,9 +95,15 @@ def _write(sentences: Iterable[str], origin: str, folder: PathLike, vocabulary: 
 
 def _encoded(sentences: Iterable[str], vocabulary: Vocabulary) -> Iterator[list[int] | None]:
     """Each sentence's ids, and None at the end of a document."""
-    for batch in _batches(sentences):
+    for batch in _batches(_spaced(sentences) if vocabulary.keeps_spaces else sentences):
         for sentence, encoding in zip(batch, vocabulary.encode_plain(batch), strict=True):
             yield None if sentence == END_OF_DOCUMENT else encoding.ids
+
+
+def _spaced(sentences: Iterable[str]) -> Iterator[str]:
+    """With the space that parted each from the one before it in its document."""
+    for before, sentence in itertools.pairwise(itertools.chain([END_OF_DOCUMENT], sentences)):
+        yield sentence if END_OF_DOCUMENT in (before, sentence) else f" {sentence}"
 
 
 def _batches(sentences: Iterable[str]) -> Iterator[list[str]]:

@@ -8,7 +8,8 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from stageline.data.text import Inputs, find_files, is_json_lines, read_json_lines, read_lines
+from stageline.data.tables import find_corpus_files, read_documents
+from stageline.data.text import Inputs, read_lines
 from stageline.ir.errors import Error
 
 END_OF_DOCUMENT = ""
@@ -22,10 +23,10 @@ _ENDS_SENTENCE = re.compile(rf"{_STOP}$")
 
 
 def read_sentences(inputs: Inputs, field: str = "text") -> Iterator[str]:
-    """The sentences of text files, where blank lines part documents, and of JSON Lines, with a document a line."""
-    for path in find_files(inputs):
-        if is_json_lines(path):
-            yield from split_documents(text.splitlines() for text in read_json_lines(path, field))
+    """The sentences of text files, where blank lines part documents, and of tables, with a document a row."""
+    for path in find_corpus_files(inputs):
+        if (documents := read_documents(path, field)) is not None:
+            yield from split_documents(text.splitlines() for text in documents)
         else:
             yield from _plain_sentences(path)
 

@@ -37,6 +37,8 @@ class Vocabulary:
     The word `pieces` come first, and then any tokens that the `options` add.
     """
 
+    keeps_spaces = False  # whether the space before a sentence is part of its first token
+
     def __init__(
         self, tokens: Iterable[str], lower_case: bool | None = None, *, options: TokenizerOptions | None = None
     ) -> None:
@@ -51,6 +53,7 @@ class Vocabulary:
         if self._ids.keys() <= set(options.special):
             raise Error("The vocabulary holds nothing but the special tokens.")
         self.pad, self.unk, self.cls, self.sep, self.mask = (self._ids[token] for token in options.special)
+        self.between_texts = [self.sep]  # of a pair
         if lower_case is None:
             lower_case = options.lower_case
         if lower_case is None:
@@ -102,6 +105,11 @@ class Vocabulary:
             raise Error("There is no text to train a vocabulary on.")
         return Vocabulary([*SPECIAL_TOKENS, *learn_pieces(counts, size - len(SPECIAL_TOKENS))], lower_case)
 
+    @property
+    def is_a_list(self) -> bool:
+        """Whether a vocab.txt, and whether to lower-case, say all of it."""
+        return self.options.are_usual
+
     def save(self, path: PathLike) -> None:
         """Writes a vocab.txt, which holds the pieces and no option."""
         with atomic(path) as scratch:
@@ -135,6 +143,14 @@ class Vocabulary:
     def ordinary_ids(self) -> np.ndarray:
         """Every id but those of the special tokens."""
         return np.delete(np.arange(len(self)), [self.pad, self.unk, self.cls, self.sep, self.mask])
+
+    @cached_property
+    def continues_a_word(self) -> np.ndarray:
+        """For each id."""
+        return np.array([token.startswith("##") for token in self.tokens])
+
+    def spell(self, token: int) -> str:
+        return self.tokens[token]
 
     @cached_property
     def fingerprint(self) -> str:

@@ -56,7 +56,9 @@ def features(
     length = row_length(sequence_length)
     stride = whole_number("stride", (128 if length >= 384 else 64) if stride is None else stride)
     longest_question = whole_number("max_question", max_question)
-    if longest_question >= length - FRAME:  # or a long question would leave no room for the context
+    if longest_question >= length - FRAME - len(
+        vocabulary.between_texts[1:]
+    ):  # or a long question would leave no room for the context
         longest_question = (length - FRAME) // 2
     if not examples:
         raise Error("There are no questions to make windows of.")
@@ -70,7 +72,7 @@ def features(
         question = [
             vocabulary.cls,
             *vocabulary.encode_plain([example.question])[0].ids[:longest_question],
-            vocabulary.sep,
+            *vocabulary.between_texts,
         ]
         answer = _answer_tokens(example, offsets)
         for start, stop, central in _slide(len(ids), length - len(question) - 1, stride):

@@ -1,6 +1,5 @@
 """Converts to and from the names, layouts and folders of transformers."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,42 +7,29 @@ import numpy as np
 
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
-from stageline.models.bert.config import Config
-from stageline.models.bert.config_file import transformers_settings
+from stageline.models.bert.config import Config, Relative, present_shapes
+from stageline.models.bert.config_file import BERT
+from stageline.models.bert.data.loading import load_vocabulary
 from stageline.models.bert.data.vocabulary import Vocabulary
+from stageline.models.bert.families import distilbert, modernbert, roberta
+from stageline.models.bert.graphs import inference_model
 from stageline.models.bert.weights.names import Meaning, recognise
-from stageline.models.bert.weights.parts import heads_among, present_shapes
-from stageline.models.weights.exporting import check_shapes, transformers_folder
+from stageline.models.weights.converter import Converter
 
-_RENAMES = {
-    r"layer_(\d+)": r"layer/\1",
-    r"_embeddings$": "_embeddings/weight",
-    r"(kernel|gamma|output_weights)$": "weight",
-    r"(beta|output_bias)$": "bias",
-    r"^cls/squad": "qa_outputs",
-    r"/": ".",
-}
-# The first class whose heads are all there is the one to name.
-_ARCHITECTURES = {
-    "BertForQuestionAnswering": {"squad"},
-    "BertForPreTraining": {"mlm", "nsp"},
-    "BertForMaskedLM": {"mlm"},
-    "BertForNextSentencePrediction": {"nsp"},
-    "BertModel": set(),
-}
+CONVERTER = Converter(Config, [BERT, roberta.FAMILY, distilbert.FAMILY, modernbert.FAMILY], inference_model)
 
 
-def to_huggingface(weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Our weights, or their gradients, as transformers' models with heads name them. Tied copies are left out."""
-    tensors = {}
-    for name, values in weights.items():
+def to_huggingface(weights: Mapping[str, np.ndarray], config: Config | None = None) -> dict[str, np.ndarray]:
+    """Our weights, or their gradients, as transformers' models with heads name them. Tied copies are left out.
+
+    They are taken to be BERT's own, unless a relative's `config` is given.
+    """
+    if isinstance(config, Relative):
+        return CONVERTER.to_huggingface(config, weights)
+    for name in weights:
         if recognise(name) != Meaning(name):
             raise Error(f"{name!r} is not the name of one of BERT's weights.")
-        theirs = name
-        for pattern, replacement in _RENAMES.items():
-            theirs = re.sub(pattern, replacement, theirs)
-        tensors[theirs] = np.ascontiguousarray(np.transpose(values) if name.endswith("/kernel") else values)
-    return tensors
+    return BERT.stored(weights)
 
 
 def from_huggingface(tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -71,14 +57,9 @@ def save_huggingface(
 
     Without `lower_case`, such a file tells whether text is lower-cased.
     """
-    shapes = present_shapes(config, weights)
-    check_shapes(weights, shapes)
-    architecture = next(name for name, heads in _ARCHITECTURES.items() if heads <= heads_among(shapes))
-    tensors = to_huggingface({name: np.asarray(weights[name], np.float32) for name in shapes})
-    if architecture == "BertModel":
-        tensors = {name.removeprefix("bert."): values for name, values in tensors.items()}
-    settings = {"architectures": [architecture], **transformers_settings(config)}
-    with transformers_folder(folder, settings, tensors) as scratch:
+    present_shapes(config, weights)
+    with CONVERTER.writing(folder, config, weights) as scratch:
         if vocabulary is not None:
-            loaded = vocabulary if isinstance(vocabulary, Vocabulary) else Vocabulary.load(vocabulary, lower_case)
-            loaded.save_tokenizer(scratch, model_max_length=config.max_positions)
+            loaded = vocabulary if isinstance(vocabulary, Vocabulary) else load_vocabulary(vocabulary, lower_case)
+            inputs = {} if config.takes_types else {"model_input_names": ["input_ids", "attention_mask"]}
+            loaded.save_tokenizer(scratch, model_max_length=config.max_positions, **inputs)

@@ -4,16 +4,18 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from stageline.data import tokenizer
 from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike, as_path
-from stageline.models.bert.config import Config, Shape
+from stageline.models.bert.config import Config, Relative, Shape, heads_among, present_shapes
 from stageline.models.bert.config_file import read_config
 from stageline.models.bert.data.tokenizer_options import CONFIG, FILES, TOKENIZER, TOKENS, read_switches
 from stageline.models.bert.data.vocabulary import own_vocabulary
+from stageline.models.bert.weights.huggingface import CONVERTER
 from stageline.models.bert.weights.matching import Candidate, match, read_weight
 from stageline.models.bert.weights.names import WORD_EMBEDDINGS, is_training_state
-from stageline.models.bert.weights.parts import heads_among, present_shapes
 from stageline.models.weights import sources
+from stageline.models.weights.config_json import read_settings
 
 Found = dict[str, list[Candidate]]
 
@@ -45,7 +47,33 @@ def load(source: PathLike, config: Config | PathLike | None = None) -> Pretraine
 
     `config`, a Config or a JSON file, takes the place of the one in or beside the weights.
     """
-    origin = sources.open_source(source, Config, FILES)
+    origin = sources.open_source(source, Config, CONVERTER.model_types, [*FILES, *tokenizer.FILES])
+    relative = _relative(origin, config)
+    read = CONVERTER.read(origin, relative) if relative else _read_bert(origin, config)
+    vocabulary, tokenizer_config = origin.beside(TOKENS, TOKENIZER, "vocab.json"), origin.beside(CONFIG)
+    return Pretrained(
+        config=read.config,
+        weights=read.weights,
+        unused=read.unused,
+        heads=heads_among(read.weights),
+        vocabulary=vocabulary and own_vocabulary(vocabulary),
+        lower_case=read_switches(tokenizer_config).get("lowercase") if tokenizer_config else None,
+        tokenizer_config=tokenizer_config,
+    )
+
+
+def _relative(origin: sources.StoredWeights[Config], given: Config | PathLike | None) -> Config | None:
+    """The config, if it is that of one of BERT's relatives."""
+    config = given if isinstance(given, Config) else origin.config if given is None else None
+    if not config and (path := origin.beside("config.json") if given is None else as_path(given)):
+        model_type = read_settings(path).get("model_type")
+        if model_type != "bert" and model_type in CONVERTER.model_types:
+            config = CONVERTER.read_config(path)
+    return config if isinstance(config, Relative) else None
+
+
+def _read_bert(origin: sources.StoredWeights[Config], config: Config | PathLike | None) -> sources.Pretrained[Config]:
+    """BERT itself comes from many libraries, so its tensors are recognised by how their names end."""
     tensors = origin.tensors
     found = match(tensors)
     if not found:
@@ -53,7 +81,7 @@ def load(source: PathLike, config: Config | PathLike | None = None) -> Pretraine
     config = config if isinstance(config, Config) else _config(origin, found, config)
     for candidate in found.get(WORD_EMBEDDINGS, []):
         if family := _LOOKALIKE.match(candidate.key):
-            raise Error(f"{tensors.path} holds a {family[1]} model. Only BERT is supported.")
+            raise Error(f"{tensors.path} holds a {family[1]} model, but has a BERT's config.")
     try:
         shapes = present_shapes(config, found.keys())
         for name, shape in shapes.items():
@@ -64,16 +92,8 @@ def load(source: PathLike, config: Config | PathLike | None = None) -> Pretraine
     sources.check_size(tensors.path, shapes.values())
     used = {candidate.key for name in shapes for candidate in found[name]}
     spare = [key for key, tensor in tensors.stored.items() if tensor.is_weight and key not in used]
-    vocabulary, tokenizer_config = origin.beside(TOKENS, TOKENIZER), origin.beside(CONFIG)
-    return Pretrained(
-        config=config,
-        weights={name: read_weight(name, found[name]).reshape(shape) for name, shape in shapes.items()},
-        unused=tuple(sorted(key for key in spare if not is_training_state(key))),
-        heads=heads_among(shapes),
-        vocabulary=vocabulary and own_vocabulary(vocabulary),
-        lower_case=read_switches(tokenizer_config).get("lowercase") if tokenizer_config else None,
-        tokenizer_config=tokenizer_config,
-    )
+    weights = {name: read_weight(name, found[name]).reshape(shape) for name, shape in shapes.items()}
+    return sources.Pretrained(config, weights, tuple(sorted(key for key in spare if not is_training_state(key))))
 
 
 def _config(origin: sources.StoredWeights[Config], found: Found, path: PathLike | None) -> Config:
