@@ -4,7 +4,6 @@ import functools
 
 from stageline.compat.popart import enums
 from stageline.compat.popart.builder import Builder, DebugContext
-from stageline.compat.popart.dataflow import AnchorReturnType, DataFlow, PyStepIO, PyStepIOCallback, PyWeightsIO
 from stageline.compat.popart.devices import DeviceInfo, DeviceManager
 from stageline.compat.popart.errors import (
     OutOfMemoryException,
@@ -15,16 +14,6 @@ from stageline.compat.popart.errors import (
     poplar_exception,
     poplar_runtime_error,
     poplibs_exception,
-)
-from stageline.compat.popart.losses import IdentityLoss, L1Loss, Loss, NllLoss
-from stageline.compat.popart.optimizers import (
-    SGD,
-    Adam,
-    Adaptive,
-    ClipNormSettings,
-    ConstSGD,
-    Optimizer,
-    OptimizerValue,
 )
 from stageline.compat.popart.options import (
     AccumulateOuterFragmentSettings,
@@ -39,8 +28,19 @@ from stageline.compat.popart.options import (
     TensorLocationSettings,
     VariableSettings,
 )
+from stageline.compat.popart.running.dataflow import AnchorReturnType, DataFlow, PyStepIO, PyStepIOCallback, PyWeightsIO
+from stageline.compat.popart.running.losses import IdentityLoss, L1Loss, Loss, NllLoss
 from stageline.compat.popart.session import InferenceSession, TrainingSession
 from stageline.compat.popart.tensors import InputShapeInfo, TensorInfo
+from stageline.compat.popart.training.optimizers import (
+    SGD,
+    Adam,
+    Adaptive,
+    ClipNormSettings,
+    ConstSGD,
+    Optimizer,
+    OptimizerValue,
+)
 
 __version__ = "3.4.0+stageline"
 

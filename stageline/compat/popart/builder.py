@@ -14,13 +14,13 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from stageline.compat.popart import storage
-from stageline.compat.popart.annotating import RECOMPUTE, Annotating
+from stageline.compat.popart.building import storage
+from stageline.compat.popart.building.annotating import RECOMPUTE, Annotating
+from stageline.compat.popart.building.graphcore import AiGraphcore, attribute
+from stageline.compat.popart.building.inference import Types, types_of
+from stageline.compat.popart.building.opsets import VERSIONS, AiOnnx, renamed
 from stageline.compat.popart.enums import PREFIXES, CommGroupType, RecomputeType, ReplicatedStreamMode
 from stageline.compat.popart.errors import translating
-from stageline.compat.popart.graphcore import AiGraphcore, attribute
-from stageline.compat.popart.inference import Types, types_of
-from stageline.compat.popart.opsets import VERSIONS, AiOnnx, renamed
 from stageline.compat.popart.options import InputSettings, VariableSettings
 from stageline.compat.popart.tensors import TensorInfo
 from stageline.frontend.dialects import popart_files

@@ -12,17 +12,26 @@ from typing import Any
 import numpy as np
 
 from stageline.compat.instances import check_place, from_root
-from stageline.compat.popart import anchors, storage
-from stageline.compat.popart.dataflow import Arrays, Counts, DataFlow, PyStepIO, PyStepIOCallback, PyWeightsIO, fill
+from stageline.compat.popart.building import storage
 from stageline.compat.popart.devices import DeviceInfo
 from stageline.compat.popart.enums import PREFIXES, DeviceConnectionType, DeviceType, ReductionType, SyntheticDataMode
 from stageline.compat.popart.errors import translating
-from stageline.compat.popart.losses import Loss
-from stageline.compat.popart.optimizers import Optimizer
 from stageline.compat.popart.options import SessionOptions
-from stageline.compat.popart.preparing import STATE
-from stageline.compat.popart.program import Program
+from stageline.compat.popart.running import anchors
+from stageline.compat.popart.running.dataflow import (
+    Arrays,
+    Counts,
+    DataFlow,
+    PyStepIO,
+    PyStepIOCallback,
+    PyWeightsIO,
+    fill,
+)
+from stageline.compat.popart.running.losses import Loss
+from stageline.compat.popart.running.preparing import STATE
+from stageline.compat.popart.running.program import Program
 from stageline.compat.popart.tensors import InputShapeInfo, TensorInfo
+from stageline.compat.popart.training.optimizers import Optimizer
 from stageline.frontend.dialects import popart_files
 from stageline.ir import protos
 from stageline.ir.errors import Error, whole_number

@@ -14,9 +14,9 @@ from stageline.compat.popart.bert.network import Network
 from stageline.compat.popart.bert.placement import Placement
 from stageline.compat.popart.builder import Builder
 from stageline.compat.popart.errors import translating
-from stageline.compat.popart.lowering import lower
-from stageline.compat.popart.placing import Scope
-from stageline.compat.popart.transcribing import Transcriber
+from stageline.compat.popart.exporting.lowering import lower
+from stageline.compat.popart.exporting.placing import Scope
+from stageline.compat.popart.exporting.transcribing import Transcriber
 from stageline.ir.errors import Error, unknown
 from stageline.ir.graph import Place, Role, Value, readers
 from stageline.ops.tensor import Tensor

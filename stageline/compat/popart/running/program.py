@@ -10,11 +10,9 @@ import onnx
 
 from stageline.backends import find_backend
 from stageline.compat.instances import InstanceSession
-from stageline.compat.popart import anchors, preparing
-from stageline.compat.popart.anchors import Anchor
-from stageline.compat.popart.annotating import RECOMPUTE
 from stageline.compat.popart.builder import BROADCAST_INPUT
-from stageline.compat.popart.dataflow import Arrays, Counts, DataFlow
+from stageline.compat.popart.building.annotating import RECOMPUTE
+from stageline.compat.popart.building.inference import types_of
 from stageline.compat.popart.devices import DeviceInfo
 from stageline.compat.popart.enums import (
     PREFIXES,
@@ -24,10 +22,12 @@ from stageline.compat.popart.enums import (
     SyntheticDataMode,
     VirtualGraphMode,
 )
-from stageline.compat.popart.inference import types_of
-from stageline.compat.popart.labels import StrayLabels
-from stageline.compat.popart.losses import Loss, with_losses
 from stageline.compat.popart.options import SessionOptions
+from stageline.compat.popart.running import anchors, preparing
+from stageline.compat.popart.running.anchors import Anchor
+from stageline.compat.popart.running.dataflow import Arrays, Counts, DataFlow
+from stageline.compat.popart.running.labels import StrayLabels
+from stageline.compat.popart.running.losses import Loss, with_losses
 from stageline.compat.popart.tensors import InputShapeInfo
 from stageline.compiler.passes import read
 from stageline.compiler.plan import GRADIENT

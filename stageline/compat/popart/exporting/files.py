@@ -10,9 +10,9 @@ import onnx
 
 from stageline.backends import find_backend
 from stageline.compat.popart.builder import Builder
-from stageline.compat.popart.lowering import lower
+from stageline.compat.popart.exporting.lowering import lower
+from stageline.compat.popart.exporting.transcribing import Transcriber
 from stageline.compat.popart.tensors import TensorInfo
-from stageline.compat.popart.transcribing import Transcriber
 from stageline.compiler.feed_values import FeedValues
 from stageline.compiler.importing.importer import import_model
 from stageline.compiler.placement import stages_on

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx
 
-from stageline.compat.popart.inference import Types
+from stageline.compat.popart.building.inference import Types
 from stageline.frontend.dialects.popart_files import GRAPHCORE
 from stageline.ir import protos
 

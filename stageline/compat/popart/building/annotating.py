@@ -6,9 +6,9 @@ from typing import Any
 
 import onnx
 
+from stageline.compat.popart.building.graphcore import attribute
 from stageline.compat.popart.enums import RecomputeType
 from stageline.compat.popart.errors import translated, translating
-from stageline.compat.popart.graphcore import attribute
 from stageline.frontend.dialects.popart_files import POPART_DEVICE, POPART_STAGE
 from stageline.ir import protos
 from stageline.ir.errors import Error

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import onnx
 
+from stageline.compat.popart.building.opsets import NodeWriter, renamed
 from stageline.compat.popart.enums import CommGroupType, DataType, ReductionType, ScatterReduction
 from stageline.compat.popart.errors import translated
-from stageline.compat.popart.opsets import NodeWriter, renamed
 from stageline.compat.popart.tensors import dtype_of
 from stageline.frontend.dialects.popart_files import GRAPHCORE
 from stageline.ir.dtypes import onnx_type

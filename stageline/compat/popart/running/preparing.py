@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from stageline.compat.popart.building.inference import Types
 from stageline.compat.popart.enums import PREFIXES, VirtualGraphMode
-from stageline.compat.popart.inference import Types
 from stageline.compat.popart.options import SessionOptions
 from stageline.compat.popart.tensors import InputShapeInfo
 from stageline.frontend.dialects import popart_files

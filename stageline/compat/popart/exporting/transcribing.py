@@ -11,7 +11,7 @@ from onnx.defs import OpSchema
 from stageline.builder import schemas
 from stageline.compat.popart.builder import Builder
 from stageline.compat.popart.enums import ReductionType
-from stageline.compat.popart.placing import Scope
+from stageline.compat.popart.exporting.placing import Scope
 from stageline.ir import protos
 from stageline.ir.dtypes import FLOAT32, INT32, INT64, onnx_type
 from stageline.ir.errors import Error, listed

@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from stageline.compat.popart import equations
 from stageline.compat.popart.enums import AdamMode, AdaptiveMode, DataType, SGDAccumulatorAndMomentum, WeightDecayMode
-from stageline.compat.popart.equations import Equations, Form
 from stageline.compat.popart.errors import translating
 from stageline.compat.popart.tensors import dtype_of
+from stageline.compat.popart.training import equations
+from stageline.compat.popart.training.equations import Equations, Form
 from stageline.ir.errors import Error
 
 

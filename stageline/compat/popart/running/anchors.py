@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from stageline.compat.popart.enums import PREFIXES
-from stageline.compat.popart.preparing import STATE
+from stageline.compat.popart.running.preparing import STATE
 from stageline.compiler.plan import GRADIENT
 from stageline.frontend.dialects.popart_files import GRAPHCORE
 from stageline.ir import protos

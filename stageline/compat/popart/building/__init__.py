@@ -1,0 +1,1 @@
+"""The parts of the builder: its opsets, annotations, types and storage."""
