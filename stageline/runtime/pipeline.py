@@ -103,6 +103,13 @@ class Pipeline:
         check_memory("The plan", held, "Try a smaller micro-batch, or recompute=True.")
         self._lasting = lasting
 
+    def warm_up(self, plan: Plan) -> None:
+        """Does what the plan's first replay would have to, and changes no value."""
+        self._variables.serve(plan, self.ranks, self._zeros)
+        for address in self._addresses(plan):
+            worker, thread = self._workers[address]
+            thread.submit(worker.warm_up, plan).result()
+
     def run_prelude(self, plan: Plan, streams: Streams) -> None:
         assert self._host and plan.prelude
         self._host.replay(plan.prelude.devices[0].passes, streams, self._nowhere)

@@ -212,6 +212,12 @@ class BareSession:
         with self._in_use():
             self._main.plan(self._shapes(shapes), self._micro_batches)
 
+    def warm_up(self) -> None:
+        """Has the memory of the last compiled plan provided now, so that its first `run` is as quick as the others."""
+        with self._in_use():
+            if plan := self._shared.latest:
+                self._shared.pipeline.warm_up(plan)
+
     def passes(self, shapes: Mapping[str, Sequence[int]] | None = None) -> dict[str, str]:
         """The model as text after each of the compiler's passes, by the name of the pass."""
         dumps: dict[str, str] = {}

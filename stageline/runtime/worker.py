@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import mmap
 import time
 import weakref
 from collections import defaultdict
@@ -110,6 +111,17 @@ class Worker:
             self._bindings.clear()
             self._arena = np.empty(0, np.uint8)  # so that both are never held
             self._arena = self.backend.zeros((needed,), self._arena.dtype)
+
+    def warm_up(self, plan: Plan) -> None:
+        """The system provides a page when it is first written, and a program is bound when it is first run."""
+        device = plan.devices[self.number]
+        own = (x for x in device.variables if plan.keepers.get(x, self.replica) == self.replica)
+        for array in (self._arena, *(self.variables.on(self.address, x) for x in own)):
+            if isinstance(array, np.ndarray) and array.flags.c_contiguous and not array.dtype.hasobject:
+                array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE] |= 0
+        for each in () if plan.open else device.instructions:
+            if isinstance(each, Run) and each.program.replica in (None, self.replica):
+                self._bind(each.program, each.micro)
 
     def replay(
         self, instructions: Sequence[Instruction], streams: Streams, transport: Transport, mesh: tuple[int, ...] = ()
