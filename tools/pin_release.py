@@ -48,6 +48,7 @@ PRIVATE = """
     by_rows coefficients direction groups_of joint_sets measured settings slots structure update
     check_heads depth family gains matrix_weights offsets
     add_node check_output check_replacement defaults equations finished graph_proto read saved_slots write
+    clipped_sets values_for
 """
 
 

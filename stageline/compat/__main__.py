@@ -45,6 +45,7 @@ def main(words: list[str]) -> int:
             message = f"{own.filename}, line {own.lineno}: {error}"
         else:
             message = str(error) if isinstance(error, Error) else f"Cannot run {words[words[0] == '-m']!r}: {error}"
+        message = "\n".join([message, *getattr(error, "__notes__", ())])
         print(f"error: {printable(message)}", file=sys.stderr)
         return 1 if frames else 2
     return 0

@@ -231,3 +231,21 @@ def test_graphcores_sample_holds_the_same_sequences_packed_or_not(shared):
     packed = open_dataset(shared("tfrecord/sample_text_packed.tfrecord"), packed=False)
     assert (unpacked.rows_per_epoch, packed.rows_per_epoch, unpacked.sequence_length) == (44, 45, 128)
     assert sorted(sequences_in(unpacked)) == sorted(sequences_in(packed))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_token_that_graphcores_writer_left_out_leaves_a_gap_that_closes_up(packed, tmp_path):
+    """It drops a masked token whose random word is [PAD]. A position that comes twice is still a fault."""
+    sequence, path = SEQUENCES[1], tmp_path / "rows.bin"
+
+    def opened_with(shift):
+        rows = [packed_row([sequence]) if packed else unpacked_row(sequence) for _ in range(3)]
+        positions = rows[1][3 * S : 4 * S] if packed else rows[1][S : 2 * S]
+        positions[(positions >= 4) & (positions < S)] += shift
+        np.array(rows).tofile(path)
+        return open_dataset(path, sequence_length=S, vocab_size=1000, work_folder=tmp_path / str(shift))
+
+    assert sequences_in(opened_with(1)) == [sequence] * 3
+    for shift in (-1, 9):
+        with pytest.raises(Error, match="the positions"):
+            opened_with(shift)

@@ -280,3 +280,4 @@ def test_the_warm_up_test_never_recompiles(capsys):
     assert main(["bert", "warmup", "--steps", "2"]) == 0
     out = capsys.readouterr().out
     assert all(word in out for word in ("first step", "recompiles 0", "mean", "p50", "p99", "overhead"))
+    assert out.index("Compiling") < out.index("1/2 pairs of steps") < out.index("2/2 pairs") < out.index("first step")

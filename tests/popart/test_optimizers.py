@@ -206,7 +206,7 @@ def test_bad_values_and_replacements_are_refused():
         (lambda: popart.SGD({"learningRate": (0.1, True)}), "Invalid key"),
         (lambda: popart.SGD(values(learningRate=-1)), "Negative learning rate"),
         (lambda: popart.ConstSGD(0), "Constant, zero learning rate"),
-        (lambda: popart.Adam(clip_norm_settings=[CLIP.clipAllWeights(1), CLIP(["w"], 1)]), "the only"),
+        (lambda: session_for(popart.Adam(clip_norm_settings=[CLIP.clipAllWeights(1), CLIP(["w"], 1)])), "only one"),
         (lambda: session_for(popart.ConstSGD(1, clip_norm_settings=[CLIP(["u"], 1)])), "'u', which is not a weight"),
     ]:
         with pytest.raises(popart.popart_exception, match=message):

@@ -283,7 +283,7 @@ PIPELINED = {"virtualGraphMode": MANUAL, "enablePipelining": True}
         ([(0, 0), (1,), (1, 1)], {**PIPELINED, "ipus": 2}, "Only some ops have had their pipeline stage set."),
         ([(0,), (1,), (2,)], {**PIPELINED, "ipus": 2}, "virtual graph 2"),
         ([()] * 3, counts(1, 2), "too few for 2 replicas"),
-        ([()] * 3, {"automaticLossScalingSettings": popart.AutomaticLossScalingSettings(True)}, "automaticLossScaling"),
+        ([(0, 0), (1, 0), (1, 1)], {**PIPELINED, "ipus": 2}, "the same pipeline stage 0, but different virtual graph"),
     ],
     ids=str,
 )
@@ -361,7 +361,7 @@ def test_options_patterns_devices_and_exceptions(tmp_path):
     offline.compileAndExport(tmp_path / "exe"), offline.loadExecutable(tmp_path / "exe"), offline.prepareDevice()
     with pytest.raises(Refusal, match="offline") as refusal:
         run(offline, {x: normal(4)})
-    assert "offline" in refusal.value.args[0] and issubclass(popart.OutOfMemoryException, Refusal)
+    assert "Offline" in refusal.value.args[0] and issubclass(popart.OutOfMemoryException, Refusal)
     assert issubclass(popart.poplar_runtime_error, popart.poplar_exception) and not issubclass(
         popart.poplar_exception, Refusal
     )

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,11 +15,13 @@ from onnx import helper
 
 from stageline.compat.popart.building import storage
 from stageline.compat.popart.building.annotating import RECOMPUTE, Annotating
+from stageline.compat.popart.building.bodies import check_call, fit_body
 from stageline.compat.popart.building.graphcore import AiGraphcore, attribute
 from stageline.compat.popart.building.inference import Types, types_of
 from stageline.compat.popart.building.opsets import VERSIONS, AiOnnx, renamed
-from stageline.compat.popart.enums import PREFIXES, CommGroupType, RecomputeType, ReplicatedStreamMode
-from stageline.compat.popart.errors import translating
+from stageline.compat.popart.building.windows import WINDOWED, check_window
+from stageline.compat.popart.enums import CommGroupType, RecomputeType, ReplicatedStreamMode
+from stageline.compat.popart.errors import also_spelt, refusal, translating
 from stageline.compat.popart.options import InputSettings, VariableSettings
 from stageline.compat.popart.tensors import TensorInfo
 from stageline.frontend.dialects import popart_files
@@ -41,7 +42,7 @@ class _Family:
     """What a builder and the builders of its subgraphs share."""
 
     opsets: dict[str, int] = field(default_factory=dict)  # those that are fixed so far
-    names: Counter[str] = field(default_factory=Counter)
+    tentative: set[str] = field(default_factory=set)  # domains whose version only a subgraph has chosen
     nodes: Iterator[int] = field(default_factory=itertools.count)
 
 
@@ -57,7 +58,8 @@ class Builder(Annotating):
         self._types = types_of(self._model, self._stored.arrays())
         self._makers.update((name, node) for node in self._graph.node for name in node.output)
         self._known = protos.names_bound(self._graph)
-        self._family.names.update(self._known)
+        self._below: set[str] = set()  # the names in its subgraphs
+        self._tried = Counter[str]()  # for each name that was wanted, the suffixes that are taken
         self._family.opsets = {x.domain or "ai.onnx": x.version for x in self._model.opset_import}
         for domain, version in (opsets or {}).items():
             if version not in (VERSIONS if domain == "ai.onnx" else [1] if domain in (GRAPHCORE, ML) else [version]):
@@ -65,11 +67,25 @@ class Builder(Annotating):
             self._use(domain, version)
 
     def _use(self, domain: str, version: int) -> int:
-        if (fixed := self._family.opsets.setdefault(domain, version)) != version:
-            raise RuntimeError(
-                f"Invalid opset {version} selected. Opset for domain {domain} already defined as {fixed}"
+        """A subgraph's builder may use any version, and its nodes are read in that of the model."""
+        family = self._family
+        if self._parent and domain not in family.opsets:
+            family.tentative.add(domain)
+        elif not self._parent and domain in family.tentative:
+            family.tentative.remove(domain)
+            family.opsets[domain] = version
+        if (fixed := family.opsets.setdefault(domain, version)) != version and not self._parent:
+            raise refusal(
+                f"Invalid opset 'aiOnnxOpset{version}' selected. Opset for domain {domain} already defined as {fixed}",
+                f"Invalid opset {version}: the first use of a domain fixes its version.",
+                RuntimeError,
             )
         return version
+
+    def aiOnnxOpsetVersion(self, version: int) -> None:
+        if version not in VERSIONS:
+            raise ValueError(f"Unsupported or unrecognized ai.Onnx version: {version}")
+        self._use("ai.onnx", version)
 
     @property
     def opsets(self) -> dict[str, int]:
@@ -106,15 +122,16 @@ class Builder(Annotating):
         return "".join(f"{scope}/" for scope in self._scopes) + name
 
     def _fresh(self, base: str) -> str:
-        names, name = self._family.names, self.getNameScope(base)
-        if reserved := next((prefix for prefix in PREFIXES.values() if name.startswith(prefix)), None):
-            raise Error(f"The name {name!r} starts with the reserved prefix {reserved!r}.")
-        wanted = name
-        while name in names:
-            name = f"{wanted}/{names[wanted]}"
-            names[wanted] += 1
-        names[name] += 1
+        """It is free in this graph and in those above and below it. Two subgraphs side by side may share a name."""
+        name = wanted = self.getNameScope(base)
+        while self._sees(name) or name in self._below:
+            self._tried[wanted] += 1
+            name = f"{wanted}/{self._tried[wanted]}"
         self._known.add(name)
+        above = self._parent
+        while above:
+            above._below.add(name)
+            above = above._parent
         return name
 
     def _sees(self, name: Any) -> bool:
@@ -131,7 +148,15 @@ class Builder(Annotating):
     ) -> list[str]:
         """What the opsets' methods call."""
         for missing in (x for x in inputs if not (isinstance(x, str) and (not x or self._sees(x)))):
-            raise Error(f"{op} is given {missing!r}, which is not a tensor of this builder.")
+            valid = ", ".join(sorted(self._known))
+            choices = f"valid tensors are {valid}" if valid else "there are no valid tensors yet"
+            raise Error(f"Unknown tensor '{missing}' ({choices}).")
+        if op in WINDOWED and not domain:
+            check_window(op, [(x := self._types.get(id)) and replace(x, name=id) for id in inputs], attributes)
+        for body in (x.g for x in attributes if x.HasField("g")):
+            fit_body(op, body, len(inputs), self._sees)
+            if (domain, op) == (GRAPHCORE, "Call"):
+                check_call(_text(name), body, len(inputs), count)
         outputs = [self._fresh(f"{op}:{number}") for number in range(count)]
         label = self.getNameScope(_text(name)) if _text(name) else None
         node = self._graph.node.add(
@@ -173,12 +198,16 @@ class Builder(Annotating):
 
     def addUntypedInputTensor(self, debugContext: Any = "") -> str:
         if not self._parent:
-            raise Error("Only a subgraph can have an untyped input.")
+            raise Error("Can not add untyped tensors to the top-level graph. Use addInputTensor instead.")
         return self._graph.input.add(name=self._fresh(_text(debugContext) or "input")).name
 
     def addInputTensorFromParentGraph(self, tensorId: str) -> None:
         if not (self._parent and self._parent._sees(tensorId)):
-            raise Error(f"Failed to add unrecognised Tensor {tensorId} from higher scope.")
+            raise Error(
+                f"Failed to add unrecognised Tensor {tensorId} from higher scope, Currently, a Tensor must already "
+                "exist in a higher (parent) scope to add it as an input in a lower scope."
+            )
+        self._graph.input.add(name=tensorId)
 
     def addOutputTensor(self, outputName: str) -> None:
         if not self._sees(outputName):
@@ -198,7 +227,7 @@ class Builder(Annotating):
         return self._graph
 
     def setGraphName(self, name: str) -> None:
-        self._graph.name = name
+        self._graph.name = name or self._graph.name
 
     def checkpointOutput(self, nodeOutputNames: Sequence[str]) -> list[str]:
         with self._scope(RECOMPUTE, int(RecomputeType.Checkpoint)):
@@ -245,8 +274,11 @@ class Builder(Annotating):
 
     def _type(self, id: str) -> Value:
         if id not in self._types:
-            problem = "has a type that cannot be inferred" if self._sees(id) else "is not a known tensor"
-            raise Error(f"{id} {problem}.")
+            if self._sees(id):
+                raise Error(f"{id} has a type that cannot be inferred.")
+            sides = self.getInputTensorIds(), self.getOutputTensorIds(), self.getValueTensorIds()
+            choices = "(inputs:{}) (outputs:{}) (values:{})".format(*map(", ".join, sides))
+            raise Error(f"{id} is not an known tensor. Must be one of {choices}.")
         return self._types[id]
 
     def getTensorShape(self, id: str) -> list[int]:
@@ -271,17 +303,15 @@ class Builder(Annotating):
     def getModelProto(self) -> bytes:
         return self.finished().SerializeToString()
 
+    def embedReplicationFactor(self, replicationFactor: int) -> None:
+        self._model.metadata_props.add(key="__replicationFactor", value=str(replicationFactor))
+
+    @also_spelt(filename="fn")
     def saveModelProto(self, fn: PathLike) -> None:
         storage.save(self.finished(), fn)
 
     def saveInitializersExternally(self, ids: Sequence[str], filename: PathLike) -> None:
-        storage.check_new_file(filename)
-        tensors = {tensor.name: tensor for tensor in self._graph.initializer}
-        for name in ids:
-            if name not in tensors or storage.location(tensors[name]):
-                raise Error(f"Tensor '{name}' is not an initializer, or already has an external data_location.")
-        arrays = {name: self._stored.content(tensors[name]) for name in ids}
-        storage.store([tensors[name] for name in arrays], arrays, os.fspath(filename))
+        self._stored.store_externally(ids, filename)
 
 
 class DebugContext:

@@ -1,12 +1,12 @@
 """Devices. Every kind is this machine's cores, and only the number of IPUs matters."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from stageline.compat.instances import DEVICE_IDS
 from stageline.compat.popart.enums import DeviceConnectionType, DeviceSelectionCriterion, DeviceType, SyncPattern
-from stageline.compat.popart.errors import translating
+from stageline.compat.popart.errors import refusal, translating
 from stageline.ir.errors import whole_number
 
 _TILES = {"ipu1": 1216}
@@ -27,6 +27,10 @@ class DeviceInfo:
     @property
     def tilesPerIPU(self) -> int:
         return self.tilesPerIpu
+
+    @property
+    def ipuVersion(self) -> str:
+        return self.version
 
     @property
     def driverIds(self) -> list[int]:
@@ -70,6 +74,12 @@ class DeviceManager:
     def createOfflineIPUDevice(self, opts: Mapping[str, Any] | None = None) -> DeviceInfo:
         return _described(DeviceType.OfflineIpu, opts)
 
+    def createOfflineIpuFromDeviceInfo(self, deviceInfo: DeviceInfo) -> DeviceInfo:
+        return replace(deviceInfo, type=DeviceType.OfflineIpu, isAttached=False)
+
+    def createOfflineIpuFromSystemString(self, system: str, numIpus: int) -> DeviceInfo:
+        return _described(DeviceType.OfflineIpu, {"numIPUs": numIpus})
+
     def acquireAvailableDevice(
         self,
         numIpus: int = 1,
@@ -101,3 +111,14 @@ class DeviceManager:
 
     def setOnDemandAttachTimeout(self, attachTimeout: int) -> None:
         """A device is always free."""
+
+
+def syncPatternToString(pattern: Any) -> str:
+    return str(pattern)
+
+
+def syncPatternFromString(text: str) -> Any:
+    for pattern in SyncPattern:
+        if str(pattern) == text:
+            return pattern
+    raise refusal(f"Unknown syncPattern setting: {text}")

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from stageline.ir.errors import Error, unknown
@@ -44,12 +44,62 @@ class poplar_runtime_error(poplar_exception):
     pass
 
 
+class poplar_application_runtime_error(poplar_runtime_error):
+    pass
+
+
+class poplar_system_runtime_error(poplar_runtime_error):
+    pass
+
+
+class poplar_recoverable_runtime_error(poplar_system_runtime_error):
+    pass
+
+
+class poplar_unrecoverable_runtime_error(poplar_system_runtime_error):
+    pass
+
+
+class poplar_unknown_runtime_error(poplar_system_runtime_error):
+    pass
+
+
+def refusal(message: str, advice: object = "", kind: type[Exception] = popart_exception) -> Exception:
+    """Programs match on the message, so it is PopART's. What we have to add goes in a note."""
+    error = kind(message)
+    if advice:
+        error.add_note(str(advice))
+    return error
+
+
+def runtime_refusal(message: str, advice: object = "") -> Exception:
+    return refusal(message, advice, popart_runtime_error)
+
+
+def spaced(items: Iterable[object]) -> str:
+    """A list as PopART's messages show it."""
+    return f"[{' '.join(map(str, items))}]"
+
+
+def also_spelt(**spellings: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """Lets a function take each of these keywords for the parameter that it names."""
+
+    def decorate(function: Callable[..., T]) -> Callable[..., T]:
+        @functools.wraps(function)
+        def call(*arguments: Any, **keywords: Any) -> T:
+            return function(*arguments, **{spellings.get(name, name): value for name, value in keywords.items()})
+
+        return call
+
+    return decorate
+
+
 def translated(function: Callable[..., T]) -> Callable[..., T]:
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> T:
         try:
             return function(*arguments, **keywords)
-        except popart_exception:
+        except (popart_exception, poplar_exception):
             raise
         except Error as error:
             raise popart_exception(str(error)) from None

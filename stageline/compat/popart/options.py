@@ -4,8 +4,11 @@ import copy
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import numpy as np
+
 from stageline.compat.popart import enums
-from stageline.ir.errors import unknown
+from stageline.compat.popart.errors import also_spelt
+from stageline.ir.errors import unknown, whole_number
 
 
 class Record:
@@ -39,24 +42,75 @@ def _record(name: str, **defaults: Any) -> Any:
     return type(name, (Record,), {"defaults": defaults, "__module__": __name__})
 
 
+class Overloaded(Record):
+    """PopART has several constructors for it. So each argument goes to the next attribute of its own type."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        for value in arguments:
+            free = [name for name in self.defaults if name not in keywords]
+            if not free:
+                raise TypeError(f"{type(self).__name__} takes {len(self.defaults)} arguments at most.")
+            keywords[next((name for name in free if type(self.defaults[name]) is type(value)), free[0])] = value
+        super().__init__(**keywords)
+
+
 CommGroup = _record("CommGroup", type=enums.CommGroupType.All, replicaGroupSize=0)
-VariableSettings = _record(
-    "VariableSettings", sharedVariableDomain=CommGroup(), retrievalMode=enums.VariableRetrievalMode.OnePerGroup
-)
-TensorLocation = _record(
-    "TensorLocation",
-    storage=enums.TensorStorage.OnChip,
-    loadTileSet=enums.TileSet.Compute,
-    storageTileSet=enums.TileSet.Compute,
-    replicatedTensorSharding=enums.ReplicatedTensorSharding.Off,
-    shardingDomain=CommGroup(),
-)
-TensorLocationSettings = _record(
-    "TensorLocationSettings",
-    location=TensorLocation(),
-    minElementsForOffChip=2,
-    minElementsForReplicatedTensorSharding=8192,
-)
+
+
+class VariableSettings(Overloaded):
+    """Which replicas share a weight."""
+
+    defaults: ClassVar = {"sharedVariableDomain": CommGroup(), "retrievalMode": enums.VariableRetrievalMode.OnePerGroup}
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **{name.rstrip("_"): value for name, value in keywords.items()})
+
+    def getSharedVariableDomain(self) -> Any:
+        return self.sharedVariableDomain
+
+    def getRetrievalMode(self) -> Any:
+        return self.retrievalMode
+
+    def getRealGroupSize(self, replicaCount: int) -> int:
+        domain = self.sharedVariableDomain
+        return {"All": replicaCount, "Ungrouped": 1}.get(domain.type.name, domain.replicaGroupSize)
+
+    def getGroupCount(self, replicaCount: int) -> int:
+        return replicaCount // whole_number("replicaGroupSize", self.getRealGroupSize(replicaCount))
+
+    def groups(self, replicaCount: int) -> list[list[int]]:
+        replicas, count = np.arange(replicaCount), self.getGroupCount(replicaCount)
+        across = self.sharedVariableDomain.type is enums.CommGroupType.Orthogonal
+        return (replicas.reshape(-1, count).T if across else replicas.reshape(count, -1)).tolist()
+
+    def numReplicasReturningVariable(self, replicaCount: int) -> int:
+        every = self.retrievalMode is enums.VariableRetrievalMode.AllReplicas
+        return replicaCount if every else self.getGroupCount(replicaCount)
+
+
+class TensorLocation(Overloaded):
+    defaults: ClassVar = {
+        "storage": enums.TensorStorage.OnChip,
+        "loadTileSet": enums.TileSet.Compute,
+        "storageTileSet": enums.TileSet.Compute,
+        "replicatedTensorSharding": enums.ReplicatedTensorSharding.Off,
+        "shardingDomain": CommGroup(),
+    }
+
+
+class TensorLocationSettings(Record):
+    defaults: ClassVar = {
+        "location": TensorLocation(),
+        "minElementsForOffChip": 2,
+        "minElementsForReplicatedTensorSharding": 8192,
+    }
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, enums.TensorStorage) and name in ("location", "storage"):
+            name, value = "location", TensorLocation(value)
+        super().__setattr__(name, value)
+
+
 ExecutionPhaseSettings = _record(
     "ExecutionPhaseSettings",
     phases=0,
@@ -87,20 +141,27 @@ AutomaticLossScalingSettings = _record(
     binEdgeLocation=0.125,
     thresholdUpperCountProportion=1e-7,
     updatePeriod=1,
-    gradientTensorTrackingMethod=None,
+    gradientTensorTrackingMethod=enums.GradientTensorTrackingMethod.AllNonViewChangingGradientTensors,
+)
+AutodiffSettings = _record("AutodiffSettings", stitchStrategy=enums.AutodiffStitchStrategy.RecomputeAllNonInputs)
+ExperimentalSettings = _record(
+    "ExperimentalSettings", customTransformApplierSettings={}, createHostTransferableTensorWithOffset=False
+)
+ReplicatedCollectivesSettings = _record(
+    "ReplicatedCollectivesSettings",
+    prepareScheduleForMergingCollectives=False,
+    mergeAllReduceCollectives=False,
+    mergeReduceScatterCollectives=False,
+    mergeAllGatherCollectives=False,
 )
 
 
-class InputSettings(Record):
+class InputSettings(Overloaded):
     defaults: ClassVar = {
         "tileSet": enums.TileSet.Compute,
         "exchangeStrategy": enums.ExchangeStrategy.JustInTime,
         "replicatedStreamMode": enums.ReplicatedStreamMode.Replicate,
     }
-
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        names = {type(value): name for name, value in self.defaults.items()}
-        super().__init__(**{names.get(type(x), repr(x)): x for x in arguments}, **keywords)
 
 
 _OFF = """
@@ -110,11 +171,13 @@ _OFF = """
     enableSerializedMatmuls instrumentWithHardwareCycleCounter exportPoplarComputationGraph exportPoplarVertexGraph
     separateCallOpPdfs scheduleNonWeightUpdateGradientConsumersEarly rearrangeStreamsOnHost enableLoadAndOffloadRNGState
     enableRngStateManagement ensureFp32LossScaleTensor enableGroupedMatmuls dotOpNames enableInplaceAmbiguityChecking
-    enableEfficientOverlapIOTopoCons createImplicitPipeliningFwdOnlyProgram
+    enableEfficientOverlapIOTopoCons createImplicitPipeliningFwdOnlyProgram useLoopCandidateCreator
+    stashAllTensorsInferencePipeline _enableRngStateManagement
 """
 _ON = """
     delayVarUpdates enableOutlining enablePrefetchDatastreams rearrangeAnchorsOnHost enableOutliningCopyCostPruning
-    enableFullyConnectedPass compileEngine enableVariablesCaching throwIfLog2ScaleTensorNotInRange
+    enableFullyConnectedPass compileEngine enableVariablesCaching throwIfLog2ScaleTensorNotInRange strictOpVersions
+    enableMergeExchange enableConstantFoldingOfMultipleConsumers
 """
 _HINTS = {
     **dict.fromkeys(_OFF.split(), False),
@@ -125,6 +188,8 @@ _HINTS = {
         for name in ("activation", "weight", "optimizerState", "accumulator")
     },
     "accumulateOuterFragmentSettings": AccumulateOuterFragmentSettings(),
+    "experimentalSettings": ExperimentalSettings(),
+    "replicatedCollectivesSettings": ReplicatedCollectivesSettings(),
     "batchSerializationSettings": BatchSerializationSettings(),
     "executionPhaseSettings": ExecutionPhaseSettings(),
     "meanAccumulationAndReplicationReductionStrategy": enums.MeanReductionStrategy.Post,
@@ -136,7 +201,8 @@ _HINTS = {
     **dict.fromkeys(("defaultBufferingDepth", "defaultPrefetchBufferingDepth"), 1),
     **{name: {} for name in ("bufferingDepthMap", "prefetchBufferingDepthMap", "tensorLocationSettingsOverride")},
     **{name: set() for name in ("dotChecks", "hardwareInstrumentations")},
-    **{name: [] for name in ("virtualGraphSplitRatios", "customCodelets")},
+    **{name: [] for name in ("virtualGraphSplitRatios", "customCodelets", "updatableNamedBuffers")},
+    "serializedPoprithmsAnnealGraphsDir": "",
     "cachePath": "session_cache",
     "compilationProgressLogger": None,
     "compilationProgressTotal": 100,
@@ -193,6 +259,7 @@ class SessionOptions(Record):
 class Patterns:
     """Rewrites change no result, and the compiler chooses its own. So this only remembers what it is told."""
 
+    @also_spelt(level="chosen", patterns="chosen")
     def __init__(self, chosen: Any = enums.PatternsLevel.Default) -> None:
         level = chosen if isinstance(chosen, enums.PatternsLevel) else enums.PatternsLevel.NoPatterns
         self._others = level.value >= enums.PatternsLevel.Default.value
@@ -202,6 +269,9 @@ class Patterns:
         if not name[0].isupper():
             raise AttributeError(name)
         return self._others
+
+    def __repr__(self) -> str:
+        return " ".join(name for name, enabled in vars(self).items() if enabled and name[0].isupper())
 
     def enablePattern(self, name: str, enable: bool) -> "Patterns":
         setattr(self, name, bool(enable))

@@ -15,9 +15,8 @@ from stageline.compat.instances import check_place, from_root
 from stageline.compat.popart.building import storage
 from stageline.compat.popart.devices import DeviceInfo
 from stageline.compat.popart.enums import PREFIXES, DeviceConnectionType, DeviceType, ReductionType, SyntheticDataMode
-from stageline.compat.popart.errors import translating
+from stageline.compat.popart.errors import refusal, runtime_refusal, translating
 from stageline.compat.popart.options import SessionOptions
-from stageline.compat.popart.running import anchors
 from stageline.compat.popart.running.dataflow import (
     Arrays,
     Counts,
@@ -30,16 +29,21 @@ from stageline.compat.popart.running.dataflow import (
 from stageline.compat.popart.running.losses import Loss
 from stageline.compat.popart.running.preparing import STATE
 from stageline.compat.popart.running.program import Program
+from stageline.compat.popart.running.saving import SavedModel
 from stageline.compat.popart.tensors import InputShapeInfo, TensorInfo
+from stageline.compat.popart.training import scaling
 from stageline.compat.popart.training.optimizers import Optimizer
-from stageline.frontend.dialects import popart_files
-from stageline.ir import protos
+from stageline.compat.popart.training.scalars import Scalar, Update, scalar_named
+from stageline.compiler.plan import GRADIENT
 from stageline.ir.errors import Error, whole_number
 from stageline.ir.files import PathLike, as_path, atomic
-from stageline.ir.graph import Value
 from stageline.runtime.feeds import checked_array
 
 _EXECUTABLE = b"Stageline's stand-in for a PopART executable, format 1. Compiled kernels are in its own cache.\n"
+_FORWARD_ONLY = "implicitPipeliningFwdOnly"
+_TO_WRITE = (
+    ". Set `constantWeights` to False in the `SessionOption`s when initialising the session to enable this behaviour."
+)
 _CYCLES_A_SECOND = 1.33e9  # of a GC200
 
 
@@ -55,13 +59,22 @@ class Session:
         loss: str | Sequence[Loss] | None,
         optimizer: Optimizer | None,
     ) -> None:
-        if not isinstance(flow, DataFlow) or not isinstance(device, DeviceInfo):
-            raise Error("A session needs a DataFlow as dataFlow, and a device from the DeviceManager as deviceInfo.")
+        if not isinstance(device, DeviceInfo):
+            kind = "TrainingSession" if optimizer else "InferenceSession"
+            raise refusal(
+                f"Must pass a valid deviceInfo to {kind}::createFromOnnxModel", "Ask a DeviceManager for one."
+            )
+        if not isinstance(flow, DataFlow):
+            raise Error("A session needs a DataFlow as dataFlow.")
         if not isinstance(options, SessionOptions | None) or not isinstance(shapes, InputShapeInfo | None):
             raise Error("userOptions must be a SessionOptions, and inputShapeInfo an InputShapeInfo.")
+        flow = copy.copy(flow)
         self.dataFlow, self._device, self._optimizer = flow, device, copy.deepcopy(optimizer)
         self._options = options = copy.copy(options or SessionOptions())
+        options.automaticLossScalingSettings = copy.deepcopy(options.automaticLossScalingSettings)
         _check(options, training=optimizer is not None)
+        if options.automaticLossScalingSettings.enabled:
+            scaling.check_scaling(options, optimizer)
         self.accumulationFactor = whole_number("accumulationFactor", options.getAccumulationFactor())
         self.replicationFactor = whole_number("replicatedGraphCount", options.local_replicas())
         replicas = whole_number("globalReplicationFactor", options.getGlobalReplicationFactor())
@@ -71,14 +84,34 @@ class Session:
         mean = options.accumulationAndReplicationReductionType is ReductionType.Mean
         self._share = 1 / (self.accumulationFactor * replicas) if mean else 1.0
 
-        self._stored = storage.Stored(model)
-        self._host = self._stored.arrays()
-        self._places = {x.name: place for x in self._stored.model.graph.initializer if (place := storage.location(x))}
-        self._beside = set(filter(self._stored.is_beside, set(self._places.values())))
-        self._program = Program(self._stored.model, self._host, shapes or InputShapeInfo(), flow, loss, options)
-        self._program.open(self._host, self._counts, device, self._equations(optimizer))
+        self._saved = SavedModel(model)
+        self._host = self._saved.stored.arrays()
+        self._program = Program(self._saved.stored.model, self._host, shapes or InputShapeInfo(), flow, loss, options)
+        equations = self._equations(optimizer)
+        self._plan_scalars()
+        self._program.open(self._host, self._counts, device, equations)
         self._adopt_state()
         self._prepared, self._loaded, self._seconds = False, optimizer is None, 0.0
+
+    def _plan_scalars(self) -> None:
+        """The program fetches what the host needs for them. The loss scale is followed only if an anchor shows it."""
+        program, options, optimizer = self._program, self._options, self._optimizer
+        automatic, names = options.automaticLossScalingSettings.enabled, self.dataFlow.anchors()
+        self._scalars: dict[str, Scalar] = {}
+        for name in names:
+            if optimizer and name not in program.names:
+                scalar = scalar_named(name, optimizer, program.trainable, automatic)
+                self._scalars |= {name: scalar} if scalar else {}
+        tracked = []
+        if automatic and program.loss in program.names:
+            tracked = scaling.tracked_tensors(
+                options, program.model.graph, program.types, program.loss, program.trainable
+            )
+        shown = any(x.shows_scale for x in self._scalars.values())
+        shown |= any(name.startswith((GRADIENT, PREFIXES["Accum"])) for name in names)
+        self._scaler = scaling.Scaler(options, [GRADIENT + name for name in tracked if shown])
+        program.on_host = self._scalars
+        program.also = [*self._scaler.gradients, *(name for x in self._scalars.values() for name in x.gradients)]
 
     def _equations(self, optimizer: Optimizer | None) -> Any:
         return optimizer and optimizer.equations(self._program.trainable, self._share)
@@ -94,6 +127,7 @@ class Session:
             for slot, dtype in self._optimizer.saved_slots(weight, array.dtype).items():
                 name = PREFIXES[slot] + weight
                 self._state[name] = weight, slot
+                self._saved.add_state(name, weight)
                 self._host[name] = np.broadcast_to(self._host.get(name, start.get(slot, 0)), shapes[slot]).astype(dtype)
         for name, anchor in self._program.anchors.items():
             if STATE.match(anchor.prefix) and anchor.prefix + anchor.tensor not in self._state:
@@ -105,32 +139,49 @@ class Session:
         state = engine.state() if self._state else {}
         return engine.weights() | {name: state[weight][slot] for name, (weight, slot) in self._state.items()}
 
-    def _need_device(self, action: str) -> None:
+    def _need_device(self, call: str) -> None:
+        if self._is_offline:
+            message = "Offline IPU device is not configured for execution"
+            message = message if call.startswith("run") else "Trying to load an engine on an offline device"
+            raise runtime_refusal(message, "An offline device can only compile.")
         if not self._prepared:
-            raise Error(f"Must call prepareDevice before {action}.")
-        if self._device.type is DeviceType.OfflineIpu or self._device.connectionType is DeviceConnectionType.Never:
-            raise Error(f"Trying to {action} on an offline device, which can only compile.")
+            raise _unprepared(call)
         self._device.attach()
 
+    @property
+    def _is_offline(self) -> bool:
+        return self._device.type is DeviceType.OfflineIpu or self._device.connectionType is DeviceConnectionType.Never
+
     def prepareDevice(self, loadEngine: bool = True) -> None:
+        if self._program.misplaced:
+            raise Error(self._program.misplaced)
+        scaling.check_threshold(self._options)
+        if loadEngine and self._loaded and not self._prepared and not self._is_offline:
+            self._program.engine.warm_up()
         self._prepared = True
 
     def loadEngineAndConnectStreams(self) -> None:
-        self._need_device("load an engine")
+        self._need_device("loadEngineAndConnectStreams()")
 
     def weightsFromHost(self) -> None:
-        self._need_device("weightsFromHost")
+        self._need_device("weightsFromHost()")
+        first = not self._loaded
         self._program.load(self._host)
         state: dict[str, Arrays] = {}
         for name, (weight, slot) in self._state.items():
             state.setdefault(weight, {})[slot] = self._host[name]
         self._program.engine.set_state(state)
         self._loaded = True
+        if first:
+            self._program.engine.warm_up()
 
     def weightsToHost(self) -> None:
-        self._need_device("weightsToHost")
+        self._need_device("weightsToHost(const std::map<TensorId, MutableVoidData> &)")
         if self._loaded:
             self._host |= {name: array.astype(self._host[name].dtype) for name, array in self._held().items()}
+
+    def broadcastWeights(self, rootRank: int = 0) -> None:
+        self.take_weights_of(rootRank)
 
     def take_weights_of(self, rank: int) -> None:
         """For Horovod: the host's copy becomes that of another instance. Only that one may have read a checkpoint."""
@@ -155,12 +206,12 @@ class Session:
             for name, array in arrays.items()
         }
 
-    def _check_changeable(self, action: str) -> None:
+    def _check_changeable(self, action: str, advice: str = "") -> None:
         if self._options.constantWeights and not self._optimizer:
-            raise Error(f"Cannot call {action} when constantWeights is set")
+            raise runtime_refusal(f"Cannot call {action} when constantWeights is set{advice}")
 
     def writeWeights(self, weightsIo: PyWeightsIO) -> None:
-        self._check_changeable("writeWeights")
+        self._check_changeable("writeWeights", _TO_WRITE)
         self._write(self._matched(weightsIo))
 
     def resetHostWeights(
@@ -170,47 +221,37 @@ class Session:
         arrays = storage.Stored(modelProtoOrFilename).arrays()
         for name, array in arrays.items():
             if name not in self._host and not ignoreWeightsInModelWithoutCorrespondingHostWeight:
-                raise Error(f"resetWeights, no tensor '{name}' in tensors")
+                raise runtime_refusal(f"resetWeights, no tensor '{name}' in tensors")
             if name in self._host and array.shape != self._host[name].shape:
-                raise Error(f"Trying to reset weights using tensor with non matching tensor info. Tensor ID: {name}")
+                raise runtime_refusal(
+                    f"Trying to reset weights using tensor with non matching tensor info. Tensor ID: {name}"
+                )
         self._write({name: array for name, array in arrays.items() if name in self._host})
 
     def modelToHost(self, fn: PathLike) -> None:
-        if self._prepared and self._device.type is not DeviceType.OfflineIpu:
+        if self._prepared and not self._is_offline:
             self.weightsToHost()
-        model = protos.copied(self._stored.model)
-        present = {tensor.name for tensor in model.graph.initializer}
-        for name in (name for name in self._state if name not in present):
-            model.graph.initializer.add(name=name)
-            model.graph.input.append(
-                protos.value_info(name, Value(name, self._host[name].dtype, self._host[name].shape))
-            )
-        places = {name: self._places[weight] for name, (weight, _) in self._state.items() if weight in self._places}
-        places, data = places | self._places, Path(f"{as_path(fn)}.data")
-        for place in set(places.values()) - self._beside:
-            storage.store([x for x in model.graph.initializer if places.get(x.name) == place], self._host, place)
-        if moved := [x for x in model.graph.initializer if places.get(x.name) in self._beside]:
-            storage.store(moved, self._host, data.name, data.parent)
-        for tensor in (x for x in model.graph.initializer if x.name not in places):
-            tensor.CopyFrom(popart_files.stored(self._host[tensor.name], tensor.name))
-        storage.save(model, fn)
+        self._saved.save(fn, self._host)
 
     def updateExternallySavedTensorLocations(self, fromLocation: PathLike, toLocation: PathLike) -> None:
-        old, new = os.fspath(fromLocation), os.fspath(toLocation)
-        storage.check_new_file(new)
-        if old not in self._places.values():
-            raise Error(f"No ONNX model initializers have external location set to '{old}'")
-        self._places = {name: new if place == old else place for name, place in self._places.items()}
-        self._beside.discard(new)
+        self._saved.move(os.fspath(fromLocation), os.fspath(toLocation), self._host)
 
     def getInfo(self, id: str) -> TensorInfo:
         if id in self._state:
             return TensorInfo(self._host[id])
+        if id in self._scalars:
+            return TensorInfo(self._scalars[id].dtype, [])
         value = self._program.type_of(id)
         return TensorInfo(value.dtype, value.shape)
 
     def hasInfo(self, id: str) -> bool:
-        return id in self._state or self._program.knows(id)
+        return id in self._state or id in self._scalars or self._program.knows(id)
+
+    def getAllTensorIds(self) -> set[str]:
+        gradients = (GRADIENT + name for name in self._program.trained)
+        return {*self._program.names, *self._state, *gradients, *self.dataFlow.anchors()} - {""}
+
+    getTensorIds = getAllTensorIds
 
     def _anchor_shape(self, name: str) -> tuple[int, ...]:
         return *self._counts.leading(self.dataFlow.art(name)), *self.getInfo(name).shape()
@@ -218,42 +259,97 @@ class Session:
     def initAnchorArrays(self) -> Arrays:
         return {name: np.zeros(self._anchor_shape(name), self.getInfo(name).dtype) for name in self.dataFlow.anchors()}
 
-    def run(self, stepio: PyStepIO | PyStepIOCallback, debugName: str = "") -> None:
-        self._need_device("run")
-        if not self._loaded:
-            raise Error("Must call weightsFromHost before run, in training.")
-        if not isinstance(stepio, PyStepIO | PyStepIOCallback):
-            raise Error(f"run takes a PyStepIO or a PyStepIOCallback, not {stepio!r}.")
+    def run(self, stepio: Any, debugName: Any = "", *more: str, programHandle: str | None = None) -> None:
+        """Or `run(programHandle, stepio, debugName)`."""
+        if isinstance(stepio, str):
+            programHandle, stepio = stepio, debugName
+        self._check_run(stepio, programHandle)
         began, program, counts = time.perf_counter(), self._program, self._counts
         synthetic = self._options.syntheticDataMode is not SyntheticDataMode.Off
-        for name in () if synthetic else self.dataFlow.anchors():
+        names = [] if synthetic else self.dataFlow.anchors()
+        if programHandle:
+            names = [name for name in names if name in program.names]
+        feeds = program.feeds(stepio, counts)
+        for name in names:
             stepio.check_output(name, self._anchor_shape(name))
-        feeds, found = program.feeds(stepio, counts), dict[str, list[np.ndarray]]()
-        scale, replays = (self._optimizer.getLossScalingVal(), counts.batches) if self._optimizer else (1, 1)
-        leading = counts.batches * counts.accumulation // replays, counts.replicas
+        replays, found = counts.batches // program.batches_at_once, []
         for replay in range(replays):
-            outputs = program.run(
-                {name: x.reshape(replays, len(x) // replays, *x.shape[1:])[replay] for name, x in feeds.items()}
-            )
-            held = functools.cache(self._held)
-            for name, anchor in program.anchors.items():
-                found.setdefault(name, []).append(anchor.rows(outputs, held, scale, leading))
-        for name, title in program.titles.items():
-            anchors.show(title, np.concatenate(found[name]))
-        for name in () if synthetic else self.dataFlow.anchors():
-            stepio.write(name, counts.kept(self.dataFlow.art(name), np.concatenate(found[name])))
+            part = {name: x.reshape(replays, len(x) // replays, *x.shape[1:])[replay] for name, x in feeds.items()}
+            found.append(self._replay(part, [*names, *program.printers], learning=not programHandle))
+        for name, printer in program.printers.items():
+            printer.show(np.concatenate([each[name] for each in found]))
+        for name in names:
+            stepio.write(name, counts.kept(self.dataFlow.art(name), np.concatenate([each[name] for each in found])))
         self._seconds = time.perf_counter() - began
+
+    def _check_run(self, stepio: object, handle: str | None) -> None:
+        self._need_device("run(const IStepIO &)")
+        if not self._loaded and self._host:
+            raise runtime_refusal(
+                "Must call weightsFromHost before run as the model has initializers and the session has been created "
+                "in training mode"
+            )
+        if not isinstance(stepio, PyStepIO | PyStepIOCallback):
+            raise Error(f"run takes a PyStepIO or a PyStepIOCallback, not {stepio!r}.")
+        if handle is not None and not (
+            handle == _FORWARD_ONLY and self._options.createImplicitPipeliningFwdOnlyProgram
+        ):
+            raise Error(f"[Devicex::run] Program {handle} not found.")
+
+    def _replay(self, feeds: Arrays, names: Sequence[str], learning: bool) -> Arrays:
+        """These anchors, each shaped [micro-batches, replicas, ...]. Without `learning`, the update is undone."""
+        program, optimizer, engine = self._program, self._optimizer, self._program.engine
+        looks_back = optimizer and (not learning or any(x.gradients for x in self._scalars.values()))
+        weights, state = (engine.weights(), engine.state()) if looks_back else ({}, {})
+        outputs, factor = program.run(feeds), self._scaler.factor
+        scale = optimizer.getLossScalingVal() * factor if optimizer else 1
+        if learning:
+            self._scaler.observe(outputs, scale)
+        elif optimizer:
+            engine.set_weights(weights)
+            engine.set_state(state)
+        leading = program.batches_at_once * self._counts.accumulation, self._counts.replicas
+        held = functools.cache(self._held)
+        rows = {x: program.anchors[x].rows(outputs, held, scale, leading) for x in names if x not in self._scalars}
+        for name, scalar in self._scalars.items():
+            assert optimizer
+            update = Update(optimizer, engine.optimizer, self._share, factor, outputs, weights, state)
+            rows[name] = np.full(leading, scalar.value(update))
+        return rows
 
     def setRandomSeed(self, seedValue: int) -> None:
         """The same seed starts the same numbers again."""
         if not self._program.is_random:
             warnings.warn("Trying to set the random seed, but this session has no random behaviour.", stacklevel=3)
         elif not self._prepared:
-            raise Error("Devicex::prepare() must be called before Devicex::setRandomSeedFromHost(uint64_t) is called.")
+            raise _unprepared("setRandomSeedFromHost(uint64_t)")
         self._program.seed, self._program.replays = whole_number("The seed", seedValue, least=0), 0
 
     def getRandomSeed(self) -> int:
         return self._program.seed
+
+    def getRNGState(self) -> list[int]:
+        """Four words, which only `setRNGState` of this adapter can read."""
+        self._need_rng_state("get", "getRngStateToHost")
+        return np.array([self._program.seed, self._program.replays], np.uint64).view(np.uint32).tolist()
+
+    def setRNGState(self, rngValue: Sequence[int]) -> None:
+        self._need_rng_state("set", "setRngStateFromHost")
+        if len(rngValue) != 4:
+            raise runtime_refusal(
+                f"Devicex::setRngStateValue received rngState of size {len(rngValue)}; was expecting size 4"
+            )
+        words = [whole_number("Each word of the state", word, 0, 2**32 - 1) for word in rngValue]
+        self._program.seed, self._program.replays = np.array(words, np.uint32).view(np.uint64).tolist()
+
+    def _need_rng_state(self, verb: str, call: str) -> None:
+        if not self._options.enableLoadAndOffloadRNGState:
+            raise runtime_refusal(
+                f"Trying to {verb} the RNG state, but the session option enableLoadAndOffloadRNGState "
+                "must be set to True."
+            )
+        if not self._prepared:
+            raise _unprepared(call)
 
     def getSummaryReport(self, resetProfile: bool = True) -> str:
         report = self._program.engine.report()
@@ -262,17 +358,32 @@ class Session:
     def getCycleCount(self, id: str = "") -> int:
         """The last run's time on this machine, in cycles of an IPU's clock."""
         if not self._seconds:
-            raise Error("Must call run before getCycleCount.")
+            raise runtime_refusal("Must call run before getCycleCount.")
         return round(self._seconds * _CYCLES_A_SECOND)
 
     def compileAndExport(self, filename: PathLike) -> None:
-        with atomic(Path(filename, "executable.popef") if os.path.isdir(filename) else filename) as scratch:
+        self.prepareDevice(loadEngine=False)
+        self.saveExecutable(os.path.expanduser(filename))
+
+    def saveExecutable(self, path: PathLike, savePopartMetadata: bool = True, saveVariables: bool = True) -> None:
+        file = Path(path, "executable.popef") if os.path.isdir(path) else as_path(path)
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise refusal(f"Unable to open file '{file}'", error) from None
+        with atomic(file) as scratch:
             scratch.write_bytes(_EXECUTABLE)
 
     def loadExecutable(self, filename: PathLike) -> None:
         """The session has compiled its own model already."""
         if not os.path.exists(filename):
             raise Error(f"Could not open file {filename}")
+
+
+def _unprepared(call: str) -> Exception:
+    return runtime_refusal(
+        f"Devicex::prepare() must be called before Devicex::{call} is called.", "Must call prepareDevice first."
+    )
 
 
 def _check(options: SessionOptions, training: bool) -> None:

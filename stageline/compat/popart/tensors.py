@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from stageline.compat.popart.enums import DataType
-from stageline.compat.popart.errors import translating
+from stageline.compat.popart.errors import spaced, translating
 from stageline.ir.dtypes import as_dtype, onnx_type
 from stageline.ir.errors import Error, whole_number
 
@@ -54,6 +54,9 @@ class TensorInfo:
     def dataType(self) -> Any:
         return DataType[self.data_type()]
 
+    def set(self, dataType: Any, shape: Sequence[int] | None = None) -> None:
+        vars(self).update(vars(TensorInfo(dataType, self._shape if shape is None else shape)))
+
     def data_type(self) -> str:
         return type_name(self.dtype)
 
@@ -64,9 +67,10 @@ class TensorInfo:
         return isinstance(other, TensorInfo) and vars(other) == vars(self)
 
     def __repr__(self) -> str:
-        return f"{self.data_type()} [{' '.join(map(str, self._shape))}]"
+        return f"{self.data_type()} {spaced(self._shape)}"
 
 
+@translating
 class InputShapeInfo:
     def __init__(self) -> None:
         self.infos: dict[str, TensorInfo] = {}
@@ -78,4 +82,6 @@ class InputShapeInfo:
         return id in self.infos
 
     def get(self, id: str) -> TensorInfo:
+        if id not in self.infos:
+            raise Error(f"No input shape info for Tensor `{id}' in InputShapeInfo::get")
         return self.infos[id]

@@ -46,6 +46,8 @@ def with_standard_bodies(
             results = read(inner, body, arguments, seen)
         if not all(isinstance(x, Tensor) and not x.value.opaque for x in results):
             return None
+        with inner.at(b.current_place, "body"):
+            results[: len(formals[1:])] = map(_carried_on, results, formals[1:])
         inner.graph.outputs = {b.graph.fresh_name("body"): x.value for x in results}
         drop_dead_nodes(inner.graph)
         bodies[key] = write_graph(inner.graph, [x.value for x in arguments], inner.graph.outputs)
@@ -62,6 +64,12 @@ def with_standard_bodies(
         *(x.op.Reshape(x, shape, allowzero=1) for x, shape in zip(outputs, fixed, strict=False)),
         *outputs[len(fixed) :],
     ]
+
+
+def _carried_on(x: Tensor, formal: Value) -> Tensor:
+    """PopART has one kind of integer, and its condition may have an axis."""
+    x = x.astype(formal.dtype) if {x.dtype.kind, formal.dtype.kind} <= set("biu") else x
+    return x.reshape([]) if formal.dtype == BOOL and not formal.shape and x.shape == (1,) else x
 
 
 def _stand_in(b: Emitter, like: Value, name: str) -> Tensor:

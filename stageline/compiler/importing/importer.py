@@ -258,7 +258,8 @@ class _Importer:
         if op == "Dropout" and 1 <= len(inputs) <= 3:
             return dropout(self.key, stream, bool(self.request.optimizer), *inputs)
         if op in IN_CONTEXT:
-            context = Context(self.b, self.request.target.replicas, functools.partial(self.dropped, stream))
+            dropped = functools.partial(self.dropped, stream)
+            context = Context(self.b, self.request.target.replicas, dropped, len(node.output), self.follow)
             made = IN_CONTEXT[op](context, *inputs, **attrs)
             return [made] if isinstance(made, Tensor) else made
         inputs = [as_list(x) for x in inputs] if op in SEQUENCES else inputs
@@ -337,9 +338,20 @@ class _Importer:
         if self.source.dialect.unbiased_variance and count > 1:
             variance = variance * (self.b.constant(count, FLOAT64) / (count - 1)).astype(variance.dtype)
         for name, moment in zip(names, (mean, variance), strict=True):
-            statistic = Statistic(name, f"stageline/moment{len(self.plan.statistics)}", momentum)
-            self.plan.statistics.append(statistic)
-            self.plan.graph.outputs[statistic.moment] = moment.reshape(-1).value
+            self.add_statistic(name, moment.reshape(-1), momentum)
+
+    def follow(self, running: Tensor, moment: Tensor, momentum: float) -> None:
+        """The same for a dialect's operator, if `running` is a weight, be it behind a Detach."""
+        value = running.value
+        while value.producer and value.producer.op in (DETACH, TAP, "Identity"):
+            value = value.producer.operands[0]
+        if self.request.optimizer and value.role is Role.WEIGHT:
+            self.add_statistic(value.name, moment, momentum)
+
+    def add_statistic(self, name: str, moment: Tensor, momentum: float) -> None:
+        statistic = Statistic(name, f"stageline/moment{len(self.plan.statistics)}", momentum)
+        self.plan.statistics.append(statistic)
+        self.plan.graph.outputs[statistic.moment] = moment.value
 
 
 def _is_static(x: Any) -> bool:

@@ -10,11 +10,13 @@ from stageline.builder import schemas
 from stageline.frontend.dialects import graphcore_bert
 from stageline.frontend.dialects.context import Context
 from stageline.frontend.dialects.ctc import ctc_losses
+from stageline.frontend.dialects.graphcore_indexing import INDEXING
 from stageline.frontend.dialects.popart_files import GRAPHCORE
 from stageline.ir.dtypes import BOOL, INT64, as_dtype, widened
 from stageline.ir.errors import Error, unknown
 from stageline.ir.operators import DETACH
 from stageline.ops.helpers import expand
+from stageline.ops.normalization import batch_moments
 from stageline.ops.rules import Rules
 from stageline.ops.tables import DEFINITIONS
 from stageline.ops.tensor import Tensor
@@ -24,7 +26,13 @@ _OPERATORS = rule = Rules(
         "Gelu": lambda x: x.op.Gelu(x, approximate="tanh"),
         "GeluErf": lambda x: x.op.Gelu(x),
         "Swish": lambda x: x * x.op.Sigmoid(x),
-        "Round": lambda x: x.op.Round(x),
+        "NearbyInt": lambda x: x.op.Round(x),
+        "IncrementMod": lambda x, increment, modulus: x.op.Mod(
+            x + np.array(increment, x.dtype), np.array(modulus, x.dtype), fmod=1
+        ),
+        "TensorRemap": lambda x, **_: x.op.Identity(x),
+        "Abort": lambda x: x.op.Identity(x),  # a PopART session looks at the result
+        "CopyVarUpdate": lambda weight, new: new.builder.call(DETACH, new.reshape(weight.shape)),  # and stores this one
         "PreventConstFolding": lambda x, **_: x.op.Identity(x),
         "Detach": lambda x, **_: x.builder.call(DETACH, x),
         "AttentionMask": graphcore_bert.attention_mask,
@@ -79,6 +87,34 @@ def expm1(x: Tensor) -> Tensor:
 @rule("Log1p")
 def log1p(x: Tensor) -> Tensor:
     return _precisely(x, DEFINITIONS["Log1p"](x), x.op.Log(1 + x))
+
+
+@rule("Round")
+def round_away_from_zero(x: Tensor) -> Tensor:
+    is_tie = abs(x - x.op.Round(x)) == 0.5
+    return x.op.Round(x.op.Where(is_tie, x + x.op.Sign(x) / 2, x))
+
+
+@rule("Clip")
+def clip(x: Tensor, low: Any = None, high: Any = None, **limits: float) -> Tensor:
+    """PopART's gradient of the standard operator: none at a limit, and none for the limits."""
+    given = (
+        limits.get(name) if at is None else at.reshape([]).astype(x.dtype) for name, at in (("min", low), ("max", high))
+    )
+    bounds = [at if at is None or isinstance(at, Tensor) else x.builder.constant(at, x.dtype) for at in given]
+    y, result = x.builder.call(DETACH, x.op.Clip(x, *bounds)), x
+    for at in bounds:
+        result = result if at is None else x.op.Where(y == at, y, result)
+    return result
+
+
+@rule("NormalizeImage")
+def normalize_image(image: Tensor, offsets: Tensor, scales: Tensor, *, scale: float = 1.0) -> Tensor:
+    """The three channels come last, and get a fourth of zeros."""
+    if image.shape[-1:] != (3,):
+        raise Error(f"The last axis of {image.value} must have the three channels.")
+    y = (image.astype(offsets.dtype) * scale - offsets.reshape(3)) * scales.reshape(3)
+    return y.op.Pad(y, [0, 1], 0, [-1])
 
 
 @rule("Atan2")
@@ -212,36 +248,6 @@ def sort(x: Tensor, *, axis: int = -1, descending: int = 0, stable: int = 0) -> 
     return x.op.TopK(x, [x.shape[axis]], axis=axis, largest=descending)
 
 
-@rule("ScatterReduce")
-def scatter_reduce(
-    x: Tensor, indices: Tensor, start: Any = None, *, axis_size: int, axis: int = -1, reduction: str = "sum", **_: Any
-) -> Tensor:
-    """Without a `start`, a place that nothing is sent to is 0, or for a product 1."""
-    kinds = {
-        "sum": ("add", 0),
-        "mul": ("mul", 1),
-        "max": ("max", -math.inf),
-        "min": ("min", math.inf),
-        "none": ("none", 0),
-    }
-    if reduction not in kinds:
-        raise unknown("reduction", reduction, kinds)
-    op, axis, (how, neutral) = x.op, axis % x.ndim, kinds[reduction]
-    places = indices.astype(INT64)
-    padded = (*[1] * axis, *places.shape) if places.ndim == 1 else places.shape
-    places = expand(places.reshape(*padded, *[1] * (x.ndim - len(padded))), x.shape)
-    shape = *x.shape[:axis], axis_size, *x.shape[axis + 1 :]
-    if start is None and how in ("max", "min"):  # each place starts as one of the numbers that it is sent
-        own = x.builder.call(DETACH, x)
-        reached = op.ScatterElements(
-            expand(x.builder.constant(0), shape), places, places * 0 + 1, axis=axis, reduction="max"
-        )
-        worst = (own.min() - abs(own.min()) - 1) if how == "max" else (own.max() + abs(own.max()) + 1)
-        return op.Where(reached > 0, op.ScatterElements(expand(worst, shape), places, x, axis=axis, reduction=how), 0)
-    start = expand(x.builder.constant(neutral, x.dtype), shape) if start is None else start
-    return op.ScatterElements(start, places, x, axis=axis, reduction=how)
-
-
 @rule("LSTM")
 def lstm(x: Tensor, kernels: Tensor, *optional: Any, outputFullSequence: int = 1) -> tuple[Tensor, Tensor]:
     """Its four gates are the forget, input, candidate and output gates, each over [x, h]."""
@@ -256,6 +262,39 @@ def lstm(x: Tensor, kernels: Tensor, *optional: Any, outputFullSequence: int = 1
         x, rows[..., :width], rows[..., width:], biases, counts, *starts, hidden_size=hidden, outputs=3
     )
     return y[:, 0] if outputFullSequence else last[0], cell[0]
+
+
+def batch_norm(
+    context: Context,
+    x: Tensor,
+    *factors: Tensor,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    biased: int = 0,
+    **_: Any,
+) -> tuple[Tensor, ...]:
+    """With several outputs it uses the batch's statistics, in any session. Those follow the new running ones.
+
+    Without `spatial`, each element of a sample has statistics of its own.
+    """
+    rows, (gain, shift, *running) = x if spatial else x.op.Flatten(x), factors
+    if any(each.value.size != rows.shape[1] for each in factors):
+        raise Error(f"A batch norm of {x.value} needs {rows.shape[1]} elements in each of its other inputs.")
+    if not x.value.size:
+        return x.op.Identity(x), *running, *running
+    by_channel = rows.shape[1], *[1] * (rows.ndim - 2)
+    mean, variance = batch_moments(rows) if context.outputs > 1 else (each.reshape(by_channel) for each in running)
+    factor = gain.reshape(by_channel) / x.op.Sqrt(variance + epsilon)
+    y = ((rows - mean) * factor + shift.reshape(by_channel)).reshape(x.shape)
+    if context.outputs == 1:
+        return (y,)
+    count = rows.value.size // rows.shape[1]
+    variance = variance if biased or count < 2 else variance * (count / (count - 1))
+    saved = [x.builder.call(DETACH, each.reshape(running[0].shape)) for each in (mean, variance)]
+    for old, new in zip(running, saved, strict=True):
+        context.follow(old, new, momentum)
+    return y, *(old * momentum + new * (1 - momentum) for old, new in zip(running, saved, strict=True)), *saved
 
 
 def across_replicas(context: Context, x: Tensor, *, op: Any = None, **_: Any) -> Tensor:
@@ -273,10 +312,11 @@ def shaped_dropout(context: Context, x: Tensor, *, shape: Sequence[int] = (), ra
     return x * context.dropout(expand(x.builder.constant(1, x.dtype), shape), ratio)
 
 
-OPERATORS = Rules({f"{GRAPHCORE}.{name}": each for name, each in _OPERATORS.items()})
+OPERATORS = Rules({f"{GRAPHCORE}.{name}": each for name, each in (_OPERATORS | INDEXING).items()})
 IN_CONTEXT: dict[str, Callable[..., Any]] = {
     f"{GRAPHCORE}.Attention": graphcore_bert.attention,
     f"{GRAPHCORE}.ReplicatedAllReduce": across_replicas,
+    f"{GRAPHCORE}.BatchNormalization": batch_norm,
     f"{GRAPHCORE}.Init": initial,
     f"{GRAPHCORE}.ShapedDropout": shaped_dropout,
 }
@@ -290,6 +330,8 @@ def conformed(op: str, inputs: list[Any], opset: int) -> list[Any]:
         return inputs
     if op in ("And", "Or", "Xor", "Not"):
         return [x.astype(BOOL) for x in inputs]
+    if op == "Loop":
+        inputs = [*(x if x is None else x.reshape([]) for x in inputs[:2]), *inputs[2:]]
     if op == "TopK":
         inputs = [*inputs[:1], *(k.reshape(-1) for k in inputs[1:])]
     kinds = [formals[min(position, len(formals) - 1)] for position in range(len(inputs))]

@@ -82,11 +82,38 @@ def add_outputs(graph: onnx.GraphProto) -> None:
 
 
 def inline_calls(graph: onnx.GraphProto) -> None:
-    """Each Call becomes its callee's nodes, which take the call's annotations where they have none."""
+    """Each Call becomes its callee's nodes. They take its stage, and its other annotations where they have none."""
+    if any(x.name == MARK for node in graph.node if any(protos.subgraphs(node)) for x in node.attribute):
+        _name_apart(graph, protos.names_bound(graph))
+    _inline(graph)
+
+
+def _name_apart(graph: onnx.GraphProto, taken: set[str]) -> None:
+    """In PopART a subgraph may repeat any name, and a branch lists the tensors that it reads as its inputs."""
+    for node in graph.node:
+        for body in protos.subgraphs(node):
+            if node.op_type == "If":
+                stored_names = {tensor.name for tensor in body.initializer}
+                own = [value for value in body.input if value.name in stored_names]
+                body.ClearField("input")
+                body.input.extend(own)
+            bound, names = protos.names_bound(body) - {""}, {}
+            for name in sorted(bound & taken):
+                candidates = (f"{name}/inner{number}" for number in itertools.count(len(taken)))
+                names[name] = next(x for x in candidates if x not in taken and x not in bound)
+            taken |= bound | set(names.values())
+            for value in (*body.input, *body.output, *body.initializer, *body.value_info):
+                value.name = names.get(value.name, value.name)
+            for inner in body.node:
+                _rename(inner, names)
+            _name_apart(body, taken)
+
+
+def _inline(graph: onnx.GraphProto) -> None:
     nodes: list[onnx.NodeProto] = []
     for node in graph.node:
         for body in protos.subgraphs(node):
-            inline_calls(body)
+            _inline(body)
         nodes += _called(node) if protos.full_name(node) == f"{GRAPHCORE}.Call" else [node]
     if any(protos.full_name(node) == f"{GRAPHCORE}.Call" for node in graph.node):
         nodes = list(map(protos.copied, nodes))
@@ -98,11 +125,13 @@ def _called(call: onnx.NodeProto) -> list[onnx.NodeProto]:
     body = protos.copied(next(protos.subgraphs(call), onnx.GraphProto()))
     stored_names = {tensor.name for tensor in body.initializer}
     formals = [value.name for value in body.input if value.name not in stored_names]
-    if (len(formals), len(body.output)) != (len(call.input), len(call.output)) or not call.output:
+    if (len(formals), len(body.output)) != (len(call.input), len(call.output)):
         raise Error(
             f"{call.name or 'A Call'} has {len(call.input)} inputs and {len(call.output)} outputs, "
             f"and its callee {len(formals)} and {len(body.output)}."
         )
+    if not call.output:
+        return []
     own = (name for node in body.node for name in node.output if name)
     names = {name: f"{call.output[0]}/{name}" for name in itertools.chain(own, stored_names)}
     names |= dict(zip(formals, call.input, strict=True))
@@ -112,6 +141,9 @@ def _called(call: onnx.NodeProto) -> list[onnx.NodeProto]:
     for output, name in zip(body.output, call.output, strict=True):
         nodes.append(onnx.helper.make_node("Identity", [names.get(output.name, output.name)], [name]))
     for node in nodes:
+        if any(x.name == POPART_STAGE for x in call.attribute):
+            for stage in [x for x in node.attribute if x.name == POPART_STAGE]:
+                node.attribute.remove(stage)
         node.name, present = "", {attribute.name for attribute in node.attribute}
         node.attribute.extend(x for x in call.attribute if x.name.startswith("__") and x.name not in present)
     return nodes

@@ -69,10 +69,13 @@ def integer_sum(*terms: Tensor, **_: Any) -> Tensor | None:
 
 @rule("Gather")
 def no_rows(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor | None:
-    if x.value.opaque or indices.value.opaque or indices.value.size or not -x.ndim <= axis < x.ndim:
+    if x.value.opaque or indices.value.opaque or not -x.ndim <= axis < x.ndim:
         return None
     axis %= x.ndim
-    return x.builder.constant(np.zeros((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype))
+    others = *x.shape[:axis], *x.shape[axis + 1 :]
+    if indices.value.size and 0 not in others:
+        return None
+    return x.builder.constant(np.zeros((*others[:axis], *indices.shape, *others[axis:]), x.dtype))
 
 
 @rule("LRN")

@@ -8,13 +8,14 @@ import onnx
 
 from stageline.compat.popart.building.graphcore import attribute
 from stageline.compat.popart.enums import RecomputeType
-from stageline.compat.popart.errors import translated, translating
+from stageline.compat.popart.errors import also_spelt, refusal, translated, translating
 from stageline.frontend.dialects.popart_files import POPART_DEVICE, POPART_STAGE
 from stageline.ir import protos
 from stageline.ir.errors import Error
 
 RECOMPUTE = "__recompute_output_in_backward_pass"
 _PHASE, _OUTLINE, _LOCATION = "__execution_phase", "__outline", "__output_tensor_location"
+_MEMORY = "__available_memory"
 _SERIAL_MODES = ("input_channels", "reducing_dim", "output_channels", "none")
 
 Outputs = str | Collection[str]  # all of one node's
@@ -25,7 +26,11 @@ def _annotation(name: str, convert: Callable[[Any], Any] = int) -> Callable[...,
 
     @translated
     def annotate(self: "Annotating", *arguments: Any, **keywords: Any) -> Any:
-        *node, value = *arguments, *sorted(keywords.values(), key=lambda x: not isinstance(x, str | set))
+        if not arguments and not keywords:
+            return self._scope(name, 0)
+        *node, value = *arguments, *sorted(keywords.values(), key=lambda x: not isinstance(x, str | set | list))
+        if not node and isinstance(value, str | set):
+            node, value = [value], 0
         return self.addNodeAttribute(name, convert(value), node[0]) if node else self._scope(name, convert(value))
 
     return annotate
@@ -39,7 +44,7 @@ def _query(name: str) -> tuple[Callable[..., Any], Callable[..., bool]]:
 
     def get(self: "Annotating", nodeOutputNames: Outputs | None = None) -> Any:
         if nodeOutputNames is None and name not in self._open:
-            raise Error(f"No scope that sets {name} is open.")
+            raise refusal(f"Attribute {name} not found", "No scope that sets it is open.")
         return self._open[name] if nodeOutputNames is None else self.getInt64NodeAttribute(name, nodeOutputNames)
 
     return translated(get), translated(has)
@@ -80,7 +85,7 @@ class Annotating:
         node = self._makers.get(min(names, default=""))
         if node is None or (set(node.output) - {""} != names and not isinstance(outputs, str)):
             raise Error(
-                f"Could not find a node with outputs {', '.join(sorted(names))}. Must specify all outputs of a node"
+                f"Could not find a node with outputs {' ,'.join(sorted(names))}. Must specify all outputs of a node"
             )
         return node
 
@@ -127,9 +132,11 @@ class Annotating:
     schedulePriority = _annotation("__schedule_priority", float)
     outputTensorLocation = _annotation(_LOCATION, _location)
 
+    @also_spelt(nodeOutputName="nodeOutputNames")
     def recomputeOutputInBackwardPass(self, nodeOutputNames: Outputs, value: Any = RecomputeType.Recompute) -> None:
         self.addNodeAttribute(RECOMPUTE, int(value), nodeOutputNames)
 
+    @also_spelt(nodeOutputName="nodeOutputNames")
     def getRecomputeOutputInBackwardPass(self, nodeOutputNames: Outputs) -> bool:
         return self.getInt64NodeAttribute(RECOMPUTE, nodeOutputNames) == int(RecomputeType.Recompute)
 
@@ -138,14 +145,22 @@ class Annotating:
         merged = {**attributes, **dict(zip(outer[::2], outer[1::2], strict=True))}
         return self._scope(_OUTLINE, [str(text) for pair in sorted(merged.items()) for text in pair])
 
+    def commGroup(self, type: int = 0, groupSize: int = 0) -> AbstractContextManager[None]:
+        return self._scope("__collectiveCommGroup", [int(type), int(groupSize)])
+
+    @also_spelt(nodeOutputNames="nodeOutputName")
     def setAvailableMemoryProportion(self, nodeOutputName: Outputs, availableMemoryProportion: float) -> None:
         if not 0 < availableMemoryProportion <= 1:
             raise Error("availableMemoryProportion must be in (0,1]")
-        self.addNodeAttribute("__available_memory", float(availableMemoryProportion), nodeOutputName)
+        if self.nodeHasAttribute(_MEMORY, nodeOutputName):
+            self.removeNodeAttribute(_MEMORY, nodeOutputName)
+        self.addNodeAttribute(_MEMORY, float(availableMemoryProportion), nodeOutputName)
 
     def setPartialsType(self, nodeOutputName: str, partialsType: str) -> None:
-        if self._node(nodeOutputName).op_type not in ("Conv", "MatMul"):
-            raise Error("Builder::setPartialsType should only be called on operators: Conv, MatMul.")
+        if (op := self._node(nodeOutputName).op_type) not in ("Conv", "MatMul"):
+            raise Error(
+                f"Builder::setPartialsType should only be called on operators: Conv, MatMul; but was given: {op}"
+            )
         self.addNodeAttribute("__partials_type", partialsType, nodeOutputName)
 
     def getPartialsType(self, nodeOutputName: str) -> str:
@@ -156,9 +171,8 @@ class Annotating:
         self, nodeOutputName: Outputs, mode: str, factor: int = 0, keep_precision: bool = False
     ) -> None:
         if mode not in _SERIAL_MODES:
-            raise Error(
-                f"Unsupported mat mul serialization mode '{mode}'. Supported modes are {', '.join(_SERIAL_MODES)}."
-            )
+            modes = f"{', '.join(map(repr, _SERIAL_MODES[:-1]))} or {_SERIAL_MODES[-1]!r}"
+            raise Error(f"Unsupported mat mul serialization mode '{mode}'. Supported modes are {modes}")
         values = {"mode": mode, "factor": int(factor), "precision": int(keep_precision)}
         for name, value in values.items() if mode != "none" else ():
             self.addNodeAttribute(f"__serialize_matmul_{name}", value, nodeOutputName)
@@ -170,5 +184,6 @@ class Annotating:
         self.addNodeAttribute("__inplace_op_names", list(prefs), nodeOutputName)
         self.addNodeAttribute("__inplace_op_priorities", list(map(float, prefs.values())), nodeOutputName)
 
+    @also_spelt(enableConvDithering="value")
     def setEnableConvDithering(self, nodeOutputName: Outputs, value: int) -> None:
         self.addNodeAttribute("__enable_conv_dithering", int(value), nodeOutputName)

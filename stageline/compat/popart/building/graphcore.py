@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 
-from stageline.compat.popart.building.opsets import NodeWriter, renamed
+from stageline.compat.popart.building.composites import call_on_sequences, convolutions
+from stageline.compat.popart.building.opsets import NodeWriter, check_count, renamed
 from stageline.compat.popart.enums import CommGroupType, DataType, ReductionType, ScatterReduction
-from stageline.compat.popart.errors import translated
+from stageline.compat.popart.errors import also_spelt, translated
 from stageline.compat.popart.tensors import dtype_of
 from stageline.frontend.dialects.popart_files import GRAPHCORE
 from stageline.ir.dtypes import onnx_type
@@ -19,7 +21,11 @@ from stageline.ir.errors import Error
 
 _NEEDED = ...  # in place of a default
 _MEAN = ReductionType.Mean
-_FLOATS = ("epsilon", "lambda", "scale", "scale0", "scale1", "ratio")
+PRINT_FORMAT = (
+    *("summariseThreshold", "edgeItems", "maxLineWidth", "digits", "floatFormat"),
+    *("separator", "openBracket", "closeBracket"),
+)
+_FLOATS = ("epsilon", "lambda", "scale", "scale0", "scale1", "ratio", "momentum", "increment", "modulus")
 
 
 def attribute(name: str, value: Any) -> onnx.AttributeProto:
@@ -46,10 +52,11 @@ def _method(op: str, inputs: tuple[int, int] = (1, 1), outputs: int = 1, /, **de
         given = dict(zip(order, rest, strict=False)) | {key.rstrip("_"): x for key, x in renamed(keywords).items()}
         if len(rest) > len(order) or set(given) - set(order) or any(x is _NEEDED for x in (defaults | given).values()):
             raise TypeError(f"{op} takes args, {', '.join(order)}.")
-        if isinstance(args, str) or not inputs[0] <= len(args) <= inputs[1]:
-            raise Error(
-                f"{op} has invalid number of inputs. It takes a list of {inputs[0]} to {inputs[1]}, not {args!r}."
-            )
+        if isinstance(args, str):
+            raise Error(f"{op} takes a list of inputs, not {args!r}.")
+        check_count(op, args, *inputs)
+        if op == "Subsample" and 0 in (strides := list(given["strides"])):
+            raise Error(f"Strides invalid. 0 stride at index {strides.index(0)}")
         return self.add(op, args, outputs, **defaults | given)
 
     return apply
@@ -88,7 +95,16 @@ class AiGraphcore:
     dynamicupdate = _window("DynamicUpdate", (3, 3), noOverlap=0)
     dynamicadd = _window("DynamicAdd", (3, 3))
     dynamiczero = _window("DynamicZero", (2, 2))
-    printtensor = _method("PrintTensor", print_gradient=1, debugContext="", title="")
+    printtensor = _method("PrintTensor", print_gradient=1, debugContext="", title="", **dict.fromkeys(PRINT_FORMAT))
+    nearbyint = _method("NearbyInt")
+    incrementmod = _method("IncrementMod", increment=_NEEDED, modulus=_NEEDED)
+    bucketize = _method("Bucketize", (2, 2), right=0)
+    reducemedian = _method("ReduceMedian", (1, 1), 2, axes=None, keepdims=1)
+    groupedgather = _method("GroupedGather", (2, 2), axis=0, group_size=1)
+    sequenceslice = _method("SequenceSlice", (5, 5), zeroUnused=0)
+    normalize_image = _method("NormalizeImage", (3, 3), scale=1.0)
+    splinebasis = _method("SplineBasis", (3, 3), 2, degree=_NEEDED)
+    splineweighting = _method("SplineWeighting", (4, 4))
     slice = _method("Slice", ends=_NEEDED, starts=_NEEDED, axes=None)
     reverse = _method("Reverse", dimensions=_NEEDED)
     subsample = _method("Subsample", strides=_NEEDED)
@@ -96,6 +112,39 @@ class AiGraphcore:
     depthtospace = _method("DepthToSpace", blocksize=_NEEDED, mode="DCR")
     sort = _method("Sort", (1, 1), 2, axis=-1, descending=False, stable=False)
     lstm = _method("LSTM", (2, 5), 2, outputFullSequence=1)
+
+    @translated
+    def batchnormalization(
+        self,
+        args: Sequence[str],
+        num_outputs: int,
+        epsilon: float = 1e-5,
+        momentum: float = 0.9,
+        debugContext: Any = "",
+    ) -> list[str]:
+        """Its running variance is the unbiased one."""
+        check_count("BatchNormalization", args, 5, 5)
+        attributes = [attribute("epsilon", float(epsilon)), attribute("momentum", float(momentum))]
+        return self._builder.add_node("BatchNormalization", args, attributes, num_outputs, debugContext, GRAPHCORE)
+
+    @translated
+    def copyvarupdate(self, args: Sequence[str], debugContext: Any = "") -> str:
+        if len(args) != 2:
+            raise Error("copyvarupdate should have two args.")
+        if not self._builder.isInitializer(args[0]):
+            raise Error("The first arg of copyvarupdate should be an initalised tensor.")
+        return self.add("CopyVarUpdate", args, debugContext=debugContext)
+
+    @translated
+    def abort(self, args: Sequence[str] = (), debugContext: Any = "") -> None:
+        if args and math.prod(self._builder.getTensorShape(args[0])) != 1:
+            raise Error("Conditional abort op can only test a scalar tensor")
+        self.add("Abort", args or [self._builder.aiOnnx.constant(np.array(1, np.int32))], debugContext=debugContext)
+
+    @translated
+    @also_spelt(debugContext="debugPrefix")
+    def tensorremap(self, args: Sequence[str], remap_type: Any = 0, debugPrefix: Any = "") -> str:
+        return self.add("TensorRemap", args, debugContext=debugPrefix, remap_type=int(remap_type))
 
     @translated
     def reshape(self, args: str, shape: Sequence[int], debugContext: Any = "") -> str:
@@ -112,8 +161,25 @@ class AiGraphcore:
         )
 
     @translated
+    @also_spelt(debugName="debugContext", debugPrefix="debugContext")
     def call(self, args: Sequence[str], num_outputs: int, callee: NodeWriter, debugContext: Any = "") -> list[str]:
         return self._builder.add_node("Call", args, [attribute("callee", callee)], num_outputs, debugContext, GRAPHCORE)
+
+    @translated
+    @also_spelt(debugName="debugContext")
+    def packedDataBlock(
+        self,
+        args: Sequence[str],
+        maxSequenceLengths: Sequence[int],
+        resultSize: int,
+        callbackBatchSize: int,
+        callback: NodeWriter,
+        debugContext: Any = "",
+    ) -> str:
+        """`args` are the rows, offsets and lengths of each input, and then the offsets and lengths of the result."""
+        check_count("PackedDataBlock", args, *[3 * len(maxSequenceLengths) + 2] * 2)
+        shapes = [callback.getTensorShape(name) for name in callback.getInputTensorIds()]
+        return call_on_sequences(self, self._builder, args, shapes, resultSize, callbackBatchSize, callback)
 
     @translated
     def scatterreduce(
@@ -126,11 +192,35 @@ class AiGraphcore:
         debugContext: Any = "",
         enable_index_broadcast: bool = True,
     ) -> str:
-        how, name = (
-            reduction.name.lower().replace("noreduction", "none"),
-            next((x for x in rest if isinstance(x, str)), debugContext),
-        )
-        return self.add("ScatterReduce", args, debugContext=name, axis_size=axis_size, axis=axis, reduction=how)
+        name = next((x for x in rest if isinstance(x, str)), debugContext)
+        broadcast = next((x for x in rest if isinstance(x, int)), enable_index_broadcast)
+        return self.groupedscatterreduce(args, axis_size, axis, reduction, 1, broadcast, name)
+
+    @translated
+    def groupedscatterreduce(
+        self,
+        args: Sequence[str],
+        axis_size: int,
+        axis: int = -1,
+        reduction: Any = ScatterReduction.Sum,
+        group_size: int = 1,
+        enable_index_broadcast: int = 1,
+        debugContext: Any = "",
+    ) -> str:
+        attrs = {
+            "axis_size": axis_size,
+            "axis": axis,
+            "reduction": reduction.name.lower().replace("noreduction", "none"),
+        }
+        attrs |= {"group_size": group_size, "enable_index_broadcast": int(enable_index_broadcast)}
+        return self.add("ScatterReduce", args, debugContext=debugContext, **attrs)
+
+    @translated
+    def replicatedreducescatter(
+        self, args: Sequence[str], collectiveOperator: Any = None, commGroup: Any = None, debugContext: Any = ""
+    ) -> str:
+        """It runs only where a replica is alone in its group, and then has all of the result."""
+        return self.reshape(self.replicatedallreduce(args, collectiveOperator, commGroup, debugContext), [-1])
 
     @translated
     def replicatedallreduce(
@@ -157,16 +247,11 @@ class AiGraphcore:
         **more_hints: Any,
     ) -> list[str]:
         """Ordinary convolutions. That they may run side by side is a hint."""
-        if any(x != 1 for each in inDilations for x in each) or any(x for each in outPads for x in each):
-            raise Error("multiconv's inDilations and outPads are not supported.")
-        given = {"dilations": dilations, "pads": pads, "strides": strides}
-        if any(len(each) not in (0, len(args)) for each in given.values()):
-            raise Error(
-                f"multiconv has {len(args)} convolutions, and needs their dilations, pads and strides for all or none."
-            )
-        results = []
-        for number, inputs in enumerate(args):
-            channels, own = (self._builder.getTensorShape(x)[1] for x in inputs[:2])
-            attrs = {name: each[number] for name, each in given.items() if len(each)}
-            results.append(self._builder.aiOnnx.conv(inputs, group=channels // own, debugContext=debugContext, **attrs))
-        return results
+        given = {
+            "dilations": dilations,
+            "inDilations": inDilations,
+            "pads": pads,
+            "outPads": outPads,
+            "strides": strides,
+        }
+        return convolutions(self, self._builder, args, given, debugContext)

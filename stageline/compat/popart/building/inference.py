@@ -49,7 +49,9 @@ class Types(ChainMap[str, Value]):
             packed = popart_files.unpacked(given, marked=True)
             return self.hold(node.output[0], numpy_helper.to_array(given) if packed is None else packed)
         results: Sequence[Value | None] = ()
-        if any(protos.subgraphs(node)):
+        if node.op_type == "BatchNormalization" and all(inputs):
+            results = [replace(x, const=None) for x in (inputs[0], *inputs[3:], *inputs[3:]) if x]
+        elif any(protos.subgraphs(node)):
             results = self._through_body(node, inputs, opset)
         elif all(value or not name for name, value in zip(node.input, inputs, strict=True)):
             by_rule = "." in op or op in ("Upsample", "Scatter")
@@ -64,7 +66,9 @@ class Types(ChainMap[str, Value]):
     def _through_body(self, node: onnx.NodeProto, inputs: list[Any], opset: int) -> Sequence[Value | None]:
         attrs = {x.name: protos.attribute_value(x) for x in protos.real_attributes(node)}
         body, carried, trips = next(protos.subgraphs(node)), len(node.output), None
-        if node.op_type == "Loop":
+        if node.op_type == "If":
+            inputs = []
+        elif node.op_type == "Loop":
             carried, trips = len(inputs) - 2, inputs[0] and inputs[0].number
             inputs = [Value("", INT64, ()), Value("", BOOL, ()), *inputs[2:]]
         elif node.op_type == "Scan":
@@ -76,8 +80,10 @@ class Types(ChainMap[str, Value]):
                 trips, inputs[at] = sizes.pop(axis), Value("", inputs[at].dtype, ())
                 inputs[at].shape = tuple(sizes)
         inner = self.new_child()
-        inner.update({x.name: replace(y, const=None) for x, y in zip(body.input, inputs, strict=False) if y})
-        inner.declare(body.input)
+        inner.maps[0].update(types_declared(body))
+        for formal, given in zip(body.input, inputs, strict=False):
+            if given:
+                inner[formal.name] = given if node.op_type == "Call" else replace(given, const=None)
         for each in body.node:
             inner.infer(each, opset)
         results = [
@@ -88,6 +94,12 @@ class Types(ChainMap[str, Value]):
                 axis %= len(stacked.shape) + 1
                 stacked.shape = *stacked.shape[:axis], trips, *stacked.shape[axis:]
         return results
+
+
+def types_declared(body: onnx.GraphProto) -> Types:
+    types = Types()
+    types.declare(body.input)
+    return types
 
 
 def _by_onnx(node: onnx.NodeProto, inputs: list[Any], opset: int) -> list[Value]:
@@ -106,24 +118,23 @@ def _by_onnx(node: onnx.NodeProto, inputs: list[Any], opset: int) -> list[Value]
             graph.input[position].type.tensor_type.elem_type = graph.initializer[-1].data_type
     found = {x.name: x.type for x in onnx.shape_inference.infer_shapes(protos.make_model(graph, opset)).graph.output}
     results = [protos.typed_value(name, found.get(name, onnx.TypeProto())) for name in node.output]
-    if node.op_type in ("BatchNormalization", "Dropout"):  # of whose further outputs old opsets say nothing
-        like = inputs[node.op_type != "Dropout"]
-        results[1:] = [replace(like, const=None) if x.opaque else x for x in results[1:]]
+    if node.op_type == "Dropout":  # of whose mask old opsets say nothing
+        results[1:] = [replace(inputs[0], const=None) if x.opaque else x for x in results[1:]]
     return results
 
 
-def _is_fixed(x: Value | None) -> bool:
+def is_fixed(x: Value | None) -> bool:
     return x is not None and not x.opaque and all(isinstance(size, int) for size in x.shape)
 
 
 def _is_doubtful(node: onnx.NodeProto, inputs: list[Any], results: Sequence[Any], opset: int) -> bool:
     """ONNX folds nothing, and in old opsets it knows neither negative axes nor broadcasting, as PopART does."""
     given = list(filter(None, inputs))
-    if not all(map(_is_fixed, given)):
+    if not all(map(is_fixed, given)):
         return False
     backwards = any(min([x.i, *x.ints]) < 0 for x in node.attribute if x.name in ("axis", "axes"))
     return (
-        not (results and all(map(_is_fixed, results)))
+        not (results and all(map(is_fixed, results)))
         or all(x.const is not None for x in given)
         or (opset < 11 and backwards)
         or (opset < 8 and len({x.shape for x in given}) > 1)
@@ -171,6 +182,8 @@ def _by_rule(node: onnx.NodeProto, inputs: list[Any]) -> list[Value]:
         else:
             results = (graphcore.OPERATORS.get(op) or OLD_FORMS[f"{DOMAIN}.{op}"])(*tensors, **attrs)
     first = inputs[op == f"{GRAPHCORE}.AttentionMask"].dtype
+    if op == f"{GRAPHCORE}.NormalizeImage" and first == np.uint8:
+        first = np.dtype(np.float16)
     results = results if isinstance(results, tuple | list) else [results]
     return [Value("", first if x.dtype == widened(first) else x.dtype, x.shape) for x in results]
 

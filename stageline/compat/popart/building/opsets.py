@@ -19,6 +19,7 @@ from stageline.ir.errors import Error
 
 VERSIONS = range(6, 12)
 _LOGICAL = ("And", "Or", "Not", "Xor", "If")
+_NAMING = ("debugPrefix", "debugName", "debug_context", "name")
 _NOT_OFFERED = ("auto_pad", "consumed_inputs")
 
 
@@ -53,6 +54,12 @@ class NodeWriter(Protocol):
 
     def getTensorShape(self, id: str, /) -> list[int]: ...
 
+    def getTensorDataType(self, id: str, /) -> Any: ...
+
+    def getInputTensorIds(self) -> list[str]: ...
+
+    def isInitializer(self, id: str, /) -> bool: ...
+
     def add_node(
         self,
         op: str,
@@ -68,6 +75,9 @@ class AiOnnx:
     def __init__(self, builder: NodeWriter, version: int, domain: str = "") -> None:
         self._builder, self.version, self._domain = builder, version, domain
 
+    def __str__(self) -> str:
+        return f"AiOnnx{'Ml' * bool(self._domain)}{self.version}"
+
     def __dir__(self) -> list[str]:
         return sorted(_schemas(self.version, self._domain))
 
@@ -80,11 +90,7 @@ class AiOnnx:
         hidden = {name: keywords.pop(name) for name in _NOT_OFFERED if name in keywords and name in schema.attributes}
         given = dict(_signature(schema).bind(*arguments, **renamed(keywords)).arguments)
         inputs, name, count = list(given.pop("args", ())), given.pop("debugContext", ""), given.pop("num_outputs", None)
-        if not schema.min_input <= len(inputs) <= schema.max_input:
-            most = f"to {schema.max_input}" if schema.max_input < 2**30 else "or more"
-            raise Error(
-                f"{schema.name} has invalid number of inputs {len(inputs)}. It takes {schema.min_input} {most}."
-            )
+        check_count(schema.name, inputs, schema.min_input, schema.max_input)
         if count is not None and not schema.min_output <= count <= schema.max_output:
             raise Error(f"{schema.name} has invalid number of outputs {count}.")
         attributes = [_attribute(schema, key, x) for key, x in (given | hidden).items() if _is_given(schema, key, x)]
@@ -96,15 +102,21 @@ class AiOnnx:
     @translated
     def constant(self, value: Any, *rest: Any, is_value_sparse: bool = False, **keywords: Any) -> str:
         if is_value_sparse or any(x is True for x in rest):
-            raise Error("A sparse constant (is_value_sparse) is not supported.")
+            raise Error("Attributes of type `sparse_tensor' are currently not supported.")
         name = next((x for x in rest if not isinstance(x, bool)), renamed(keywords).get("debugContext", ""))
         content = onnx.helper.make_attribute("value", popart_files.stored(np.asarray(value)))
         return self._builder.add_node("Constant", [], [content], 1, name)[0]
 
 
+def check_count(op: str, inputs: Sequence[str], least: int, most: int) -> None:
+    if not least <= len(inputs) <= most:
+        limit = most if most < 2**30 else "inf"
+        raise Error(f"{op} has invalid number of inputs {len(inputs)}. Must be between {least}..{limit}")
+
+
 def renamed(keywords: dict[str, Any]) -> dict[str, Any]:
-    """Before SDK 2.0 the name was a `debugPrefix`."""
-    return {"debugContext" if key == "debugPrefix" else key: value for key, value in keywords.items()}
+    """A node's name has had several keywords."""
+    return {"debugContext" if key in _NAMING else key: value for key, value in keywords.items()}
 
 
 def _kind(schema: OpSchema, name: str) -> str:

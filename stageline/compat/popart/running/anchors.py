@@ -1,19 +1,15 @@
 """Where each anchor's numbers come from: a tensor, a gradient, or the weights and their state after an update."""
 
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
 
 from stageline.compat.popart.enums import PREFIXES
 from stageline.compat.popart.running.preparing import STATE
 from stageline.compiler.plan import GRADIENT
-from stageline.frontend.dialects.popart_files import GRAPHCORE
-from stageline.ir import protos
+from stageline.ir.dtypes import widened
 from stageline.ir.errors import Error
-from stageline.runtime.reports.text import one_line
 
 
 @dataclass(frozen=True)
@@ -28,7 +24,7 @@ class Anchor:
         prefix = "" if known(name) and not STATE.match(name) else next(filter(name.startswith, PREFIXES.values()), "")
         tensor = name.removeprefix(prefix)
         tensor = tensor.removeprefix(GRADIENT) if prefix.startswith("Acc") and not known(tensor) else tensor
-        if not (known(tensor) or prefix == PREFIXES["LossScaling"]) or (prefix and not training):
+        if not known(tensor) or prefix == PREFIXES["LossScaling"] or (prefix and not training):
             raise Error(
                 f"Anchor tensor `{name}' not in Ir Tensors. "
                 + "Gradients exist only in training." * bool(prefix and not training)
@@ -52,24 +48,8 @@ class Anchor:
         """For one replay, shaped [micro-batches, replicas, ...]. `held` gives what the device holds after it."""
         if self.output is None:
             name = self.tensor if self.prefix == PREFIXES["UpdatedVar"] else self.prefix + self.tensor
-            content = np.array(scale) if self.prefix == PREFIXES["LossScaling"] else held()[name]
+            content = held()[name]
             return np.broadcast_to(content, (*leading, *content.shape))
         rows = outputs[self.output].reshape(*leading, *outputs[self.output].shape[1:])
-        rows = rows * scale if self.prefix and scale != 1 else rows
+        rows = rows.astype(widened(rows.dtype)) * scale if self.prefix and scale != 1 else rows
         return rows.cumsum(0) if self.prefix == PREFIXES["Accum"] else rows
-
-
-def printed(model: onnx.ModelProto, training: bool) -> dict[str, str]:
-    """The anchors that PrintTensor nodes ask for, each with its title."""
-    titles = {}
-    for node in (node for node in model.graph.node if protos.full_name(node) == f"{GRAPHCORE}.PrintTensor"):
-        attrs = {x.name: protos.attribute_value(x) for x in node.attribute}
-        titles[node.output[0]] = title = attrs.get("title") or node.input[0]
-        if training and attrs.get("print_gradient", 1):
-            titles[GRADIENT + node.output[0]] = f"{title}_gradient" if attrs.get("title") else GRADIENT + title
-    return titles
-
-
-def show(title: str, rows: np.ndarray) -> None:
-    for row in (row for replicas in rows for row in replicas):
-        print(f"{one_line(title)}: {np.array2string(np.asarray(row), separator=' ')}", file=sys.stderr)

@@ -5,22 +5,35 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from stageline.compat.popart.enums import AnchorReturnTypeId
-from stageline.compat.popart.errors import translating
+from stageline.compat.popart.enums import AnchorReturnTypeId, ExchangeStrategy, TileSet
+from stageline.compat.popart.errors import also_spelt, refusal, runtime_refusal, translating
 from stageline.ir.dtypes import is_float
 from stageline.ir.errors import Error, whole_number
 from stageline.ir.graph import Shape
 
 Arrays = dict[str, np.ndarray]
+_INPUT, _OUTPUT = (f"PyStepIO is unable to use the numpy {side}" for side in ("input", "output"))
+_WEIGHTS = "PyWeightsIO is unable to use the provided numpy output"
+_WHY = " (a data conversion here could have a significant impact on performance and hence is not allowed)"
 _PATIENCE = 60  # seconds for which an input callback may say that it has no data yet
 
 
 @translating
 class AnchorReturnType:
-    def __init__(self, artString: str = "All", returnPeriod: int | None = None, *hints: object) -> None:
+    @also_spelt(anchorReturnTypeString="artString")
+    def __init__(
+        self,
+        artString: str = "All",
+        returnPeriod: int | None = None,
+        *hints: object,
+        tileSet: Any = TileSet.Compute,
+        exchangeStrategy: Any = ExchangeStrategy.JustInTime,
+    ) -> None:
+        self._hints = {type(hint): hint for hint in (tileSet, exchangeStrategy, returnPeriod, *hints)}
         kinds = {kind.name.lower(): kind for kind in AnchorReturnTypeId}
         if str(artString).lower() not in kinds:
             raise Error(f"Invalid anchor return type ID supplied: {artString}")
@@ -31,11 +44,17 @@ class AnchorReturnType:
         if self._kind is not AnchorReturnTypeId.EveryN and period is not None:
             raise Error("A return period should not be supplied for this anchor return type")
         if period is not None and period <= 0:
-            raise Error("Anchor return period must be greater than 0")
+            raise Error("Anchor return period must be greater than zero")
         self._period = int(period or 1)
 
     def id(self) -> object:
         return self._kind
+
+    def tileSet(self) -> object:
+        return self._hints[TileSet]
+
+    def exchangeStrategy(self) -> object:
+        return self._hints[ExchangeStrategy]
 
     def rp(self) -> int:
         if self._kind is not AnchorReturnTypeId.EveryN:
@@ -69,6 +88,9 @@ class DataFlow:
     def batchesPerStep(self) -> int:
         return self._count
 
+    def setBatchesPerStep(self, batchesPerStep: int) -> None:
+        self._count = DataFlow(batchesPerStep, self._anchors)._count
+
     def anchors(self) -> list[str]:
         return list(self._anchors)
 
@@ -80,7 +102,7 @@ class DataFlow:
 
     def art(self, id: str) -> AnchorReturnType:
         if id not in self._anchors:
-            raise Error(f"Tensor '{id}' is not an anchor")
+            raise Error(f"Tensor {id} is not an anchor")
         return self._anchors[id]
 
 
@@ -107,58 +129,75 @@ class Counts:
         return chosen.reshape(math.prod(chosen.shape[:2]), *rows.shape[2:])
 
 
-def _checked(arrays: Mapping[str, np.ndarray]) -> Arrays:
+def _checked(arrays: Mapping[str, np.ndarray], subject: str) -> Arrays:
     for name, array in arrays.items():
         if isinstance(array, np.ndarray) and not array.flags.c_contiguous:
-            raise Error(
-                f"PyStepIO is unable to use the numpy array provided for tensor '{name}' as it is not c-contiguous. "
-                "Use numpy.ascontiguousarray."
+            raise refusal(
+                f"{subject} array for tensor '{name}' as it is not c-contiguous{_WHY * (subject != _WEIGHTS)}",
+                "Use numpy.ascontiguousarray.",
             )
     return {name: np.asarray(array) for name, array in arrays.items()}
 
 
-def fill(name: str, buffer: np.ndarray, content: np.ndarray) -> None:
+def fill(name: str, buffer: np.ndarray, content: np.ndarray, places: Any = ...) -> None:
     """NumPy would cut floats down to integers without a word."""
     if is_float(content.dtype) and not is_float(buffer.dtype):
         raise Error(f"The buffer for {name} is of {buffer.dtype}, which cannot hold its floats.")
-    buffer[...] = content
+    buffer[places] = content
+
+
+class IStepIO:
+    """What a run takes."""
+
+
+class IWeightsIO:
+    """What weights are read into and written from."""
 
 
 @translating
-class PyStepIO:
+class PyStepIO(IStepIO):
     def __init__(self, inputs: Mapping[str, np.ndarray], outputs: Mapping[str, np.ndarray]) -> None:
-        self._inputs, self._outputs, self._strict = _checked(inputs), _checked(outputs), True
+        self._inputs, self._outputs, self._strict = _checked(inputs, _INPUT), _checked(outputs, _OUTPUT), True
+        self._reached: dict[tuple[str, str], int] = {}  # in each array of each side, without the checks
 
     def enableRuntimeAsserts(self, enable: bool) -> None:
         self._strict = enable
 
     def read(self, name: str, count: int, shape: Shape) -> np.ndarray:
-        """So many micro-batches. Without the checks, the data starts again when it runs out."""
-        if name not in self._inputs:
-            raise Error(f"No buffer is provided for the input tensor {name}.")
-        array = self._inputs[name]
-        self._check(name, "input", array, (count, *shape))
-        return array.reshape(count, *shape) if self._strict else np.resize(array, (count, *shape))
+        """So many micro-batches."""
+        array, size = self._array(name, "input", self._inputs, count, shape), count * math.prod(shape)
+        chosen = array if array.size == size else array.reshape(-1)[self._places(name, "input", array, size)]
+        return chosen.reshape(count, *shape)
 
     def check_output(self, name: str, shape: Shape) -> None:
-        if name not in self._outputs or not self._outputs[name].flags.writeable:
+        if not self._array(name, "output", self._outputs, 1, shape).flags.writeable:
             raise Error(f"No writable buffer is provided for the anchor {name}. Use session.initAnchorArrays().")
-        self._check(name, "output", self._outputs[name], shape)
 
-    def _check(self, name: str, side: str, array: np.ndarray, shape: Shape) -> None:
-        if array.size != math.prod(shape) and (self._strict or not array.size):
-            raise Error(
-                f"Unexpected number of {side} elements for Tensor {name}. Expected {math.prod(shape)}, but received "
-                f"{array.size}. A run takes batchesPerStep x accumulationFactor x replicatedGraphCount micro-batches."
+    def _array(self, name: str, side: str, arrays: Arrays, count: int, shape: Shape) -> np.ndarray:
+        if name not in arrays:
+            raise runtime_refusal(f"No tensor {name} provided in PyStepIO's {side}s", "No buffer has that name.")
+        array, size = arrays[name], count * math.prod(shape)
+        if array.size != size and (self._strict or not array.size):
+            raise runtime_refusal(
+                f"Unexpected number of {side} elements for Tensor {name}. Expected {size}, but received {array.size}.",
+                "A run takes batchesPerStep x accumulationFactor x replicatedGraphCount micro-batches.",
             )
+        return array
+
+    def _places(self, name: str, side: str, array: np.ndarray, count: int) -> np.ndarray:
+        """Without the checks a run goes on where the last one ended, and starts again at the array's end."""
+        start = self._reached.get((side, name), 0)
+        self._reached[side, name] = (start + count) % array.size
+        return np.arange(start, start + count) % array.size
 
     def write(self, name: str, rows: np.ndarray) -> None:
         flat = self._outputs[name].reshape(-1)
-        fill(name, flat[: rows.size], rows.reshape(-1)[: flat.size])
+        places = slice(None) if flat.size == rows.size else self._places(name, "output", flat, rows.size)
+        fill(name, flat, rows.reshape(-1), places)
 
 
 @translating
-class PyStepIOCallback:
+class PyStepIOCallback(IStepIO):
     def __init__(
         self,
         input_callback: Callable[[str, bool], np.ndarray],
@@ -180,9 +219,12 @@ class PyStepIOCallback:
         deadline = time.monotonic() + _PATIENCE
         while (reply := self._give(name, False)) is None or (shape and not np.ndim(reply)):
             if time.monotonic() > deadline:
-                raise Error(f"The input callback has had no data for {name} for {_PATIENCE} seconds.")
+                raise runtime_refusal(
+                    f"[StepIOSplitter] IStepIO unexpectedly did not provide input data for tensor {name}",
+                    f"The input callback has had none for {_PATIENCE} seconds.",
+                )
             time.sleep(1e-3)
-        array = _fitted(name, np.array(_checked({name: reply})[name]), shape)
+        array = _fitted(name, np.array(_checked({name: reply}, _INPUT)[name]), shape)
         self._given(name)
         return array
 
@@ -194,7 +236,7 @@ class PyStepIOCallback:
             buffer = self._take(name)
             if not isinstance(buffer, np.ndarray):
                 raise Error(f"The output callback must return an array for {name}, not {buffer!r}.")
-            buffer = _checked({name: buffer})[name]
+            buffer = _checked({name: buffer}, _OUTPUT)[name]
             fill(name, _fitted(name, self._from_its_start(name, buffer, row.size), row.shape), row)
             self._taken(name)
 
@@ -225,6 +267,6 @@ def _fitted(name: str, array: np.ndarray, shape: Shape) -> np.ndarray:
 
 
 @translating
-class PyWeightsIO:
+class PyWeightsIO(IWeightsIO):
     def __init__(self, weights: Mapping[str, np.ndarray]) -> None:
-        self.arrays = _checked(weights)
+        self.arrays = _checked(weights, _WEIGHTS)

@@ -1,7 +1,7 @@
 """A PopART model as it runs: a session of ours, and the types that a program expects of its tensors."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,31 +12,36 @@ from stageline.backends import find_backend
 from stageline.compat.instances import InstanceSession
 from stageline.compat.popart.builder import BROADCAST_INPUT
 from stageline.compat.popart.building.annotating import RECOMPUTE
-from stageline.compat.popart.building.inference import types_of
+from stageline.compat.popart.building.inference import standard_opset, types_of
 from stageline.compat.popart.devices import DeviceInfo
 from stageline.compat.popart.enums import (
-    PREFIXES,
     DeviceType,
     RecomputationType,
     RecomputeType,
     SyntheticDataMode,
     VirtualGraphMode,
 )
+from stageline.compat.popart.errors import refusal, runtime_refusal
 from stageline.compat.popart.options import SessionOptions
-from stageline.compat.popart.running import anchors, preparing
+from stageline.compat.popart.running import placement, preparing
 from stageline.compat.popart.running.anchors import Anchor
 from stageline.compat.popart.running.dataflow import Arrays, Counts, DataFlow
+from stageline.compat.popart.running.diagnosis import FAILING_LATE, diagnosis, operators
+from stageline.compat.popart.running.effects import Effects
 from stageline.compat.popart.running.labels import StrayLabels
 from stageline.compat.popart.running.losses import Loss, with_losses
-from stageline.compat.popart.tensors import InputShapeInfo
+from stageline.compat.popart.running.printing import printers
+from stageline.compat.popart.tensors import InputShapeInfo, type_name
 from stageline.compiler.passes import read
 from stageline.compiler.plan import GRADIENT
+from stageline.frontend.dialects import popart_files
 from stageline.frontend.source import Source
 from stageline.ir import protos
-from stageline.ir.dtypes import FLOAT32, HALF_FLOATS, is_float
+from stageline.ir.dtypes import HALF_FLOATS, is_float
 from stageline.ir.errors import Error
 from stageline.ir.graph import Value
 from stageline.ir.operators import RANDOM
+from stageline.runtime.feeds import checked_array
 from stageline.runtime.options import purpose
 from stageline.train.session import Session
 
@@ -59,6 +64,8 @@ class Program:
             ir_version=stored.ir_version, opset_import=stored.opset_import, graph=graph, functions=stored.functions
         )
         preparing.fix_shapes(model.graph, shapes, arrays)
+        preparing.check_names(model, arrays)
+        popart_files.inline_calls(model.graph)
         own = protos.names_bound(model.graph)
         if loss and not isinstance(loss, str):
             model, loss = with_losses(model, loss, arrays)
@@ -69,6 +76,8 @@ class Program:
         ops = {node.op_type for node in protos.all_nodes(model.graph.node)}
         self.is_random = options.enableStochasticRounding or not ops.isdisjoint({*RANDOM, "Dropout", "ShapedDropout"})
         self.seed, self.replays = 0, 0
+        self.on_host: Collection[str] = ()  # anchors that it need not provide
+        self.also: Sequence[str] = ()  # and outputs that it must, though they are no anchors
 
     def knows(self, name: str) -> bool:
         return name.removeprefix(GRADIENT) in self.names
@@ -78,24 +87,51 @@ class Program:
         if training and self.loss not in self.names:
             raise Error(f"Could not find loss tensor '{self.loss}' in main graph tensors")
         if not training and not self.flow.anchors():
-            raise Error("User must specify at least one anchor for inference or evaluation")
-        self.titles = anchors.printed(self.model, training)
-        wanted = dict.fromkeys([*self.flow.anchors(), *self.titles])
+            raise refusal("User must specify an anchor tensor when doing inference.", "Give at least one anchor.")
+        self.printers = printers(self.model, training)
+        self.effects = Effects(self.model.graph, self.trainable, counts)
+        own = (name for name in self.flow.anchors() if name not in self.on_host)
+        wanted = dict.fromkeys([*own, *self.printers, *self.effects.outputs, *self.also])
         self.anchors = {name: Anchor.of(name, self.names.__contains__, training) for name in wanted}
         tensors = [*dict.fromkeys(x.tensor for x in self.anchors.values() if x.output), *[self.loss] * training]
-        model = preparing.prepared(self.model, arrays, self.types, dict.fromkeys(tensors), options)
+        model = preparing.prepared(self.model, arrays, self.types, dict.fromkeys(tensors), options, training)
         ipus = device.numIpus // counts.replicas if device.type is not DeviceType.Cpu else 1
         if not ipus:
-            raise Error(f"The device has {device.numIpus} IPU(s), which is too few for {counts.replicas} replicas.")
+            raise refusal(
+                "For replicated graphs, the number of IPUs must be divisible by the replication factor.",
+                f"The device has {device.numIpus} IPU(s), which is too few for {counts.replicas} replicas.",
+            )
         self.labels = StrayLabels(model.graph, self.types)
-        preparing.place(model, options, ipus, self.added)
+        self.misplaced = placement.place(model, options, ipus, self.added)
+        self.counts, self.device = counts, device
+        with self._diagnosed(tensors):
+            self._compile(model, arrays, tensors, ipus, equations)
+
+    @contextmanager
+    def _diagnosed(self, tensors: Sequence[str]) -> Iterator[None]:
+        nodes = self.model.graph.node
+        needed = {tuple(node.output) for _, node in protos.nodes_needed(nodes, tensors)}
+        ops = [x for x in operators(nodes, standard_opset(self.model) or 10) if tuple(x.node.output) in needed]
+        if found := diagnosis([x for x in ops if x.node.op_type in FAILING_LATE], self.types, pipelined=False):
+            raise Error(found)
+        try:
+            yield
+        except Error as error:
+            functions = {(x.domain, x.name) for x in self.model.functions}
+            ops = [x for x in ops if (x.node.domain, x.node.op_type) not in functions]
+            if found := diagnosis(ops, self.types, self.options.enablePipelining):
+                raise refusal(found, error) from None
+            raise
+
+    def _compile(self, model: onnx.ModelProto, arrays: Arrays, tensors: list[str], ipus: int, equations: Any) -> None:
+        counts, training = self.counts, equations is not None
         self.source, self.known = Source(model, hollow=True), dict[str, Value]()
         self.constants = {name: arrays[name] for name in self.source.constants if name in arrays}
-        self.counts, self.device = counts, device
         outputs = [*dict.fromkeys(x.output for x in self.anchors.values() if x.output)]
         self.inputs = self.source.feeds_for(tensors)
         self.infer(tensors)
-        how: dict[str, Any] = {"batches_per_step": counts.batches}
+        self.batches_at_once = 1 if training or self.effects.overwritten else counts.batches
+        how: dict[str, Any] = {"batches_per_step": self.batches_at_once}
         if training:
             if self.known[self.loss].size != 1:
                 raise Error(f"Loss tensor, '{self.loss}', must be a scalar tensor")
@@ -112,7 +148,7 @@ class Program:
     def session(self, model: onnx.ModelProto, ipus: int, **arguments: Any) -> Session:
         """Left to itself, it takes as many of the IPUs as the model has work for."""
         kind = InstanceSession if self.options.enableDistributedReplicatedGraphs and "loss" in arguments else Session
-        for devices in range(ipus, 1, -1) if preparing.graph_mode(self.options) is VirtualGraphMode.Auto else ():
+        for devices in range(ipus, 1, -1) if placement.graph_mode(self.options) is VirtualGraphMode.Auto else ():
             with suppress(Error):
                 return kind(model, devices=devices, **arguments)
         return kind(model, **arguments)
@@ -141,8 +177,6 @@ class Program:
 
     def type_of(self, name: str) -> Value:
         anchor = self.anchors.get(name) or Anchor.of(name, self.names.__contains__, self.engine.optimizer is not None)
-        if anchor.prefix == PREFIXES["LossScaling"]:
-            return Value(name, np.dtype(np.float16) if name.endswith("FLOAT16") else FLOAT32, ())
         if anchor.tensor not in self.known:
             self.infer([anchor.tensor])
         return self.known[anchor.tensor]
@@ -162,9 +196,9 @@ class Program:
         def read_feed(name: str, feed: Value) -> np.ndarray:
             shape = count * counts.replicas, *feed.shape
             if random is None and name in shared:
-                return stepio.read(name, count, feed.shape).repeat(counts.replicas, 0)
+                return _as_fed(name, stepio.read(name, count, feed.shape), feed).repeat(counts.replicas, 0)
             if random is None:
-                return stepio.read(name, shape[0], feed.shape)
+                return _as_fed(name, stepio.read(name, shape[0], feed.shape), feed)
             if mode is SyntheticDataMode.Zeros or not is_float(feed.dtype):
                 return np.zeros(shape, feed.dtype)
             return (
@@ -183,6 +217,22 @@ class Program:
         self.engine.step = 0
         outputs = self.engine.run(feeds)
         self.replays += 1
-        count = self.counts.accumulation * self.counts.replicas * (1 if self.engine.optimizer else self.counts.batches)
+        count = self.counts.accumulation * self.counts.replicas * self.batches_at_once
         bare = not feeds and count == 1
-        return {name: array[None] for name, array in outputs.items()} if bare else outputs
+        outputs = {name: array[None] for name, array in outputs.items()} if bare else outputs
+        if weights := self.effects.new_weights(outputs):
+            self.engine.set_weights(weights)
+        return outputs
+
+
+def _as_fed(name: str, array: np.ndarray, feed: Value) -> np.ndarray:
+    """Floats are left to the session, which may keep more of their precision than the input's type would."""
+    if is_float(feed.dtype) or array.dtype == feed.dtype:
+        return array
+    try:
+        return checked_array("input", array, name, feed.dtype)
+    except Error as error:
+        types = f"User provided : {array.dtype if array.dtype.hasobject else type_name(array.dtype)}"
+        raise runtime_refusal(
+            f"Type discrepancy for tensor {name}. {types} and expected : {type_name(feed.dtype)}.", error
+        ) from None
