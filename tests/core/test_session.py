@@ -197,3 +197,17 @@ def test_the_optimizers_state_and_the_seed_can_be_carried_over():
         second.set_state({"bias": {"mean": 0}})
     with pytest.raises(sl.Error, match=r"must have shape \[8\]"):
         second.set_state({"bias": {"velocity": 0}})
+
+
+@pytest.mark.parametrize("layout", [{}, {"devices": 2, "replicas": 2, "shard_optimizer": True}], ids=str)
+@pytest.mark.slow
+def test_warming_up_changes_no_result(layout):
+    def trained(warm):
+        with sl.Session(mlp(dropout=0.3), loss="loss", optimizer=sl.optim.Lamb(0.05), **layout) as session:
+            for _ in range(2):
+                if warm:
+                    session.warm_up()
+                session.run(mlp_feeds(layout.get("replicas", 1)))
+            return session.weights()
+
+    assert_all_close(trained(True), trained(False), 0)
