@@ -26,8 +26,6 @@ from stageline.compat.poptorch.enums import (
     VariableRetrievalMode,
 )
 from stageline.compat.poptorch.errors import RecoverableError, UnrecoverableError
-from stageline.compat.poptorch.executor import PoplarExecutor, inferenceModel, load, trainingModel
-from stageline.compat.poptorch.hints import TensorLocationSettings
 from stageline.compat.poptorch.loading import AsynchronousDataAccessor, DataLoader
 from stageline.compat.poptorch.ops import (
     CPU,
@@ -50,7 +48,8 @@ from stageline.compat.poptorch.ops import (
     set_overlap_for_output,
 )
 from stageline.compat.poptorch.options import Options
-from stageline.compat.poptorch.strategies import (
+from stageline.compat.poptorch.options.hints import TensorLocationSettings
+from stageline.compat.poptorch.options.strategies import (
     ParallelPhasedExecution,
     Phase,
     PipelinedExecution,
@@ -58,6 +57,7 @@ from stageline.compat.poptorch.strategies import (
     ShardedExecution,
     Stage,
 )
+from stageline.compat.poptorch.running.executor import PoplarExecutor, inferenceModel, load, trainingModel
 from stageline.compat.poptorch.system import ipuHardwareIsAvailable, ipuHardwareVersion, setLogLevel
 from stageline.ir.errors import Error
 

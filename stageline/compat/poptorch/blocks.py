@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from stageline.compat.poptorch.errors import UsageError
-from stageline.compat.poptorch.recording import current
+from stageline.compat.poptorch.tracing.recording import current
 from stageline.ir.errors import whole_number
 
 _Layer = TypeVar("_Layer", bound=torch.nn.Module)

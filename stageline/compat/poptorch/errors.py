@@ -7,6 +7,10 @@ class UsageError(Error, AssertionError, ValueError):
     """PopTorch checks its arguments with `assert` or a ValueError, and programs catch those."""
 
 
+class ConfigFileError(UsageError):
+    """A line in a file of options that is not a valid call of a setter."""
+
+
 class UnsupportedError(Error, NotImplementedError):
     """Something that would change results, and that is not implemented."""
 

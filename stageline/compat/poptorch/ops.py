@@ -9,8 +9,8 @@ from torch import Tensor
 
 from stageline.compat.poptorch.enums import MatMulSerializationMode
 from stageline.compat.poptorch.errors import UnsupportedError, UsageError
-from stageline.compat.poptorch.recording import current
-from stageline.compat.poptorch.settings import Settings
+from stageline.compat.poptorch.options.settings import Settings
+from stageline.compat.poptorch.tracing.recording import current
 from stageline.ir.errors import whole_number
 
 

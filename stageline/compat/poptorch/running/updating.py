@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from stageline.compat.poptorch import optim
-from stageline.compat.poptorch.batches import to_array, to_tensor
 from stageline.compat.poptorch.errors import UnsupportedError, UsageError
+from stageline.compat.poptorch.running.arrays import to_array, to_tensor
 from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.training import optimizers
 from stageline.ops.tensor import Tensor

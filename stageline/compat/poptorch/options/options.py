@@ -5,12 +5,12 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from stageline.compat.poptorch import hints
 from stageline.compat.poptorch.enums import OutputMode, ReductionType
 from stageline.compat.poptorch.errors import UnsupportedError, UsageError
-from stageline.compat.poptorch.option_files import apply_file
-from stageline.compat.poptorch.settings import Settings
-from stageline.compat.poptorch.strategies import PipelinedExecution
+from stageline.compat.poptorch.options import hints
+from stageline.compat.poptorch.options.files import apply_file
+from stageline.compat.poptorch.options.settings import Settings
+from stageline.compat.poptorch.options.strategies import PipelinedExecution
 from stageline.ir.errors import whole_number
 from stageline.ir.files import PathLike
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from stageline.compat.poptorch.strategies import PipelinedExecution
+from stageline.compat.poptorch.options.strategies import PipelinedExecution
 
 _OTHER_LOSSES = ("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div")
 _LOSSES = {getattr(functional, name) for name in dir(functional) if name.endswith("_loss") or name in _OTHER_LOSSES}

@@ -6,14 +6,16 @@ from typing import Any
 import torch
 
 from stageline.compat.instances import InstanceSession
-from stageline.compat.poptorch import nests
-from stageline.compat.poptorch.batches import Arguments, Returns, to_array, to_tensor
 from stageline.compat.poptorch.enums import OutputMode
 from stageline.compat.poptorch.errors import UnsupportedError
-from stageline.compat.poptorch.exporting import PREFIX, SPARE, export
 from stageline.compat.poptorch.options import Options
-from stageline.compat.poptorch.updating import Updates
-from stageline.compat.poptorch.weights import Weights, refresh, tensors_of
+from stageline.compat.poptorch.running.arrays import to_array, to_tensor
+from stageline.compat.poptorch.running.returns import Returns
+from stageline.compat.poptorch.running.updating import Updates
+from stageline.compat.poptorch.running.weights import Weights, refresh, tensors_of
+from stageline.compat.poptorch.tracing import nests
+from stageline.compat.poptorch.tracing.arguments import Arguments
+from stageline.compat.poptorch.tracing.exporting import PREFIX, SPARE, export
 from stageline.compiler.plan import GRADIENT
 from stageline.ir.errors import unknown
 from stageline.train.session import Session

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from stageline.compat.poptorch.batches import to_array, to_tensor
-from stageline.compat.poptorch.exporting import PREFIX
+from stageline.compat.poptorch.running.arrays import to_array, to_tensor
+from stageline.compat.poptorch.tracing.exporting import PREFIX
 from stageline.train.session import Session
 
 _FETCH = "_poptorch_fetch"

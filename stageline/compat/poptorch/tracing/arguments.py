@@ -1,24 +1,14 @@
-"""A call's tensors to micro-batches, and the micro-batches' results to what the call returns."""
+"""The arguments of a call, with their tensors divided into micro-batches."""
 
 import inspect
-from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from stageline.compat.poptorch import nests
-from stageline.compat.poptorch.enums import OutputMode
 from stageline.compat.poptorch.errors import UsageError
 from stageline.compat.poptorch.options import Options, micro_batches
-
-
-def to_array(x: torch.Tensor) -> np.ndarray:
-    return (x.float() if x.dtype is torch.bfloat16 else x).detach().numpy()
-
-
-def to_tensor(array: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(np.asarray(array, np.float32 if array.dtype.name == "bfloat16" else None))
+from stageline.compat.poptorch.tracing import nests
 
 
 class Arguments:
@@ -82,33 +72,3 @@ class Arguments:
                 f"{kind} mismatch for {name}: the model was compiled for micro-batches with {shown[0]}, and this call "
                 f"has {shown[1]}. Wrap the module again for other shapes, types or constants."
             )
-
-
-@dataclass(frozen=True)
-class Returns:
-    """Which micro-batches of a tensor come back. Every replica returns its own."""
-
-    mode: OutputMode
-    period: int
-    options: Options
-
-    def __post_init__(self) -> None:
-        if self.options.device_iterations * self.options.Training.gradient_accumulation % self.period:
-            raise UsageError(f"EveryN's period ({self.period}) must divide deviceIterations x gradientAccumulation.")
-
-    @property
-    def session_mode(self) -> str:
-        alone = self.options.replication_factor == 1 and not self.options.Distributed.shares_gradients
-        return "final" if self.mode is OutputMode.Final and alone else "all"
-
-    def joined(self, array: np.ndarray, fetched: str) -> torch.Tensor:
-        """Takes the array as a session gives it in the mode `fetched`."""
-        x = to_tensor(array)
-        rows = (x[None] if fetched == "final" else x).unflatten(0, (-1, self.options.replication_factor))
-        if self.mode is OutputMode.Sum:
-            rows = rows.sum(0, keepdim=True)
-        else:
-            rows = rows[-1:] if self.mode is OutputMode.Final else rows[self.period - 1 :: self.period]
-        if rows.shape[:2] == (1, 1):
-            return rows[0, 0]
-        return rows.flatten(0, min(2, rows.ndim - 1))

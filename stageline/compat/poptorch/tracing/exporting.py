@@ -8,12 +8,12 @@ from typing import Any
 import onnx
 import torch
 
-from stageline.compat.poptorch import nests
-from stageline.compat.poptorch.batches import Arguments
 from stageline.compat.poptorch.errors import UnsupportedError, UsageError
 from stageline.compat.poptorch.options import Options
-from stageline.compat.poptorch.recording import Recording, current
-from stageline.compat.poptorch.strategies import PipelinedExecution
+from stageline.compat.poptorch.options.strategies import PipelinedExecution
+from stageline.compat.poptorch.tracing import nests
+from stageline.compat.poptorch.tracing.arguments import Arguments
+from stageline.compat.poptorch.tracing.recording import Recording, current
 from stageline.compat.pytorch.calls import Call
 from stageline.compat.pytorch.checking import check_model
 from stageline.compat.pytorch.exporting import export_call, warn_of_changes

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 import torch
 
 from stageline.compat.poptorch.errors import UnknownOptionError, UnsupportedError, UsageError
-from stageline.compat.poptorch.settings import Settings
+from stageline.compat.poptorch.options.settings import Settings
 from stageline.ir.errors import unknown, whole_number
 
 _POPART_HINTS = """

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from stageline.compat.poptorch import optim
-from stageline.compat.poptorch.batches import Arguments
-from stageline.compat.poptorch.compiled import Compiled
 from stageline.compat.poptorch.errors import UnsupportedError, UsageError
 from stageline.compat.poptorch.options import Options, checked
-from stageline.compat.poptorch.updating import kind_of
+from stageline.compat.poptorch.running.compiled import Compiled
+from stageline.compat.poptorch.running.updating import kind_of
+from stageline.compat.poptorch.tracing.arguments import Arguments
 from stageline.ir.errors import unknown, whole_number
 from stageline.ir.files import PathLike, atomic
 from stageline.train.session import Session

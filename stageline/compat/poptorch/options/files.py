@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from stageline.compat.poptorch.errors import UsageError
+from stageline.compat.poptorch.errors import ConfigFileError, UsageError
 from stageline.data.text import read_lines
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike, as_path
 
 _PACKAGE = "stageline.compat.poptorch"
-_OF_OPTIONS = {f"{_PACKAGE}.{name}" for name in ("enums", "hints", "options", "settings", "strategies")}
+_MODULES = ("enums", "options.hints", "options.options", "options.settings", "options.strategies")
+_OF_OPTIONS = {f"{_PACKAGE}.{name}" for name in _MODULES}
 
 
 def apply_file(options: object, path: PathLike) -> None:
@@ -24,7 +25,7 @@ def apply_file(options: object, path: PathLike) -> None:
                 _value(ast.parse(f"options.{call}", mode="eval").body, known)
             except (Error, SyntaxError, ValueError, TypeError, AttributeError, RecursionError) as error:
                 cause = "it is not a setter's call." if isinstance(error, SyntaxError) else error
-                raise UsageError(f"{path}, line {number}: {cause}") from None
+                raise ConfigFileError(f"{path}, line {number}: {cause}") from None
 
 
 def _value(node: ast.expr, known: Mapping[str, Any]) -> Any:

@@ -1,0 +1,1 @@
+"""From a module and the arguments of one call to an ONNX model."""
