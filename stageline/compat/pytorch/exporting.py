@@ -1,6 +1,7 @@
 """A call of a module through PyTorch's exporter, with the module's own names and its stages."""
 
 import contextlib
+import functools
 import io
 import logging
 import re
@@ -82,7 +83,7 @@ def _exported(
         tensors = tuple(torch.cat([x, x]) if lone and x.ndim else x.clone() for x in given)
         shapes = tuple(dict.fromkeys(axes.get(name, ()), torch.export.Dim.AUTO) for name in call.tensors)
         try:
-            with _quiet():
+            with _quiet(), _one_table_of_operators():
                 problem, names = "fails on the example inputs", {"input_names": list(call.tensors)}
                 names["output_names"] = call.try_out(tensors)
                 if not names["output_names"]:
@@ -99,7 +100,8 @@ def _exported(
     reason = re.sub(r"\x1b\[\d+m", "", str(cause)).strip().partition("\n")[0]
     advice = " Python's `if` and `for` must not depend on the content of tensors." if "data-dependent" in reason else ""
     label = "" if isinstance(cause, Error) else f"{type(cause).__name__}: "
-    raise Error(f"{kind} {problem}: {label}{reason}{advice}") from failure
+    raised = type(cause) if isinstance(cause, Error) else Error  # a program may catch it by its other base class
+    raise raised(f"{kind} {problem}: {label}{reason}{advice}") from failure
 
 
 @contextlib.contextmanager
@@ -112,6 +114,29 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(disabled)
+
+
+@contextlib.contextmanager
+def _one_table_of_operators() -> Iterator[None]:
+    """The exporter builds the same table for each export, which is most of the time that a small one takes."""
+    try:
+        from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+        registry: Any = ONNXRegistry
+        build = vars(registry)["from_torchlib"]
+    except (ImportError, KeyError):  # it is private, and may move
+        build = None
+    if build is None:
+        yield
+        return
+    registry.from_torchlib = staticmethod(_remembering(registry.from_torchlib))
+    try:
+        yield
+    finally:
+        registry.from_torchlib = build
+
+
+_remembering = functools.cache(functools.cache)  # the same cache each time that it is given the same function
 
 
 def _name_weights(graph: onnx.GraphProto, module: torch.nn.Module) -> None:
