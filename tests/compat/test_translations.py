@@ -29,6 +29,7 @@ def floats(*numbers):
 LABELS, SHARES = tensor([0, 2, 1, 2]), floats(0.2, 1.5, 0.7)
 ROWS = floats([0, 0, 0], [0.1, 0.1, 0.1], [1, 0, -2], [3, 3, -1])  # zeros, a constant row, and ties
 STEPS, FAR = floats(-2, -1, 0, 0.5, 1, 6, 7), floats(-200, -20, 0, 20, 200)
+SPELT = tensor([[1, 1, 2], [2, 0, 0]])
 SEEN = tensor([[True, False], [False, False], [True, True]])
 
 
@@ -67,8 +68,22 @@ LOSSES = {
     "many labels": (lambda x: F.multilabel_soft_margin_loss(x, floats([1, 0, 1, 1, 0])), FAR[None]),
     "gaussian": (lambda x, v: F.gaussian_nll_loss(x, ROWS, v, full=True, eps=0.3), normal(4, 3), floats(0, 0.2, 1, 2)),
     "triplets": (lambda a, n: F.triplet_margin_loss(a, ROWS, n, 9, p=3, eps=0, swap=True), ROWS, normal(4, 3)),
+    "ctc": (lambda x: F.ctc_loss(x.log_softmax(2), SPELT, [5, 4], [3, 1]), normal(5, 2, 3)),
+    "ctc of joined labels, one too long": (
+        lambda x: F.ctc_loss(x, tensor([0, 0, 1, 0]), tensor([2, 4]), tensor([2, 2]), 2, "none", zero_infinity=True),
+        normal(4, 2, 3),
+    ),
+    "ctc without a batch": (lambda x: F.ctc_loss(x, SPELT[0, :2], tensor(4), tensor(2), reduction="sum"), normal(4, 3)),
 }
 REDUCTIONS = {
+    "running products": (lambda x: (x.cumprod(0), torch.cumprod(x, -1)), ROWS),
+    "medians": (lambda x: (x.median(), x.median(1).values, torch.median(x, dim=0, keepdim=True)[0]), ROWS),
+    "extremes of all": (lambda x: (x.amax(), torch.amin(x, keepdim=True)), ROWS),
+    "reduced rows": (
+        lambda x, y: [x.index_reduce(-2, LABELS, y, how, include_self=False) for how in ("mean", "amax", "prod")],
+        normal(4, 2),
+        normal(4, 2),
+    ),
     "std": (lambda x: (x.std(1), torch.std_mean(x, axis=-1, correction=0, keepdims=True)), ROWS),
     "norms": (lambda x: (x.norm(dim=1), x.norm(3, 1), torch.linalg.norm(x, 0.5, 1)), ROWS),
     "a norm that keeps all axes": (lambda x: torch.linalg.vector_norm(x, keepdim=True), ROWS),
@@ -84,6 +99,12 @@ REDUCTIONS = {
     ),
 }
 ELEMENTWISE = {
+    "a sum of truths": (lambda x: x * ((x > 0) + (x > 1)), STEPS),
+    "a range of mixed numbers": (lambda x: x * torch.arange(0, 7.0), STEPS),
+    "the bucket of a scalar": (lambda x: x * torch.bucketize(x[3], STEPS, right=True), STEPS),
+    "rrelu at rest": (F.rrelu, STEPS),
+    "a certain draw": (lambda x: x * torch.empty(7).uniform_(2, to=2), STEPS),
+    "filled with an integer": (lambda x: x.index_fill(0, LABELS[:2], tensor(5)), STEPS),
     "clamp": (lambda x, y: (x.clamp(0, 1), (x * 1).clip_(min=y)), STEPS, STEPS.flip(0)),
     "one bound": (lambda x, y: (x.clamp_min(y), x.clamp_max(y), x.clamp_min(0)), STEPS, STEPS.flip(0)),
     "bounded activations": (lambda x: (F.relu6(x * 1, inplace=True), F.hardtanh(x)), STEPS),
@@ -99,6 +120,9 @@ ELEMENTWISE = {
     "hypot": (torch.hypot, floats(0, 3), floats(1, -4)),
 }
 LAYERS = {
+    "a term left out": (lambda m, v: torch.addmv(floats(torch.nan), m, v, beta=0, alpha=2), normal(2, 3), normal(3)),
+    "the first axis of 3": (torch.cross, normal(3, 3), normal(3, 3)),
+    "folded without a batch": (lambda x: F.fold(x, (3, 3), 2), normal(4, 4)),
     "a blind query": (
         lambda *x: F.scaled_dot_product_attention(*x, SEEN, enable_gqa=True),
         *(normal(1, heads, length, 2) for heads, length in [(4, 3), (2, 2), (2, 2)]),
@@ -138,6 +162,7 @@ class Cases(nn.Module):
 
 
 @pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.filterwarnings("ignore:.*will draw random numbers")
 def test_values_and_gradients(group):
     module, unused = Cases(GROUPS[group]), torch.zeros(())
     model = from_module(module, unused, check=False)

@@ -102,3 +102,48 @@ def atan2(input: Tensor, other: Tensor) -> Tensor:
     angle = torch.where(larger == 0, 0, smaller / torch.where(larger == 0, 1, larger)).atan()
     half_turn = torch.where(input < 0, -1, 1).to(angle.dtype) * math.pi
     return torch.where(steep, half_turn / 2 - angle, torch.where(other < 0, angle + half_turn, angle))
+
+
+@translates(functional.rrelu)
+def rrelu(input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> Tensor | None:
+    return None if training else functional.leaky_relu(input, (lower + upper) / 2)
+
+
+@translates(Tensor.uniform_)
+def uniform(input: Tensor, low: float = 0, high: float = 1, /, **named: float) -> Tensor | None:
+    """One of its keywords is `from`, which no parameter can be called."""
+    if named.keys() - {"from", "to"}:
+        return None
+    low, high = named.get("from", low), named.get("to", high)
+    return low + (high - low) * torch.rand_like(input)
+
+
+@translates(torch.index_fill, Tensor.index_fill, Tensor.index_fill_)
+def index_fill(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor | None:
+    """The exporter does not convert the value."""
+    if not isinstance(value, Tensor) or value.dtype == input.dtype:
+        return None
+    return input.index_fill(dim, index, value.to(input.dtype))
+
+
+@translates(torch.add, Tensor.add, Tensor.add_)
+def add(input: Any, other: Any) -> Tensor | None:
+    """ONNX cannot add truths."""
+    truths = all(isinstance(x, Tensor) and x.dtype is torch.bool for x in (input, other))
+    return input | other if truths else None
+
+
+@translates(torch.arange)
+def arange(*bounds: Any, dtype: torch.dtype | None = None, **options: Any) -> Tensor | None:
+    """The exporter does not convert the integers among floats."""
+    if {type(x) for x in bounds} != {int, float} or (dtype and not dtype.is_floating_point):
+        return None
+    return torch.arange(*map(float, bounds), dtype=dtype, **options)
+
+
+@translates(torch.bucketize)
+def bucketize(input: Any, boundaries: Tensor, **options: Any) -> Tensor | None:
+    """The exporter needs an axis."""
+    if not isinstance(input, Tensor) or input.ndim:
+        return None
+    return torch.bucketize(input[None], boundaries, **options)[0]

@@ -1,4 +1,4 @@
-"""Attention, pooling, convolution, sampling, embeddings and recurrences."""
+"""Products, attention, pooling, convolution, sampling, embeddings and recurrences."""
 
 import math
 from collections.abc import Sequence
@@ -191,3 +191,23 @@ def _with_dropout(recurrence: Any) -> Any:
 
 translates(torch.rnn_tanh)(_with_dropout(torch.rnn_tanh))
 translates(torch.rnn_relu)(_with_dropout(torch.rnn_relu))
+
+
+@translates(torch.addmv, Tensor.addmv)
+def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor | None:
+    """A term whose factor is 0 is left out, even if it is not finite."""
+    if alpha and beta:
+        return None
+    return alpha * (mat @ vec) if alpha else beta * input.expand(len(mat)) if beta else mat.new_zeros(len(mat))
+
+
+@translates(torch.cross, Tensor.cross)
+def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor | None:
+    """By default it is along the first axis of size 3. The exporter would take the last."""
+    return torch.linalg.cross(input, other, dim=list(input.shape).index(3)) if dim is None else None
+
+
+@translates(functional.fold)
+def fold(input: Tensor, *args: Any, **options: Any) -> Tensor | None:
+    """The exporter needs a batch."""
+    return functional.fold(input[None], *args, **options)[0] if input.ndim == 2 else None

@@ -9,6 +9,7 @@ from torch.nn import _reduction, functional
 
 from stageline.compat.pytorch.translations.reductions import pairwise_distance
 from stageline.compat.pytorch.translations.table import translates, with_slope, without_gradient
+from stageline.frontend.dialects.popart_files import GRAPHCORE
 
 
 def _chosen(reduction: str, size_average: bool | None = None, reduce: bool | None = None) -> str:
@@ -93,3 +94,33 @@ def triplet_margin_loss(
     far = pairwise_distance(anchor, negative, p, eps)
     far = torch.minimum(far, pairwise_distance(positive, negative, p, eps)) if swap else far
     return _reduced((margin + near - far).clamp_min(0), **how)
+
+
+@translates(functional.ctc_loss)
+def ctc_loss(
+    log_probs: Tensor, targets: Tensor, frames: Any, lengths: Any, *, blank: int, reduction: str, zero_infinity: bool
+) -> Tensor:
+    """The exporter has none, so it is the compiler's own operator."""
+    frames, lengths = (torch.as_tensor(x).long().reshape(-1) for x in (frames, lengths))
+    scores = log_probs if log_probs.ndim == 3 else log_probs[:, None]
+    if log_probs.ndim == 2:
+        targets = targets.reshape(1, -1)
+    elif targets.ndim == 1:  # the rows' labels follow one another, and no row can have more than there are frames
+        places = (lengths.cumsum(0) - lengths)[:, None] + torch.arange(min(len(targets), len(scores)))
+        targets = targets[places.clamp(max=len(targets) - 1)]
+    losses = torch.onnx.ops.symbolic(
+        f"{GRAPHCORE}::Ctc",
+        [scores, targets.long(), frames, lengths],
+        {"blank": blank, "reduction": "None"},
+        dtype=scores.dtype,
+        shape=scores.shape[1:2],
+        version=1,
+    )
+    # PyTorch's gradient has each class's chance added, which a log-softmax before it takes away again.
+    counted = torch.arange(len(scores))[:, None] < frames
+    losses = with_slope(losses, torch.where(counted, scores.exp().sum(2), 0).sum(0), 1)
+    if zero_infinity:
+        losses = torch.where(losses == math.inf, 0, losses)
+    if reduction == "mean":
+        losses = losses / lengths.clamp(min=1)
+    return _reduced(losses if log_probs.ndim == 3 else losses[0], reduction=reduction)

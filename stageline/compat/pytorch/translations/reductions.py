@@ -125,3 +125,56 @@ def scatter_reduce(
     if include_self:
         return input.scatter_add(dim, index, src) / (counts + 1)
     return torch.where(counts == 0, input, torch.zeros_like(input).scatter_add(dim, index, src) / counts.clamp(min=1))
+
+
+@translates(torch.index_reduce, Tensor.index_reduce, Tensor.index_reduce_)
+def index_reduce(input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **options: bool) -> Any:
+    """The exporter has only the scatter."""
+    index = index.long().reshape(-1, *[1] * (source.ndim - 1 - dim % source.ndim)).expand_as(source)
+    result = scatter_reduce(input, dim, index, source, reduce, **options)
+    if result is None and reduce != "mean":
+        return input.scatter_reduce(dim, index, source, reduce, **options)
+    return result
+
+
+def _over_all_axes(name: str) -> Any:
+    """The exporter needs to be told the axes."""
+
+    def extreme(input: Tensor, *, keepdim: bool = False) -> Any:
+        return getattr(input, name)(list(range(input.ndim)), keepdim)
+
+    return extreme
+
+
+translates(torch.amax, Tensor.amax)(_over_all_axes("amax"))
+translates(torch.amin, Tensor.amin)(_over_all_axes("amin"))
+
+
+@translates(torch.median, Tensor.median)
+def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The lower of the middle two, or the first NaN. Over all axes, equal elements share the gradient."""
+    x, axis = (input.reshape(-1), 0) if dim is None or not input.ndim else (input, dim)
+    indices = x.sort(axis).indices.narrow(axis, (x.shape[axis] - 1) // 2, 1)
+    if x.is_floating_point():
+        indices = torch.where(x.isnan().any(axis, True), x.isnan().int().argmax(axis, True), indices)
+    values = x.gather(axis, indices)
+    if dim is not None:
+        if not (keepdim and input.ndim):
+            values, indices = values.squeeze(axis), indices.squeeze(axis)
+        return torch.return_types.median((values, indices))
+    if not input.requires_grad:
+        return values[0]
+    tied = x == values
+    return with_slope(without_gradient(values[0]), torch.where(tied, x, 0).sum() / tied.sum().clamp(min=1), 1)
+
+
+@translates(torch.cumprod, Tensor.cumprod)
+def cumprod(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    """The exporter has none. Doubling strides needs no division, and so is right at zeros too."""
+    x = input.to(dtype or (input.dtype if input.is_floating_point() else torch.int64), copy=True)
+    size = int(x.shape[dim]) if x.ndim else 1
+    for doubling in range((max(size, 1) - 1).bit_length()):
+        stride = 2**doubling
+        products = x.narrow(dim, stride, size - stride) * x.narrow(dim, 0, size - stride)
+        x = torch.cat([x.narrow(dim, 0, stride), products], dim)
+    return x
