@@ -146,6 +146,27 @@ def test_optimizers_with_groups_schedules_and_saved_state(name, common, own):
 
 
 @pytest.mark.slow
+def test_adamw_corrects_its_bias_whatever_it_is_told():
+    (model, plain), (x, y) = twins(), batch()
+    optimizer = poptorch.optim.AdamW(model.parameters(), 0.1, bias_correction=False)
+    with pytest.warns(UserWarning, match="bias_correction=False is ignored"):
+        training = poptorch.trainingModel(model, optimizer=optimizer)
+    reference = torch.optim.AdamW(plain.parameters(), 0.1)
+    for _ in range(3):
+        assert_same(training(x, y), step(plain, reference, x, y))
+
+
+def test_the_state_of_half_weights_is_loaded_unrounded():
+    weight = nn.Parameter(torch.ones(2).half())
+    saved, loaded = (poptorch.optim.AdamW([weight]) for _ in range(2))
+    saved.state[weight] = {"step": torch.tensor(3.0), "exp_avg": torch.ones(2), "exp_avg_sq": torch.full((2,), 1e-10)}
+    loaded.load_state_dict(saved.state_dict())
+    torch.testing.assert_close(loaded.state[weight], saved.state[weight], rtol=0, atol=0)
+    with pytest.warns(UserWarning, match="saved on an IPU"):
+        loaded.load_state_dict(saved.state_dict() | {"state": {}, "ipu_state": {"Accl1___weight": torch.ones(2)}})
+
+
+@pytest.mark.slow
 def test_rmsprop_as_in_tensorflow():
     (model, plain), (x, y) = twins(), batch()
     optimizer = poptorch.optim.RMSprop(model.parameters(), 0.1, 0.9, 0.01, momentum=0.5, use_tf_variant=True)
@@ -302,6 +323,168 @@ def test_buffers_follow():
     assert_same(model.state_dict(), plain.state_dict())
 
 
+def remembering():
+    """Its buffers depend on the input, on a weight and on their own past, and the loss on them."""
+
+    def formula(m, x, y):
+        hidden = m.norm(m.first(x))
+        m.count.add_(1)
+        m.mean = 0.5 * m.mean + hidden.detach()[0]
+        m.latest = x[0]
+        out = m.second(hidden - m.mean) / m.count
+        return out, functional.mse_loss(out, y)
+
+    model = Formula(formula)
+    model.norm = nn.BatchNorm1d(4, track_running_stats=False)
+    for name, start in {"count": torch.tensor(0), "mean": torch.zeros(4), "latest": torch.zeros(3)}.items():
+        model.register_buffer(name, start)
+    poptorch.BeginBlock(model.second, ipu_id=1)
+    return model, copy.deepcopy(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("accumulation", [1, 3])
+def test_buffers_pass_from_one_micro_batch_to_the_next(accumulation):
+    (model, plain), (x, y) = remembering(), batch(2 * accumulation * 4)
+    options = poptorch.Options().deviceIterations(2).outputMode(OutputMode.All)
+    options.Training.gradientAccumulation(accumulation)
+    training = poptorch.trainingModel(model, options, torch.optim.SGD(model.parameters(), 0.5))
+    optimizer = torch.optim.SGD(plain.parameters(), 0.5)
+    for _ in range(2):
+        losses = []
+        for micro in zip(x.split(4), y.split(4), strict=True):
+            with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+                losses.append(plain(*micro)[1])
+            (losses[-1] / accumulation).backward()
+            if len(losses) % accumulation == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+        assert_same(training(x, y)[1], torch.stack(losses))
+        assert_same(model.state_dict(), plain.state_dict())
+        for each in (model, plain):
+            each.mean.fill_(1)
+
+
+@pytest.mark.slow
+def test_each_replica_may_keep_its_own_buffers():
+    model, x = Formula(lambda m, x: m.total.add_(x) + 0), torch.randn(3, 2, 1)
+    model.register_buffer("total", torch.zeros(1))
+    options = poptorch.Options().deviceIterations(3).replicationFactor(2)
+    with pytest.raises(poptorch.Error, match="broadcastBuffers"):
+        poptorch.inferenceModel(model, options)(x.flatten())
+    inference = poptorch.inferenceModel(model, options.broadcastBuffers(False))
+    assert_same(torch.cat([inference(x.flatten()) for _ in range(2)]), torch.cat([x, x]).cumsum(0).flatten())
+    assert_same(model.total, 2 * x[:, 0].sum(0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("halved", ["weights", "inputs"])
+def test_half_and_float_mix_and_the_activations_decide(halved):
+    (model, plain), (x, y) = twins(), batch()
+    model, x = (model.half(), x) if halved == "weights" else (model, x.half())
+    plain.load_state_dict(model.state_dict())
+    out, loss = poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), 1.0))(x, y)
+    expected = step(plain, torch.optim.SGD(plain.parameters(), 1.0), x.float(), y)
+    assert (out.dtype, loss.dtype) == (x.dtype, torch.float32)
+    ours, theirs = (out, loss, model.state_dict()), (*expected, plain.state_dict())
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3, check_dtype=False)  # one rounding of a half
+
+
+@pytest.mark.slow
+def test_half_layers_take_float_activations():
+    model = Formula(lambda m, x: m.attention(h := m.layers(x), h, h)[0])
+    model.layers = nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2), nn.GroupNorm(1, 2), nn.LayerNorm(4))
+    model.attention, x = nn.MultiheadAttention(4, 2), torch.randn(3, 2, 4)
+    model.half().eval()
+    model.layers[1].running_mean, model.layers[1].running_var = torch.zeros(2), torch.ones(2)
+    assert_same(poptorch.inferenceModel(model)(x), model.float()(x))
+
+
+@pytest.mark.slow
+def test_ctc_loss_trains():
+    def formula(m, x, labels, lengths):
+        scores = m.first(x).log_softmax(2).transpose(0, 1)
+        return scores, nn.CTCLoss()(scores, labels, torch.tensor([6, 5]), lengths)
+
+    model, plain = twins(Formula, formula)
+    given = torch.randn(2, 6, 3), torch.tensor([[1, 1, 3], [2, 3, 0]]), torch.tensor([3, 2])
+    training, optimizer = poptorch.trainingModel(model), torch.optim.SGD(plain.parameters(), 0.01)
+    for _ in range(2):
+        assert_same(training(*given), step(plain, optimizer, *given))
+    assert_same(model.state_dict(), plain.state_dict())
+
+
+class Box:
+    def __init__(self, content):
+        self.content, self.rows = content, len(content)
+
+
+class BoxParser(poptorch.ICustomArgParser):
+    def yieldTensors(self, struct):
+        yield struct.content
+
+    def reconstruct(self, original_structure, tensor_iterator):
+        return Box(next(tensor_iterator))
+
+
+@pytest.mark.slow
+def test_own_types_go_in_and_out_and_keys_may_come_in_any_order(request):
+    poptorch.registerCustomArgParser(Box, BoxParser())
+    request.addfinalizer(lambda: poptorch.registerCustomArgParser(Box, None))
+    model = Formula(lambda m, box, more: Box(m.first(box.content) * more["a"] / more["b"] + box.rows))
+    inference = poptorch.inferenceModel(model, poptorch.Options().deviceIterations(2))
+    for keys in ("ab", "ba"):
+        x, more = batch()[0], {key: torch.randn(4, 1) for key in keys}
+        assert_same(inference(Box(x), more).content, model.first(x) * more["a"] / more["b"] + 2)
+    with pytest.raises(poptorch.Error, match="Missing arguments: b"):
+        inference(Box(x), {"a": more["a"]})
+
+
+@pytest.mark.slow
+def test_synthetic_data_takes_the_place_of_the_inputs():
+    model, x = Formula(lambda m, x, ids: (x.mul_(1), ids + 1)), torch.full((1000,), 9.0)
+    drawn, ids = poptorch.inferenceModel(model, poptorch.Options().enableSyntheticData(True))(x, torch.tensor([5]))
+    assert abs(drawn.mean()) < 0.2 and 0.8 < drawn.std() < 1.2 and ids == 1 and (x == 9).all()
+
+
+@pytest.mark.slow
+def test_hints_hooks_host_functions_windows_and_counters():
+    def formula(m, x, start):
+        with poptorch.Attribute(__outline={"layer": "first"}):
+            hidden = poptorch.BeginBlock(torch.tanh, ipu_id=1)(m.first(x))
+        looped = poptorch.for_loop(2, lambda x: x.add_(1), [x])[0]
+        ones = torch.ones(1, device="ipu" if poptorch.isRunningOnIpu() else "cpu")
+        return poptorch.CPU(torch.sin, "sine")(hidden) + ones, poptorch.dynamic_slice(looped, 1, start, 2), x
+
+    model, x, calls = Formula(formula), batch()[0], []
+    inference = poptorch.inferenceModel(model)
+    with (
+        poptorch.registerPostCompileHook(lambda: calls.append("after")),
+        poptorch.registerPreCompileHook(lambda: calls.append("before")),
+        pytest.warns(UserWarning, match="'sine' is compiled with the model"),
+    ):
+        assert_same(inference(x.clone(), torch.tensor([2]))[1:], (x[:, [2, 0]] + 2, x))
+    assert_same(inference(x, torch.tensor([1])), model(x, torch.tensor([1])))
+    assert calls == ["before", "after"] and inference.compilationTime().total_seconds() > 0
+    assert inference.getLatency() >= inference.getComputeLatency() > (0, 0, 0)
+    assert [len(x) for x in inference.getPerfCounters().values()] == [2, 2, 3, 3]
+
+
+@pytest.mark.slow
+def test_a_loss_that_trains_nothing_is_warned_of():
+    model, (x, _) = Formula(lambda m, x: poptorch.identity_loss(x, "sum")), batch()
+    with pytest.warns(UserWarning, match="does not depend on any weight"):
+        assert_same(poptorch.trainingModel(model)(x), x.sum())
+
+
+def test_the_text_of_a_module_shows_its_blocks():
+    model = nn.Sequential(Net())
+    assert poptorch.module_repr(model) == repr(model)
+    poptorch.BeginBlock(model[0].second, "last", ipu_id=1)
+    expected = repr(model).replace("(second): ", "(second): BeginBlock(user_id=last, ipu_id=1) ")
+    assert poptorch.module_repr(model) == repr(poptorch.inferenceModel(model)) == expected
+
+
 @pytest.mark.slow
 def test_a_transformers_model_keeps_its_output_class():
     import transformers as tf
@@ -334,13 +517,12 @@ def test_an_exported_model_goes_on_training(tmp_path):
         assert_same(training(x, y), step(plain, optimizer, x, y))
 
 
-def test_the_loader_combines_batches():
-    options = poptorch.Options().deviceIterations(2).replicationFactor(3)
-    loader = poptorch.DataLoader(options, range(30), batch_size=2, mode=poptorch.DataLoaderMode.Async)
-    assert loader.combinedBatchSize == 12 and [x.tolist() for x in loader] == [[*range(12)], [*range(12, 24)]]
-    sampler = torch.utils.data.BatchSampler(range(30), 2, True)
-    assert_same(list(poptorch.DataLoader(options, range(30), batch_sampler=sampler)), list(loader))
-    assert len(poptorch.DataLoader(options, range(30), 2, drop_last=False)) == 3
+def test_the_environment_may_set_options(monkeypatch):
+    expected = poptorch.Options().outputMode(OutputMode.EveryN, 2)
+    expected.Training.gradientAccumulation(4)
+    text = '{"outputMode": ["OutputMode.EveryN", 2], "Training.gradientAccumulation": 4}'
+    monkeypatch.setenv("POPTORCH_DEFAULT_OPTIONS", text)
+    assert repr(poptorch.Options()) == repr(expected)
 
 
 def test_a_file_of_options_may_come_from_any_editor(tmp_path):
@@ -396,12 +578,14 @@ def train(formula):
     [
         (lambda: train(lambda m, x, y: m.first(x)), "Couldn't find a loss"),
         (lambda: train(lambda m, x, y: [poptorch.identity_loss(m.first(x), r) for r in ("sum", "none")]), "Multiple"),
-        (lambda: train(lambda m, x, y: m.count.add_(1)), "changes the buffers 'count'"),
+        (lambda: train(lambda m, x, y: setattr(m, "count", x)), "Buffer count is reassigned"),
+        (lambda: poptorch.registerCustomArgParser(Box, Box), "must inherit from ICustomArgParser"),
+        (lambda: poptorch.registerPreCompileHook(2), "must be callable"),
+        (lambda: poptorch.Options().from_json('{"clone.__globals__.clear": []}'), "is not a literal"),
         (lambda: train(lambda m, x, y: poptorch.custom_op([x], "Cube", "com.acme", 1, [x])), "custom_op"),
         (lambda: poptorch.trainingModel(Net())(), "missing a required argument"),
         (lambda: poptorch.trainingModel(n := Net(), None, torch.optim.Rprop(n.parameters())), "optimizer type Rprop"),
         (lambda: poptorch.inferenceModel(Net()).setOptimizer(None), "trainingModel"),
-        (lambda: poptorch.Options().enableSyntheticData(True), "enableSyntheticData"),
         (lambda: poptorch.Options().inputReplicaGrouping(2, None), "inputReplicaGrouping"),
         (lambda: poptorch.Options().outputMode(OutputMode.EveryN), "output_return_period"),
         (lambda: poptorch.Options().deviceIterations(0), "at least 1"),

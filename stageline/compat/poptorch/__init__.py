@@ -5,8 +5,9 @@ from stageline.compat.extras import require_torch
 
 require_torch("PopTorch's interface")
 
-from stageline.compat.poptorch import optim, profiling
-from stageline.compat.poptorch.blocks import BeginBlock, Block, BlockFunction, removeBlocks
+from stageline.compat.poptorch import _impl, _logging, optim, poptorch_core, profiling  # noqa: F401
+from stageline.compat.poptorch._logging import setLogLevel
+from stageline.compat.poptorch.blocks import BeginBlock, Block, BlockFunction, module_repr, removeBlocks
 from stageline.compat.poptorch.enums import (
     AnchorMode,
     AutoStage,
@@ -25,10 +26,12 @@ from stageline.compat.poptorch.enums import (
     SyncPattern,
     VariableRetrievalMode,
 )
-from stageline.compat.poptorch.errors import RecoverableError, UnrecoverableError
-from stageline.compat.poptorch.loading import AsynchronousDataAccessor, DataLoader
+from stageline.compat.poptorch.errors import ConfigFileError, RecoverableError, UnrecoverableError
+from stageline.compat.poptorch.loading.loaders import AsynchronousDataAccessor, DataLoader
+from stageline.compat.poptorch.loading.old_samplers import restore_data_source
 from stageline.compat.poptorch.ops import (
     CPU,
+    Attribute,
     MultiConv,
     NameScope,
     cond,
@@ -58,24 +61,31 @@ from stageline.compat.poptorch.options.strategies import (
     Stage,
 )
 from stageline.compat.poptorch.running.executor import PoplarExecutor, inferenceModel, load, trainingModel
-from stageline.compat.poptorch.system import ipuHardwareIsAvailable, ipuHardwareVersion, setLogLevel
+from stageline.compat.poptorch.system import ipuHardwareIsAvailable, ipuHardwareVersion
+from stageline.compat.poptorch.tracing.hooks import registerPostCompileHook, registerPreCompileHook
+from stageline.compat.poptorch.tracing.nests import ICustomArgParser, registerCustomArgParser
 from stageline.ir.errors import Error
+
+restore_data_source()
 
 __version__ = "3.4.0"  # of the PopTorch whose interface this is
 __all__ = [
     "CPU",
     "AnchorMode",
     "AsynchronousDataAccessor",
+    "Attribute",
     "AutoStage",
     "BeginBlock",
     "Block",
     "BlockFunction",
     "CommGroupType",
+    "ConfigFileError",
     "ConnectionType",
     "DataLoader",
     "DataLoaderMode",
     "Error",
     "HalfFloatCastingBehavior",
+    "ICustomArgParser",
     "Liveness",
     "MatMulSerializationMode",
     "MeanReductionStrategy",
@@ -112,10 +122,14 @@ __all__ = [
     "ipu_print_tensor",
     "isRunningOnIpu",
     "load",
+    "module_repr",
     "nop",
     "optim",
     "profiling",
     "recomputationCheckpoint",
+    "registerCustomArgParser",
+    "registerPostCompileHook",
+    "registerPreCompileHook",
     "removeBlocks",
     "serializedMatMul",
     "setLogLevel",

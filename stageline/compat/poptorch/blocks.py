@@ -1,16 +1,15 @@
 """The three ways to open a block. Outside a compilation they do nothing."""
 
 import functools
+import textwrap
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from stageline.compat.poptorch.errors import UsageError
 from stageline.compat.poptorch.tracing.recording import current
 from stageline.ir.errors import whole_number
-
-_Layer = TypeVar("_Layer", bound=torch.nn.Module)
 
 
 class Block:
@@ -43,15 +42,31 @@ class _Opener(Block):
     def __call__(self, *_: Any) -> None:
         self.__enter__()
 
+    def __repr__(self) -> str:
+        return f"BeginBlock(user_id={self._user_id}, ipu_id={self._ipu_id})"
+
+
+class _Function(torch.nn.Module):
+    """A function as a layer, so that it can open a block."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
 
 def _openers(layer: torch.nn.Module) -> list[int]:
     return [key for key, hook in layer._forward_pre_hooks.items() if isinstance(hook, _Opener)]
 
 
-def BeginBlock(layer_to_call: _Layer, user_id: str | None = None, ipu_id: int | None = None) -> _Layer:
+def BeginBlock(layer_to_call: Callable[..., Any], user_id: str | None = None, ipu_id: int | None = None) -> Any:
     """Makes the layer itself open a block, so its weights keep their names."""
     if not isinstance(layer_to_call, torch.nn.Module):
-        raise UsageError("module is not an instance of torch.nn.Module. For a function, use BlockFunction.")
+        if not callable(layer_to_call):
+            raise UsageError("module is not an instance of torch.nn.Module or function.")
+        layer_to_call = _Function(layer_to_call)
     if _openers(layer_to_call):
         raise UsageError("module has already been assigned to a block. Call poptorch.removeBlocks on it first.")
     layer_to_call.register_forward_pre_hook(_Opener(user_id, ipu_id), prepend=True)
@@ -77,3 +92,13 @@ def removeBlocks(module: torch.nn.Module) -> None:
     for layer in module.modules():
         for key in _openers(layer):
             del layer._forward_pre_hooks[key]
+
+
+def module_repr(m: torch.nn.Module) -> str:
+    """As `repr`, with `BeginBlock(...)` before each layer that opens a block."""
+    start = "".join(f"{m._forward_pre_hooks[key]!r} " for key in _openers(m)) + m._get_name()
+    children = [f"({name}): {module_repr(child)}" for name, child in m._modules.items() if child is not None]
+    if not children:
+        return f"{start}({m.extra_repr()})"
+    body = "\n".join([*m.extra_repr().splitlines(), *children])
+    return f"{start}(\n{textwrap.indent(body, '  ')}\n)"

@@ -11,6 +11,10 @@ class ConfigFileError(UsageError):
     """A line in a file of options that is not a valid call of a setter."""
 
 
+class HookError(Error, RuntimeError):
+    """A hook that cannot be called."""
+
+
 class UnsupportedError(Error, NotImplementedError):
     """Something that would change results, and that is not implemented."""
 

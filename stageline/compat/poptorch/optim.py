@@ -1,5 +1,7 @@
 """`poptorch.optim`: PyTorch's optimizers with PopTorch's further arguments. They also step in plain PyTorch."""
 
+import functools
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
@@ -47,8 +49,25 @@ class Optimizer(torch.optim.Optimizer):
     def _torch_arguments(self, given: dict[str, Any]) -> dict[str, Any]:
         return given
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict.get("ipu_state") and not state_dict.get("state"):
+            warnings.warn("The optimizer's state was saved on an IPU, and is not read. It starts afresh.", stacklevel=2)
+        restore = functools.partial(_keep_float32, state_dict)
+        with self.register_load_state_dict_post_hook(restore, prepend=True):
+            super().load_state_dict(state_dict)
+
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {name: getattr(self, name) for name in (*self._OWN, "variable_attrs")}
+
+
+def _keep_float32(saved: dict[str, Any], optimizer: torch.optim.Optimizer) -> None:
+    """PyTorch rounds a loaded state to its weight's type. In half floats, most mean squares would become 0."""
+    numbers = (number for group in saved["param_groups"] for number in group["params"])
+    weights = (x for group in optimizer.param_groups for x in group["params"])
+    for number, weight in zip(numbers, weights, strict=True):
+        for name, x in saved["state"].get(number, {}).items():
+            if isinstance(x, torch.Tensor) and x.dtype is torch.float32 and weight.dtype.itemsize < x.dtype.itemsize:
+                optimizer.state[weight][name] = x.clone()
 
 
 _COMMON = {"loss_scaling": 1.0, "accum_type": torch.float32, "max_grad_norm": None}
@@ -68,13 +87,17 @@ class SGD(Optimizer, torch.optim.SGD):
 
 
 class Adam(Optimizer, torch.optim.Adam):
-    _ORDER = f"lr betas eps weight_decay amsgrad foreach maximize capturable differentiable fused loss_scaling {_TYPES}"
+    _ORDER = (
+        "lr betas eps weight_decay amsgrad foreach maximize capturable differentiable fused loss_scaling "
+        f"{_TYPES} max_grad_norm"
+    )
     _OWN = _MOMENTS
 
 
 class AdamW(Optimizer, torch.optim.AdamW):
     _ORDER = f"lr betas eps weight_decay amsgrad loss_scaling bias_correction {_TYPES} max_grad_norm"
     _OWN: ClassVar = _MOMENTS | {"bias_correction": True}
+    bias_correction: bool  # PopTorch keeps it, and corrects the bias all the same
 
 
 class RMSprop(Optimizer, torch.optim.RMSprop):

@@ -1,12 +1,14 @@
-"""Files of options, in which each line is a setter's call. They can set options, and do nothing else."""
+"""Options as text: a file of setters' calls, or JSON. Either can set options, and do nothing else."""
 
 import ast
 import importlib
+import json
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from stageline.compat.poptorch import enums
 from stageline.compat.poptorch.errors import ConfigFileError, UsageError
 from stageline.data.text import read_lines
 from stageline.ir.errors import Error
@@ -17,8 +19,30 @@ _MODULES = ("enums", "options.hints", "options.options", "options.settings", "op
 _OF_OPTIONS = {f"{_PACKAGE}.{name}" for name in _MODULES}
 
 
+def _names(options: object) -> dict[str, Any]:
+    return {"options": options, "poptorch": importlib.import_module(_PACKAGE), "torch": torch}
+
+
+def apply_json(options: object, text: str) -> None:
+    """A list is a setter's arguments, and anything else its only one."""
+    try:
+        for name, given in json.loads(text).items():
+            setter = _value(ast.parse(f"options.{name}", mode="eval").body, _names(options))
+            setter(*map(_member, given if isinstance(given, list) else [given]))
+    except (Error, SyntaxError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise ConfigFileError(f"The options {text} cannot be set: {error}") from None
+
+
+def _member(given: Any) -> Any:
+    """A string such as "OutputMode.All" stands for that member of an enumeration."""
+    if not isinstance(given, str):
+        return given
+    kind, _, name = given.partition(".")
+    return getattr(getattr(enums, kind, None), "__members__", {}).get(name, given)
+
+
 def apply_file(options: object, path: PathLike) -> None:
-    known = {"options": options, "poptorch": importlib.import_module(_PACKAGE), "torch": torch}
+    known = _names(options)
     for number, line in read_lines(as_path(path)):
         if (call := line.strip()) and not call.startswith("#"):
             try:

@@ -1,4 +1,4 @@
-"""The groups of options that steer the hardware. They are accepted, and but for recomputation have no effect."""
+"""The groups of options that steer the hardware. Only recomputation and synthetic data have an effect."""
 
 from typing import Any, ClassVar, Self
 
@@ -24,16 +24,17 @@ _POPART_HINTS = """
     opxAliasChecking opxModifyChecking outlineSequenceBreakCost outlineThreshold partialsTypeMatMuls
     rearrangeAnchorsOnHost rearrangeStreamsOnHost replicatedCollectivesSettings reportOptions saveInitializersToFile
     scheduleNonWeightUpdateGradientConsumersEarly serializedPoprithmsShiftGraphsDir strictOpVersions
-    subgraphCopyingStrategy swapLimitScheduler timeLimitScheduler transitiveClosureOptimizationThreshold
-    useHostCopyOps virtualGraphMode weightTensorLocationSettings
+    subgraphCopyingStrategy swapLimitScheduler syntheticDataMode timeLimitScheduler
+    transitiveClosureOptimizationThreshold updatableNamedBuffers useHostCopyOps virtualGraphMode
+    weightTensorLocationSettings
 """
+SYNTHETIC_OFF, SYNTHETIC_ZEROS, SYNTHETIC_NORMAL, SYNTHETIC_UNIFORM = range(4)  # PopART's SyntheticDataMode
 _POPART_REFUSED = {
     "accumulationFactor": "use Training.gradientAccumulation",
     "enableGradientAccumulation": "use Training.gradientAccumulation",
     "accumulationAndReplicationReductionType": "use Training.accumulationAndReplicationReductionType",
     "replicatedGraphCount": "use replicationFactor",
     "enableReplicatedGraphs": "use replicationFactor",
-    "syntheticDataMode": "the inputs are always read",
     "customCodelets": "there is no IPU to run them",
 }
 
@@ -49,6 +50,8 @@ class PopartOptions(Settings):
             raise UnsupportedError(f"The PopART option {key} is not supported: {_POPART_REFUSED[key]}.")
         if key.partition(".")[0] not in (known := [*_POPART_HINTS.split(), *_POPART_REFUSED]):
             raise UnknownOptionError(str(unknown("PopART option", key, known)))
+        if key == "syntheticDataMode":
+            value = whole_number(key, int(value or 0), SYNTHETIC_OFF, SYNTHETIC_UNIFORM)
         self.options[key] = value
         return self
 
@@ -103,12 +106,21 @@ class DistributedOptions(Settings):
     _HINTS: ClassVar = {"setEnvVarNames": ("variables", None)}
 
     def __init__(self) -> None:
-        super().__init__(processId=0, numProcesses=1, shares_gradients=False)
+        super().__init__(processId=0, numProcesses=1, shares_gradients=False, disabled=False)
+
+    @property
+    def distributed_process_id(self) -> int:
+        return int(self.processId)
+
+    @property
+    def num_distributed_processes(self) -> int:
+        return int(self.numProcesses)
 
     def configureProcessId(self, process_id: int, num_processes: int) -> Self:
         """Data loaders give this process its own part. Only PopDist's options make the processes train together."""
         count = whole_number("num_processes", num_processes)
         return self._set(processId=whole_number("process_id", process_id, 0, count - 1), numProcesses=count)
 
-    def disable(self) -> Self:
-        return self._set(processId=0, numProcesses=1, shares_gradients=False)
+    def disable(self, *args: Any, **kwargs: Any) -> Self:
+        """Any arguments are passed over, as in our first release."""
+        return self._set(processId=0, numProcesses=1, shares_gradients=False, disabled=True)

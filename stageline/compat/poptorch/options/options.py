@@ -1,14 +1,15 @@
 """`poptorch.Options`."""
 
 import copy
+import os
 from typing import Any, ClassVar, Self
 
 import torch
 
-from stageline.compat.poptorch.enums import OutputMode, ReductionType
-from stageline.compat.poptorch.errors import UnsupportedError, UsageError
+from stageline.compat.poptorch.enums import MeanReductionStrategy, OutputMode, ReductionType
+from stageline.compat.poptorch.errors import UsageError
 from stageline.compat.poptorch.options import hints
-from stageline.compat.poptorch.options.files import apply_file
+from stageline.compat.poptorch.options.files import apply_file, apply_json
 from stageline.compat.poptorch.options.settings import Settings
 from stageline.compat.poptorch.options.strategies import PipelinedExecution
 from stageline.ir.errors import whole_number
@@ -24,6 +25,11 @@ class TrainingOptions(Settings):
 
     def __init__(self) -> None:
         super().__init__(gradient_accumulation=1, accumulation_and_replication_reduction_type=ReductionType.Mean)
+
+    @property
+    def meanAccumulationAndReplicationReductionStrategy(self) -> Any:
+        chosen = self.mean_reduction_strategy
+        return MeanReductionStrategy["Post"] if chosen is None else chosen
 
     def gradientAccumulation(self, gradient_accumulation: int) -> Self:
         return self._set(gradient_accumulation=whole_number("gradientAccumulation", gradient_accumulation))
@@ -55,13 +61,13 @@ class Options(Settings):
         "showCompilationProgressBar": ("show_compilation_progress_bar", True),
         "sourceLocationExcludes": ("source_location_excludes", None),
         "syncPattern": ("sync_pattern", 0),
+        "updatableNamedBuffers": ("updatable_named_buffers", None),
         "useIpuId": ("ipu_id", None),
         "useIpuModel": ("use_model", False),
         "useOfflineIpuTarget": ("ipu_version", None),
     }
     _REFUSED: ClassVar = {
         "inputReplicaGrouping": "each replica reads its own part of the batch",
-        "updatableNamedBuffers": "every buffer follows the module's without it",
     }
 
     def __init__(self) -> None:
@@ -81,6 +87,8 @@ class Options(Settings):
             Distributed=hints.DistributedOptions(),
             _Popart=hints.PopartOptions(),
         )
+        if defaults := os.environ.get("POPTORCH_DEFAULT_OPTIONS"):
+            self.from_json(defaults)
 
     def deviceIterations(self, device_iterations: int) -> Self:
         return self._set(device_iterations=whole_number("deviceIterations", device_iterations))
@@ -117,8 +125,13 @@ class Options(Settings):
         return self._set(execution_strategy=strategy)
 
     def enableSyntheticData(self, enabled: bool) -> Self:
-        if enabled:
-            raise UnsupportedError("The option enableSyntheticData is not supported: the inputs are always read.")
+        """The inputs are not read. Floats are drawn from the standard normal distribution, and integers are 0."""
+        self._Popart.set("syntheticDataMode", hints.SYNTHETIC_NORMAL if enabled else hints.SYNTHETIC_OFF)
+        return self
+
+    def from_json(self, string: str) -> Self:
+        """An object of setters and their arguments, such as `{"Training.gradientAccumulation": 4}`."""
+        apply_json(self, string)
         return self
 
     def loadFromFile(self, filepath: PathLike) -> Self:

@@ -18,8 +18,14 @@ class Stage:
         self.device = whole_number("ipu", ipu, 0)
         return self
 
+    def __repr__(self) -> str:
+        placed = "" if self.device is None else f".ipu({self.device})"
+        return f"Stage({', '.join(map(repr, self.blocks))}){placed}"
 
-def _as_stage(given: Stage | str) -> Stage:
+
+def _as_stage(given: Stage | str | list[str]) -> Stage:
+    if isinstance(given, list | tuple):
+        return Stage(*given)
     return given if isinstance(given, Stage) else Stage(given)
 
 
@@ -40,11 +46,14 @@ class Phase:
 
 
 class PipelinedExecution:
-    def __init__(self, *stages: Stage | str | AutoStage) -> None:
+    def __init__(self, *stages: Stage | str | list[str] | AutoStage) -> None:
         self._stages = [_as_stage(x) for x in stages if not isinstance(x, AutoStage)]
         blocks = [name for stage in self._stages for name in stage.blocks]
         if repeated := sorted({name for name in blocks if blocks.count(name) > 1}):
             raise UsageError(f"A block can be in only one stage, and {listed(repeated)} is in several.")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, self._stages))})"
 
     def stage(self, block_id: str) -> Stage:
         for stage in self._stages:
@@ -73,6 +82,9 @@ class ParallelPhasedExecution(PipelinedExecution):
 
     def phase(self, phase: int) -> Phase:
         return self._phases[phase]
+
+    def sendTensorsOffChipAfterFwd(self, off_chip: bool = True) -> Self:
+        return self
 
     def useSeparateBackwardPhase(self, use: bool = True) -> Self:
         return self

@@ -1,5 +1,6 @@
 """One compilation of a wrapped module: its session, and what ties that to the module and the optimizer."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +11,15 @@ from stageline.compat.poptorch.enums import OutputMode
 from stageline.compat.poptorch.errors import UnsupportedError
 from stageline.compat.poptorch.options import Options
 from stageline.compat.poptorch.running.arrays import to_array, to_tensor
+from stageline.compat.poptorch.running.buffers import CarriedBuffers
 from stageline.compat.poptorch.running.returns import Returns
+from stageline.compat.poptorch.running.synthetic import synthetic_source
+from stageline.compat.poptorch.running.timing import Timing
 from stageline.compat.poptorch.running.updating import Updates
 from stageline.compat.poptorch.running.weights import Weights, refresh, tensors_of
 from stageline.compat.poptorch.tracing import nests
 from stageline.compat.poptorch.tracing.arguments import Arguments
-from stageline.compat.poptorch.tracing.exporting import PREFIX, SPARE, export
+from stageline.compat.poptorch.tracing.exporting import PREFIX, SPARE, export, read_for
 from stageline.compiler.plan import GRADIENT
 from stageline.ir.errors import unknown
 from stageline.train.session import Session
@@ -33,6 +37,10 @@ class Compiled:
         seed: int,
     ) -> None:
         refresh(tensors := tensors_of(module))
+        buffers = dict(module.named_buffers(remove_duplicate=False))
+        for name in options.updatable_named_buffers or ():
+            if name not in buffers:
+                raise unknown("buffer", name, buffers)
         model, exported = export(module, arguments, options, optimizer)
         self.arguments, self._module, self._exported, self._options = arguments, module, exported, options
         self._stored = {name: x for name, x in tensors.items() if name in exported.stored}
@@ -44,15 +52,21 @@ class Compiled:
         }
         self._returns = self._returns_in(options.output_mode, options.output_return_period)
         self._anchors = {short: self._anchor(*rest) for short, rest in options.anchored_tensors.items()}
+        self.timing = Timing()
         self.anchored: dict[str, torch.Tensor] = {}
-        self._modes = dict.fromkeys(exported.outputs, self._returns.session_mode)
+        self._buffers = CarriedBuffers(module, model, exported, options, seed) if exported.carried else None
+        self._synthetic = synthetic_source(options, seed)
+        self._modes = dict.fromkeys(exported.outputs, "all" if self._buffers else self._returns.session_mode)
         anchored = [name for name, _ in self._anchors.values() if not name.startswith(_UPDATED)]
-        self._modes |= dict.fromkeys([SPARE, *exported.titles, *exported.changes, *anchored], "all")
+        self._modes |= dict.fromkeys([SPARE, *exported.titles, *exported.written, *exported.carried, *anchored], "all")
+        if self.updates and read_for(model.graph, [str(exported.loss)]).isdisjoint(self.updates.trained):
+            warnings.warn("The loss does not depend on any weight that the optimizer trains.", stacklevel=5)
+            self._modes[GRADIENT + SPARE] = "all"  # a training session needs some gradient to compute
         kind = InstanceSession if optimizer and options.Distributed.shares_gradients else Session
         self.session = kind(
             model,
             outputs=self._modes,
-            batches_per_step=options.device_iterations,
+            batches_per_step=1 if self._buffers else options.device_iterations,
             accumulation=options.Training.gradient_accumulation,
             replicas=options.replication_factor,
             seed=seed,
@@ -107,24 +121,34 @@ class Compiled:
             updates.push_state(self.session)
         return True
 
-    def _write_back(self, arrays: dict[str, Any], arguments: Arguments) -> None:
+    def _write_back(self, arrays: dict[str, Any], tensors: dict[str, torch.Tensor]) -> None:
         """What `forward` changes in place."""
-        for output, name in self._exported.changes.items():
-            if name in arguments.tensors:
-                arguments.tensors[name].copy_(to_tensor(arrays[output]))
-            else:
-                self._module.get_buffer(name.removeprefix(PREFIX)).copy_(to_tensor(arrays[output][0]))
+        for output, name in self._exported.written.items():
+            tensors[name].copy_(to_tensor(arrays[output]))
         for layer in self._norms.values():
             if layer.num_batches_tracked is not None:
-                layer.num_batches_tracked += arguments.count // self._options.replication_factor
+                layer.num_batches_tracked += self.arguments.count // self._options.replication_factor
 
-    def run(self, arguments: Arguments, fetch: Callable[[], None]) -> Any:
+    def close(self) -> None:
+        self.session.close()
+        if self._buffers:
+            self._buffers.close()
+
+    def run(self, tensors: dict[str, torch.Tensor], fetch: Callable[[], None]) -> Any:
+        timing = Timing([self.arguments.count] * len(tensors), [self._returns.count] * len(self._exported.outputs))
+        if self._synthetic:  # PopTorch times the transfers, and then has none
+            timing = Timing([0] * len(timing.inputs), [0] * len(timing.outputs))
+        timing.note("input")
         if self.updates:
             statistics = (path + name for path in self._norms for name in ("running_mean", "running_var"))
             self.weights.outdate({*self.updates.trained, *statistics}, fetch)
-        tensors = {SPARE: torch.zeros(arguments.count, 1), **arguments.tensors}
-        arrays = self.session.run({name: to_array(x) for name, x in tensors.items()})
-        self._write_back(arrays, arguments)
+        if self._synthetic:
+            tensors = {name: self._synthetic(x) for name, x in tensors.items()}
+        feeds = {name: to_array(x) for name, x in {SPARE: torch.zeros(self.arguments.count, 1), **tensors}.items()}
+        timing.note("input_complete")
+        arrays = self._buffers.run(self.session, feeds) if self._buffers else self.session.run(feeds)
+        timing.note("output")
+        self._write_back(arrays, tensors)
         for name, title in self._exported.titles.items():
             for array in arrays[name]:
                 print(f"{title}: {array}" if title else array)
@@ -138,4 +162,7 @@ class Compiled:
             x = self._returns.joined(arrays[slot.name], self._modes[slot.name])
             return x.to(slot.dtype) if x.is_floating_point() else x
 
-        return nests.filled(self._exported.layout, output)
+        result = nests.filled(self._exported.layout, output)
+        timing.note("output_complete")
+        self.timing = timing
+        return result

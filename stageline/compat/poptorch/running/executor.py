@@ -1,18 +1,24 @@
 """The callable that `trainingModel` and `inferenceModel` return."""
 
+import datetime
+import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from stageline.compat.poptorch import optim
+from stageline.compat.poptorch.blocks import module_repr
+from stageline.compat.poptorch.enums import OutputMode
 from stageline.compat.poptorch.errors import UnsupportedError, UsageError
 from stageline.compat.poptorch.options import Options, checked
 from stageline.compat.poptorch.running.compiled import Compiled
+from stageline.compat.poptorch.running.timing import Latency, Timing
 from stageline.compat.poptorch.running.updating import kind_of
 from stageline.compat.poptorch.tracing.arguments import Arguments
 from stageline.ir.errors import unknown, whole_number
-from stageline.ir.files import PathLike, atomic
+from stageline.ir.files import PathLike, as_path, atomic
 from stageline.train.session import Session
 
 
@@ -28,7 +34,10 @@ class PoplarExecutor:
         self._model, self._options = model, checked(options).clone()
         if not training and self._options.Training.gradient_accumulation != 1:
             raise UsageError("Gradient accumulation should be left to its default value (1) for inference.")
+        if self._options.defaultOutputMode():
+            self._options.outputMode(OutputMode.Final if training else OutputMode.All)
         self._compiled: Compiled | None = None
+        self._compile_seconds = 0.0
         self._optimizer: torch.optim.Optimizer | None = None
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self._attached = False
@@ -43,7 +52,7 @@ class PoplarExecutor:
         return getattr(self._model, name)
 
     def __repr__(self) -> str:
-        return repr(self._model)
+        return module_repr(self._model)
 
     def __reduce__(self) -> Any:
         self._fetch_state()
@@ -70,21 +79,26 @@ class PoplarExecutor:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = Arguments(self._model, args, kwargs, self._options)
         with torch.inference_mode(False):
-            return self._prepared(arguments).run(arguments, self.copyWeightsToHost)
+            tensors = self._prepare(arguments)
+            return self._ready().run(tensors, self.copyWeightsToHost)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         with torch.inference_mode(False):
-            self._prepared(Arguments(self._model, args, kwargs, self._options))
+            self._prepare(Arguments(self._model, args, kwargs, self._options))
 
-    def _prepared(self, arguments: Arguments) -> Compiled:
+    def _prepare(self, arguments: Arguments) -> dict[str, torch.Tensor]:
+        """Compiles if need be, and gives the tensors by their names in the compiled model."""
+        tensors = arguments.tensors
         if self._compiled:
-            arguments.check_matches(self._compiled.arguments)
+            tensors = arguments.as_compiled(self._compiled.arguments)
             if not self._compiled.weights.push():
                 self.destroy()
         if not self._compiled:
+            start, tensors = time.perf_counter(), arguments.tensors
             self._compiled = Compiled(self._model, arguments, self._options, self._optimizer, self._seed)
+            self._compile_seconds = time.perf_counter() - start
         self._attached = True
-        return self._compiled
+        return tensors
 
     def setOptimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Takes the hyperparameters as they are now. The state is kept, unless another optimizer brings its own."""
@@ -103,6 +117,10 @@ class PoplarExecutor:
 
     def _adopt(self, optimizer: torch.optim.Optimizer) -> None:
         kind_of(optimizer)
+        if isinstance(optimizer, optim.AdamW) and not optimizer.bias_correction:
+            warnings.warn(
+                "AdamW's bias_correction=False is ignored, as it is by PopTorch: the bias is corrected.", stacklevel=4
+            )
         for hook in self._hooks:
             hook.remove()
         self._optimizer = optimizer
@@ -177,12 +195,13 @@ class PoplarExecutor:
         if self._compiled:
             self.copyWeightsToHost()
             self._fetch_state()
-            self._compiled.session.close()
+            self._compiled.close()
         self._compiled, self._attached = None, False
 
     def save(self, filename: PathLike, export_model: bool = True, save_rng_state: bool = True) -> None:
         """Writes a stand-in. The compiled kernels are in Stageline's cache."""
-        with atomic(filename) as scratch:
+        path = as_path(filename)
+        with atomic(path / "model.poptorch" if path.is_dir() else path) as scratch:
             scratch.write_text("Stageline's stand-in for a PopTorch executable, format 1.\n")
 
     def compileAndExport(self, filename: PathLike, *args: Any, export_model: bool = True, **kwargs: Any) -> None:
@@ -191,6 +210,29 @@ class PoplarExecutor:
 
     def loadExecutable(self, filename: PathLike) -> None:
         """The model compiles on its first call instead."""
+
+    def _timing(self) -> Timing:
+        return self._compiled.timing if self._compiled else Timing()
+
+    def getPerfCounters(self) -> dict[str, list[list[float]]]:
+        return self._timing().counters()
+
+    def getHostIpuLatency(self) -> Latency:
+        return self._timing().latency("input", "input_complete")
+
+    def getComputeLatency(self) -> Latency:
+        return self._timing().latency("input_complete", "output")
+
+    def getIpuHostLatency(self) -> Latency:
+        return self._timing().latency("output", "output_complete")
+
+    def getLatency(self) -> Latency:
+        return self._timing().latency("input", "output_complete")
+
+    def compilationTime(self) -> datetime.timedelta:
+        if not self._compiled:
+            raise UsageError("Please compile the model before obtaining compilation time.")
+        return datetime.timedelta(seconds=self._compile_seconds)
 
     def cycleCount(self) -> int:
         raise UnsupportedError("There is no IPU whose cycles could be counted. See `.session.profile`.")

@@ -28,6 +28,12 @@ class Returns:
         alone = self.options.replication_factor == 1 and not self.options.Distributed.shares_gradients
         return "final" if self.mode is OutputMode.Final and alone else "all"
 
+    @property
+    def count(self) -> int:
+        steps = self.options.device_iterations * self.options.Training.gradient_accumulation
+        kept = 1 if self.mode in (OutputMode.Final, OutputMode.Sum) else steps // self.period
+        return int(kept * self.options.replication_factor)
+
     def joined(self, array: np.ndarray, fetched: str) -> torch.Tensor:
         """Takes the array as a session gives it in the mode `fetched`."""
         x = to_tensor(array)

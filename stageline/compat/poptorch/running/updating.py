@@ -38,7 +38,7 @@ class _Kind(NamedTuple):
 
 
 _MOMENTS = {"mean": "exp_avg", "square": "exp_avg_sq", "largest_square": "max_exp_avg_sq"}
-_ADAM = "lr betas eps weight_decay maximize bias_correction"
+_ADAM = "lr betas eps weight_decay maximize"
 _RMSPROP = {"velocity": "momentum_buffer", "square": "square_avg", "mean": "grad_avg"}
 _KINDS: dict[type, _Kind] = {
     torch.optim.SGD: _Kind(

@@ -1,6 +1,8 @@
 """The arguments of a call, with their tensors divided into micro-batches."""
 
+import dataclasses
 import inspect
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -59,16 +61,50 @@ class Arguments:
                 kwargs[name] = values[name]
         return model(*args, **kwargs)
 
-    def check_matches(self, compiled: Self) -> None:
-        for name, expected in compiled.layout.items():
-            given = self.layout[name]
-            if given is expected or np.all(given == expected):
-                continue
-            shown = [nests.filled(x, lambda slot: f"{slot.dtype}{list(slot.shape)}") for x in (expected, given)]
-            kind = "Argument"
-            if isinstance(given, nests.Slot) and isinstance(expected, nests.Slot):
-                kind = "Data type" if given.shape == expected.shape else "Shape"
-            raise UsageError(
-                f"{kind} mismatch for {name}: the model was compiled for micro-batches with {shown[0]}, and this call "
-                f"has {shown[1]}. Wrap the module again for other shapes, types or constants."
-            )
+    def as_compiled(self, compiled: Self) -> dict[str, torch.Tensor]:
+        """The tensors under the names that they had in the compiled call. A dict may list them in another order."""
+        pairs = (pair for name, x in compiled.layout.items() for pair in self._paired(name, x, self.layout[name]))
+        return {old.name: self.tensors[new.name] for old, new in pairs}
+
+    def _paired(self, name: str, old: Any, new: Any) -> Iterator[tuple[nests.Slot, nests.Slot]]:
+        if isinstance(old, nests.Slot) and isinstance(new, nests.Slot):
+            if old.dtype != new.dtype:
+                raise _mismatch("Data type", name, old.dtype, new.dtype)
+            if old.shape != new.shape:
+                raise _mismatch("Shape", name, self._whole(old), self._whole(new))
+            yield old, new
+        elif isinstance(old, nests.Parsed) and isinstance(new, nests.Parsed):
+            yield from self._paired(name, old.parts, new.parts)
+        elif isinstance(old, Mapping) and isinstance(new, Mapping):
+            _check_keys(name, old, new)
+            for key in old:
+                yield from self._paired(f"{name}[{key}]", old[key], new[key])
+        elif isinstance(old, tuple | list) and isinstance(new, tuple | list):
+            if len(old) != len(new):
+                raise _mismatch("Length", name, f"{len(old)} elements", len(new))
+            for number, pair in enumerate(zip(old, new, strict=True)):
+                yield from self._paired(f"{name}[{number}]", *pair)
+        elif dataclasses.is_dataclass(old) and not isinstance(old, type) and type(old) is type(new):
+            for field in dataclasses.fields(old):
+                yield from self._paired(f"{name}.{field.name}", getattr(old, field.name), getattr(new, field.name))
+        elif new is not old and not np.all(new == old):
+            if type(old) is type(new):
+                raise _mismatch("Value", name, old, new)
+            raise _mismatch("Type", name, *(torch.Tensor if isinstance(x, nests.Slot) else type(x) for x in (old, new)))
+
+    def _whole(self, slot: nests.Slot) -> torch.Size:
+        """The shape as the caller gives it."""
+        return torch.Size([slot.shape[0] * self.count, *slot.shape[1:]] if slot.shape else [])
+
+
+_ADVICE = "The model keeps the shapes, types and constants that it was compiled for. For others, call destroy() first."
+
+
+def _mismatch(kind: str, name: str, old: object, new: object) -> UsageError:
+    return UsageError(f"{kind} mismatch for {name}: expected {old} but got {new}. {_ADVICE}")
+
+
+def _check_keys(name: str, old: Mapping[Any, Any], new: Mapping[Any, Any]) -> None:
+    wrong = {"Unexpected": new.keys() - old.keys(), "Missing": old.keys() - new.keys()}
+    if details := [f"{kind} arguments: {', '.join(sorted(map(str, keys)))}." for kind, keys in wrong.items() if keys]:
+        raise UsageError(f"Keys mismatch for {name}: {' '.join(details)} {_ADVICE}")

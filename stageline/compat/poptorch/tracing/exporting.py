@@ -1,5 +1,6 @@
 """A module and one call's arguments as an ONNX model, with its blocks as stages and its final loss found."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,11 +9,12 @@ from typing import Any
 import onnx
 import torch
 
-from stageline.compat.poptorch.errors import UnsupportedError, UsageError
+from stageline.compat.poptorch.errors import UsageError
 from stageline.compat.poptorch.options import Options
 from stageline.compat.poptorch.options.strategies import PipelinedExecution
 from stageline.compat.poptorch.tracing import nests
 from stageline.compat.poptorch.tracing.arguments import Arguments
+from stageline.compat.poptorch.tracing.hooks import compile_hooks
 from stageline.compat.poptorch.tracing.recording import Recording, current
 from stageline.compat.pytorch.calls import Call
 from stageline.compat.pytorch.checking import check_model
@@ -32,12 +34,20 @@ class Exported:
     loss: str | None
     checkpoints: list[str]
     titles: dict[str, str]  # of the tensors to print
-    changes: dict[str, str]  # the inputs and buffers that `forward` writes to, by the output that has the new value
+    written: dict[str, str]  # the inputs that `forward` writes to, by the output that has the new value
+    carried: dict[str, str]  # and the buffers, which have become inputs
     stored: set[str]  # the initializers that are read
     names: list[str]  # of all tensors
 
 
 def export(
+    module: torch.nn.Module, arguments: Arguments, options: Options, optimizer: torch.optim.Optimizer | None
+) -> tuple[onnx.ModelProto, Exported]:
+    with compile_hooks(), _distributions_unchecked():
+        return _export(module, arguments, options, optimizer)
+
+
+def _export(
     module: torch.nn.Module, arguments: Arguments, options: Options, optimizer: torch.optim.Optimizer | None
 ) -> tuple[onnx.ModelProto, Exported]:
     traced, training = _traced(module, arguments, options.execution_strategy), optimizer is not None
@@ -46,6 +56,12 @@ def export(
     model, tensors = export_call(call, starts=(), dynamic_axes={})
     warn_of_changes([name.removeprefix(PREFIX) for name in call.changed if name not in traced.changes.values()])
     graph, recording = model.graph, traced.recording
+    if recording.host_functions:
+        warnings.warn(
+            f"The poptorch.CPU function {listed(sorted(set(recording.host_functions)))} is compiled with the model. "
+            "Its Python runs only now, so whatever it reads besides its inputs stays as it is now.",
+            stacklevel=2,
+        )
     _place(model, recording.devices)
     buffers = {name for name, x in traced.named_buffers() if x.is_floating_point()}
     for initializer in (x for x in graph.initializer if x.name in buffers):  # so that they can be set later
@@ -62,12 +78,15 @@ def export(
             trained=[x for group in groups for x in group["params"]],
             prefix=PREFIX,
         )
-    read = _read_for(graph, [x.name for x in graph.output])
+    written = {output: name for output, name in traced.changes.items() if name in example}
+    carried = {output: name for output, name in traced.changes.items() if name not in example}
+    _make_inputs(graph, set(carried.values()))
+    read = read_for(graph, [x.name for x in graph.output])
     stored = [x.name for x in graph.initializer if x.name in read]
     names = [*stored, *(name for node in graph.node for name in node.output)]
     checkpoints = recording.named("checkpoint") if training else []
     return model, Exported(
-        traced.layout, traced.outputs, loss, checkpoints, recording.titles, traced.changes, set(stored), names
+        traced.layout, traced.outputs, loss, checkpoints, recording.titles, written, carried, set(stored), names
     )
 
 
@@ -93,17 +112,13 @@ class _Traced(torch.nn.Module):
             current.reset(token)
         layout, outputs = nests.hollowed(result, "output")
         if not torch.compiler.is_exporting():  # the exporter undoes what its own pass sets
-            if changed and (self.arguments.count > 1 or not all(x.is_floating_point() for x in changed.values())):
-                raise UnsupportedError(
-                    f"forward changes the buffers {listed(x.removeprefix(PREFIX) for x in changed)}. "
-                    "That is supported only for floats, and with one micro-batch in a call."
-                )
             written = [name for name, x in tensors.items() if x._version != versions[name]]
             self.changes = {f"changed_{number}": name for number, name in enumerate([*changed, *written])}
             self.layout, self.outputs, self.recording = nests.mapped(layout, _plain), list(outputs), recording
         totals = {f"total_{name}": _total(recording.marked[name]) for name in recording.named("loss")}
         changes = {output: (tensors | changed)[name].clone() for output, name in self.changes.items()}
-        return {name: x.clone() for name, x in outputs.items()} | recording.marked | totals | changes
+        results = {name: x.clone() for name, x in outputs.items()} | recording.marked | totals | changes
+        return results or {"nothing": tensors[SPARE].clone()}  # the exporter needs an output
 
 
 def _traced(module: torch.nn.Module, arguments: Arguments, strategy: PipelinedExecution) -> _Traced:
@@ -135,9 +150,42 @@ def _watching_buffers(module: torch.nn.Module) -> Iterator[dict[str, torch.Tenso
         yield changed
     finally:
         for path, layer, name, x, version in before:
-            if (new := getattr(layer, name)) is not x or x._version != version:
-                changed[f"{path}.{name}"] = new.clone()
+            new = getattr(layer, name, None)
+            if x._version != version or new is not x:
                 setattr(layer, name, x)
+                changed[f"{path}.{name}"] = _fitted(new, x, f"{path}.{name}".removeprefix(PREFIX))
+
+
+def _fitted(new: torch.Tensor | None, buffer: torch.Tensor, name: str) -> torch.Tensor:
+    """The new value, with the buffer's shape and type."""
+    if new is None:
+        raise UsageError(f"Buffer {name} is removed from the model when calling the forward method.")
+    spreads = new.ndim <= buffer.ndim and all(n in (1, m) for n, m in zip(new.shape[::-1], buffer.shape[::-1]))  # noqa: B905
+    if not spreads or not torch.can_cast(new.dtype, buffer.dtype):
+        raise UsageError(
+            f"Buffer {name} is reassigned from {buffer.dtype}{list(buffer.shape)} to {new.dtype}{list(new.shape)} "
+            "in forward. A compiled model's buffers keep their shapes and types."
+        )
+    return new.to(buffer.dtype).expand_as(buffer).clone()
+
+
+def _make_inputs(graph: onnx.GraphProto, names: set[str]) -> None:
+    for number in reversed(range(len(graph.initializer))):
+        if (x := graph.initializer[number]).name in names:
+            graph.input.append(onnx.helper.make_tensor_value_info(x.name, x.data_type, x.dims))
+            del graph.initializer[number]
+
+
+@contextmanager
+def _distributions_unchecked() -> Iterator[None]:
+    """`torch.distributions` would look into its arguments, which cannot be traced."""
+    kind = torch.distributions.Distribution
+    before = kind._validate_args
+    kind.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        kind.set_default_validate_args(before)
 
 
 def _place(model: onnx.ModelProto, devices: dict[str, int]) -> None:
@@ -152,7 +200,7 @@ def _place(model: onnx.ModelProto, devices: dict[str, int]) -> None:
     annotations.declare_devices(model)
 
 
-def _read_for(graph: onnx.GraphProto, results: list[str]) -> set[str]:
+def read_for(graph: onnx.GraphProto, results: list[str]) -> set[str]:
     return {name for _, node in protos.nodes_needed(graph.node, results) for name in protos.names_read(node)}
 
 
@@ -163,7 +211,7 @@ def _final_loss(graph: onnx.GraphProto, recording: Recording) -> str:
             "Couldn't find a loss in graph! In training, forward must call one of PyTorch's loss functions "
             "or poptorch.identity_loss."
         )
-    read = _read_for(graph, losses)
+    read = read_for(graph, losses)
     final = [name for name in losses if name not in read]
     final = [name for name in final if recording.marked[name].requires_grad] or final  # the others are metrics
     if len(final) > 1:

@@ -4,16 +4,9 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch.nn import functional
 
 from stageline.compat.poptorch.options.strategies import PipelinedExecution
-
-_OTHER_LOSSES = ("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div")
-_LOSSES = {getattr(functional, name) for name in dir(functional) if name.endswith("_loss") or name in _OTHER_LOSSES}
-
-# The IPU has no 64-bit integers, so programs give narrower ones where PyTorch insists on those.
-_INDEXED = (functional.cross_entropy, functional.nll_loss, functional.one_hot, functional.embedding)
-_NARROW = (torch.int32, torch.int16, torch.int8, torch.uint8)
+from stageline.compat.poptorch.tracing.leniency import LOSSES, call_leniently
 
 
 class Recording(torch.overrides.TorchFunctionMode):
@@ -26,13 +19,12 @@ class Recording(torch.overrides.TorchFunctionMode):
         self.devices: dict[str, int] = {}  # by the mark at which each block begins
         self.titles: dict[str, str] = {}  # of the marks that are printed
         self.blocks: list[str] = []
+        self.host_functions: list[str] = []  # the names of those from `poptorch.CPU`
         self.next_id = 0
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _INDEXED:
-            args = [x.long() if isinstance(x, torch.Tensor) and x.dtype in _NARROW else x for x in args]
-        result = function(*args, **kwargs or {})
-        return self.mark("loss", result) if function in _LOSSES else result
+        result = call_leniently(function, args, kwargs or {})
+        return self.mark("loss", result) if function in LOSSES else result
 
     def _name(self, kind: str) -> str:
         return f"{kind}_{len(self.marked)}"

@@ -1,0 +1,1 @@
+"""Data loaders, and the ways in which they put batches together."""
