@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from stageline.compat.poptorch import optim
-from stageline.compat.poptorch.batches import to_array, to_tensor
 from stageline.compat.poptorch.errors import UnsupportedError, UsageError
+from stageline.compat.poptorch.running.arrays import to_array, to_tensor
 from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.training import optimizers
 from stageline.ops.tensor import Tensor
@@ -38,7 +38,7 @@ class _Kind(NamedTuple):
 
 
 _MOMENTS = {"mean": "exp_avg", "square": "exp_avg_sq", "largest_square": "max_exp_avg_sq"}
-_ADAM = "lr betas eps weight_decay maximize bias_correction"
+_ADAM = "lr betas eps weight_decay maximize"
 _RMSPROP = {"velocity": "momentum_buffer", "square": "square_avg", "mean": "grad_avg"}
 _KINDS: dict[type, _Kind] = {
     torch.optim.SGD: _Kind(
