@@ -74,7 +74,7 @@ def _columnar(path: Path, kind: str, field: str) -> Iterator[str]:
                 if value is not None:
                     yield value
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        cause = "".join(filter(str.isprintable, str(error).strip().partition("\n")[0])).rstrip(".: ")
         raise Error(f"{path}, row {row + 1}: the {kind} file is truncated or corrupt ({cause}).") from None
 
 
@@ -82,7 +82,7 @@ def _parquet_batches(path: Path, field: str) -> Iterator[Any]:
     from pyarrow import parquet
 
     options = {"buffer_size": _BUFFER, "pre_buffer": False, "page_checksum_verification": True}
-    with opened(path) as file, parquet.ParquetFile(file, **options) as table:
+    with path.open("rb") as file, parquet.ParquetFile(file, **options) as table:
         names = table.schema_arrow.names
         name = names[_column(path, names, field)]
         for group in range(table.num_row_groups):  # across groups, the library keeps what it has read
@@ -92,7 +92,7 @@ def _parquet_batches(path: Path, field: str) -> Iterator[Any]:
 def _arrow_batches(path: Path, field: str) -> Iterator[Any]:
     from pyarrow import ipc
 
-    with opened(path) as file:
+    with path.open("rb") as file:
         indexed = file.read(6) == b"ARROW1"
         file.seek(0)
         reader = ipc.open_file(file) if indexed else ipc.open_stream(file)

@@ -180,6 +180,40 @@ def test_schedules_apply_to_each_update_inside_a_run():
         assert_all_close(session.weights(), weights)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "places", "options"),
+    [
+        ({}, PIPELINE, {}),
+        ({"nesterov": False, "adjust_lr_fn": "match_rms_adamw"}, PIPELINE, {"backend": "onnxruntime"}),
+        pytest.param({"momentum": 0.5, "ns_steps": 3}, [(0, 0)] * 3, {"shards": 2}, marks=pytest.mark.slow),
+        pytest.param({}, [(0, 0)] * 3, {"replicas": 2}, marks=pytest.mark.slow),
+    ],
+)
+def test_muon_matches_pytorchs_with_adamw_for_the_rest(arguments, places, options, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)  # so that theirs too iterates in float32
+    ours = sl.optim.Muon(0.02, adamw="tied", **arguments)
+    with sl.Session(mlp(places), loss="loss", optimizer=ours, accumulation=2, **options) as session:
+        weights = torch_weights(session)
+        muon = torch.optim.Muon([weights["middle"]], 0.02, **arguments)
+        rest = torch.optim.AdamW([weights["tied"], weights["bias"]], 0.02, weight_decay=0.1)
+        for step in range(5):
+            feeds = mlp_feeds(2 * options.get("replicas", 1), seed=step)
+            session.run(feeds)
+            muon.zero_grad()
+            torch_step(weights, rest, feeds)
+            muon.step()
+        assert_all_close(session.weights(), weights, 1e-4)
+
+
+def test_stable_decay_is_that_of_transformers():
+    from transformers import get_wsd_schedule
+
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.5)
+    theirs = get_wsd_schedule(optimizer, 4, 10, 30, decay_type="linear")
+    ours = sl.optim.stable_decay(0.5, 30, warmup=4)
+    assert [ours(step) for step in range(30)] == pytest.approx([0.5 * theirs.lr_lambdas[0](x) for x in range(30)])
+
+
 def test_cosine_decay():
     rate = sl.optim.cosine_decay(1.0, 12, warmup=4, start=0.2, end=0.1)
     assert [rate(step) for step in (0, 2, 4, 8, 12, 99)] == pytest.approx([0.2, 0.6, 1, 0.55, 0.1, 0.1])

@@ -14,6 +14,11 @@ GPT |= {"initializer_range": 0.2, "bos_token_id": 0, "eos_token_id": 0}
 T5 = {"vocab_size": TOKENS, "d_model": 16, "d_kv": 6, "num_heads": 2, "d_ff": 24, "num_layers": 2}
 T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 10, "decoder_start_token_id": 0}
 GATED = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
+LLAMA = {"vocab_size": TOKENS, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
+LLAMA |= {"num_key_value_heads": 2, "intermediate_size": 24, "max_position_embeddings": 64, "initializer_range": 0.2}
+RAMP = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+RAMP |= {"original_max_position_embeddings": 32}
+WINDOW = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
 
 # The family, transformers' class, its config, and whether the head has values of its own.
 FORMS = {
@@ -25,6 +30,14 @@ FORMS = {
         True,
     ),
     "gpt unscaled": (gpt, "GPT2LMHeadModel", GPT | {"scale_attn_weights": False, "activation_function": "relu"}, True),
+    "llama": (gpt, "LlamaForCausalLM", LLAMA | {"tie_word_embeddings": True}, False),
+    "llama 3": (
+        gpt,
+        "LlamaForCausalLM",
+        LLAMA | {"rope_parameters": RAMP, "head_dim": 8, "attention_bias": True, "mlp_bias": True},
+        True,
+    ),
+    "qwen2": (gpt, "Qwen2ForCausalLM", LLAMA | WINDOW | {"num_key_value_heads": 1}, True),
     "t5": (t5, "T5ForConditionalGeneration", T5, False),
     "t5 with its own head": (t5, "T5ForConditionalGeneration", T5, True),
     "t5 1.1": (t5, "T5ForConditionalGeneration", T5 | GATED | {"num_decoder_layers": 1}, True),

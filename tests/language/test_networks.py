@@ -1,4 +1,4 @@
-"""GPT-2 and T5 beside transformers, with tiny random weights."""
+"""GPT-2, Llama and T5 beside transformers, with tiny random weights."""
 
 import json
 from dataclasses import replace
@@ -88,6 +88,24 @@ def test_packed_rows_give_the_loss_and_gradients_of_their_sequences(form, device
     assert gradients.keys() == dict(model.named_parameters()).keys()
     for name, weight in model.named_parameters():
         assert_close(gradients[name], weight.grad, 1e-4, name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("form", "shards"), [("llama", 1), ("qwen2", 1), ("llama 3", 2)])
+def test_ten_updates_on_two_devices(form, shards, tmp_path):
+    family, model = saved(form, tmp_path)
+    source, rows = family.load(tmp_path), packed_rows(family, tmp_path)
+    graph = family.training_model(source.config, source.weights, devices=2 // shards)
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    with sl.Session(graph, loss="loss", optimizer=sl.optim.SGD(0.05), shards=shards) as session:
+        for step in range(10):
+            batch = {name: array[step % 2] for name, array in rows.items()}
+            loss = their_loss(model, batch)
+            assert_close(session.run(batch)["loss"], loss, 1e-4)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert "On ONNX Runtime" not in str(session.report())
 
 
 def test_padding_on_the_left_changes_nothing(tmp_path):

@@ -44,7 +44,13 @@ def rows_of(family, tokenizer, folder):
 @pytest.mark.hub
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
-    ("family", "name"), [(t5, "google-t5/t5-small"), (t5, "google/flan-t5-small"), (gpt, "distilbert/distilgpt2")]
+    ("family", "name"),
+    [
+        (t5, "google-t5/t5-small"),
+        (t5, "google/flan-t5-small"),
+        (gpt, "distilbert/distilgpt2"),
+        (gpt, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    ],
 )
 def test_logits_and_ten_updates_on_two_devices(hub, family, name, tmp_path):
     folder = hub(name, ["config.json", "model.safetensors", *FILES])

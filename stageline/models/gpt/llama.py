@@ -132,7 +132,8 @@ def _write_config(config: Config) -> dict[str, Any]:
     """With the rotary settings under their older keys, which every version of transformers reads."""
     settings = json.written(config, _FIELDS) | {"rope_theta": config.rope_base}
     settings |= {"num_key_value_heads": config.key_heads or config.heads}
-    settings |= {"head_dim": config.head_size or config.hidden_size // config.heads}
+    if not config.head_size:
+        settings.pop("head_dim", None)
     if config.other_end_tokens:
         settings["eos_token_id"] = [config.end_token, *config.other_end_tokens]
     if config.rope_ramp or config.rope_factor != 1:

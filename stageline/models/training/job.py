@@ -1,5 +1,6 @@
 """What the families' runs share: starting or resuming, the task that they give the trainer, and the result."""
 
+import fnmatch
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -214,11 +215,15 @@ class Job:
             )
         names = [tensor.name for tensor in model.graph.initializer]
         self.schedules = Schedules(s, recipe.peak_rate(s, self.config), self.steps, self.steps_per_epoch)
+        offsets, gains = (
+            [glob for glob in globs if fnmatch.filter(names, glob)]
+            for globs in (self.config.offsets, self.config.gains)
+        )
         self.session = Session(
             model,
             loss="loss",
             outputs=self.outputs,
-            optimizer=make_optimizer(self.schedules, self.config.offsets, self.config.gains, self.config.tables),
+            optimizer=make_optimizer(self.schedules, offsets, gains, self.config.tables),
             trainable=self.trainable(names),
             reduction="sum" if s.gradient_reduction_type == "sum" else "weighted",
             accumulation=self.accumulation // s.replicas,

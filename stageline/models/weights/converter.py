@@ -140,6 +140,7 @@ class Converter(Generic[A]):
         for key in tensors:
             if name := family.usual_name(key):
                 keys.setdefault(name, []).append(key)
+        keys |= {key: keys.pop(copy) for key, copy in family.copies.items() if copy in keys}
         if {family.head, family.table} <= keys.keys() and not _equal(
             tensors, keys[family.table][0], keys[family.head][0]
         ):

@@ -24,6 +24,8 @@ class Family(Generic[A]):
     spellings: Mapping[str, str] = field(default_factory=dict)
     table: str  # their names of the embedding, and of the head's matrix, which may be tied to it
     head: str
+    # Weights that they store twice, with the name of the copy. That is the one used, and a head of its own needs both.
+    copies: Mapping[str, str] = field(default_factory=dict)
     transposes: bool = True  # whether they store a dense layer as [outputs, inputs]
 
     def usual_name(self, key: str) -> str:
@@ -47,6 +49,8 @@ class Family(Generic[A]):
         for key, names in self.entries(weights).items():
             joined = np.concatenate([weights[name] for name in names], axis=-1)
             tensors[key] = np.ascontiguousarray(joined.T if self.is_transposed(names) else joined)
+        if self.head in tensors:
+            tensors |= {copy: tensors[key].copy() for key, copy in self.copies.items()}
         return tensors
 
 

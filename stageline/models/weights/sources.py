@@ -106,6 +106,7 @@ def open_source(
     except OSError as error:
         raise Error(f"Cannot read {source}: {error.strerror or error}.") from error
     if path is None:
+        check_family(name, model_types)
         raise Error(f"There are no TensorFlow, safetensors or Stageline weights at {source}.")
     return _open(path, kind)
 

@@ -121,7 +121,10 @@ class Vocabulary:
         self.save(folder / TOKENS)
         _write_json(folder / CONFIG, self.options.config() | settings)
         if not self.options.are_usual or (folder / TOKENIZER).exists():  # one that was left would be read first
-            _write_json(folder / TOKENIZER, self.options.tokenizer(self._ids, self.pieces, whole=True))
+            self.save_json(folder)
+
+    def save_json(self, folder: Path) -> None:
+        _write_json(folder / TOKENIZER, self.options.tokenizer(self._ids, self.pieces, whole=True))
 
     def __len__(self) -> int:
         return len(self.tokens)

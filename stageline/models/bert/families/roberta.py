@@ -69,8 +69,8 @@ FAMILY = Family(
     spellings={
         r".*\.(position|token_type)_ids$": "",
         r"^(embeddings|encoder|pooler)\.": r"roberta.\1.",
-        "^lm_head.decoder.bias": "lm_head.bias",
     },
     table="roberta.embeddings.word_embeddings.weight",
     head="lm_head.decoder.weight",
+    copies={"lm_head.bias": "lm_head.decoder.bias"},
 )

@@ -63,3 +63,5 @@ def save_huggingface(
             loaded = vocabulary if isinstance(vocabulary, Vocabulary) else load_vocabulary(vocabulary, lower_case)
             inputs = {} if config.takes_types else {"model_input_names": ["input_ids", "attention_mask"]}
             loaded.save_tokenizer(scratch, model_max_length=config.max_positions, **inputs)
+            if config.model_type != "bert" and not (scratch / "tokenizer.json").exists():
+                loaded.save_json(scratch)  # for some families, transformers looks for nothing else
