@@ -87,6 +87,8 @@ class Race:
 
 
 def reporting(name, run):
+    run(2, 1e-3, 0)  # imports, and fills the cache of kernels
+
     @functools.cache
     def reported(steps, place, seed):
         seconds, loss = run(steps, float(RATES[place]), seed)
@@ -114,11 +116,11 @@ def speed_run(race, steps, seeds):
         return f"{name}: {seconds.mean():.1f} s, {steps} steps at {RATES[place]:g}, losses {each}"
 
     run = reporting("transformers", race.theirs)
-    place = tuned(run, steps, 5)
+    their_place = place = tuned(run, steps, 5)
     their_seconds, target = over_seeds(run, steps, place)
     lines = [line("transformers", steps, place, their_seconds, target)]
-    for name, recipe, shortest in [("--recipe modern", {"recipe": "modern"}, steps / 16), ("defaults", {}, steps)]:
-        run, length = reporting(name, functools.partial(race.ours, **recipe)), shortest
+    for name, recipe, shortest in [("--recipe modern", {"recipe": "modern"}, steps / 16), ("defaults", {}, steps / 2)]:
+        run, length, place = reporting(name, functools.partial(race.ours, **recipe)), shortest, their_place
         while True:
             place = tuned(run, round(length), place)
             gives_up = run(round(length), place, 0)[0] > their_seconds.mean()
@@ -172,7 +174,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", nargs="?")
     parser.add_argument("held_out", nargs="?")
-    parser.add_argument("--steps", type=int, default=1000, help="of transformers' run")
+    parser.add_argument("--steps", type=int, default=400, help="of transformers' run")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--step", action="store_true")
     arguments = parser.parse_args()

@@ -44,18 +44,17 @@ def _repeated(x: Tensor, heads: int, times: int) -> Tensor:
 class Rotation(NamedTuple):
     """Rotary positions: a head's element i and the one half a head further on are a point, which its position turns."""
 
-    first: Tensor  # where the point (1, 0) goes, [batch, length, 1, 2, head size / 2]
-    second: Tensor  # and (0, 1)
+    cos: Tensor  # [batch, length, 1, head size / 2]
+    sin: Tensor
 
     @classmethod
     def of(cls, positions: Tensor, frequencies: np.ndarray) -> "Rotation":
-        op = positions.op
-        angles = positions.astype("float32")[:, :, None, None, None] * frequencies.astype(np.float32)
-        cos, sin = op.Cos(angles), op.Sin(angles)
-        return cls(op.Concat(cos, sin, axis=3), op.Concat(-sin, cos, axis=3))
+        angles = positions.astype("float32")[:, :, None, None] * frequencies.astype(np.float32)
+        return cls(positions.op.Cos(angles), positions.op.Sin(angles))
 
     def apply(self, x: Tensor) -> Tensor:
-        half = self.first.shape[-1]
-        points = x.reshape(0, 0, x.shape[2] // (2 * half), 2, half)
-        turned = points[:, :, :, :1] * self.first + points[:, :, :, 1:] * self.second
+        half = self.cos.shape[-1]
+        by_head = x.reshape(0, 0, x.shape[2] // (2 * half), 2 * half)
+        a, b = by_head[..., :half], by_head[..., half:]
+        turned = x.op.Concat(a * self.cos - b * self.sin, a * self.sin + b * self.cos, axis=3)
         return turned.reshape(0, 0, x.shape[2])
