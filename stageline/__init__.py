@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from stageline.ops.tensor import Tensor
     from stageline.runtime.dry_run import plan
     from stageline.runtime.splitting import split
+    from stageline.tasks.generating.generator import Generator, generate
+    from stageline.tasks.predicting import predict
+    from stageline.tasks.tuning import fine_tune
     from stageline.train.callbacks import Callback
     from stageline.train.session import Session
 
@@ -23,15 +26,19 @@ __all__ = [
     "Builder",
     "Callback",
     "Error",
+    "Generator",
     "Session",
     "Tensor",
     "data",
+    "fine_tune",
+    "generate",
     "grad",
     "init",
     "layers",
     "losses",
     "optim",
     "plan",
+    "predict",
     "register_operator",
     "split",
     "verify",
@@ -49,6 +56,10 @@ _HOMES = {
     "Session": "train.session",
     "grad": "compiler.plan",
     "plan": "runtime.dry_run",
+    "fine_tune": "tasks.tuning",
+    "predict": "tasks.predicting",
+    "generate": "tasks.generating.generator",
+    "Generator": "tasks.generating.generator",
     "verify": "checks.layouts",
     "split": "runtime.splitting",
     "with_lora": "frontend.attaching.lora",

@@ -34,7 +34,7 @@ def find_backend(name: str | None, cuda: bool = False) -> type[Backend]:
 def runnable(backend: type[Backend]) -> type[Backend]:
     """It, or the fallback if it is the native backend and that cannot be had."""
     if backend.name == "native" and find_toolchain() is None:
-        advice = "Install gcc or clang, or set CC, for the faster native backend."
+        advice = "For the faster native backend, install gcc or clang, set CC, or pip install 'stageline[compiler]'."
         warnings.warn(f"Found no working C compiler, so the model runs on ONNX Runtime. {advice}", stacklevel=3)
         return find_backend("onnxruntime")
     return backend

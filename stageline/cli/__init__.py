@@ -15,8 +15,9 @@ from stageline.ir.errors import printable
 # Each is a module here, loaded only when it is called, so that --help need not wait for ONNX.
 _COMMANDS = {
     "inspect": "show an ONNX file's inputs, outputs and parameters, and what blocks training",
-    "train": "fine-tune an ONNX file on NumPy arrays, and write a file that can take its place",
-    "run": "run an ONNX file on NumPy arrays",
+    "train": "fine-tune a model on a table, a folder of images or NumPy arrays",
+    "run": "predict for each row of a table or each image, or run an ONNX file on NumPy arrays",
+    "generate": "go on from a prompt, with a decoder",
     "split": "cut an ONNX file into one standard file for each stage of a pipeline",
     "plan": "fit a model to devices with fixed memory, and predict its step time",
     "export": "write a model and its placement for PopART, at opset 11",

@@ -1,17 +1,31 @@
 """The arguments that the commands for any ONNX file share."""
 
 import argparse
+from pathlib import Path
+
+_FOR_TASKS = {".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".feather", ".xlsx"}
+_FOR_TASKS |= {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"}
+
+PUBLISHED = "an .onnx file, or a folder or hub name with one or with the weights of a family of ours"
 
 
-def model_parser(command: str, about: str) -> argparse.ArgumentParser:
+def model_parser(command: str, about: str, model: str = "an .onnx file") -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"stageline {command}", description=about, allow_abbrev=False)
-    parser.add_argument("model", metavar="MODEL", help="an .onnx file")
+    parser.add_argument("model", metavar="MODEL", help=model)
     return parser
 
 
 def add_data(parser: argparse.ArgumentParser) -> None:
-    about = "an .npz file whose arrays are named as the inputs, INPUT.npy, or INPUT=FILE.npy"
+    about = "CSV, TSV, JSON Lines, Parquet or a folder of images; "
+    about += "or an .npz file whose arrays are named as the inputs, INPUT.npy, or INPUT=FILE.npy"
     parser.add_argument("data", nargs="+", metavar="DATA", help=about)
+
+
+def is_arrays(data: str) -> bool:
+    """Any file that is not plainly a table, a text or an image is left to the reader of arrays."""
+    path = Path(data)
+    endings = {ending.lower() for ending in path.suffixes[-2:]}
+    return path.suffix.lower() in (".npy", ".npz") or not (path.is_dir() or endings & _FOR_TASKS)
 
 
 def add_shapes(parser: argparse.ArgumentParser) -> None:

@@ -11,12 +11,13 @@ from stageline.data.values import TRUTHS
 from stageline.ir.errors import Error
 from stageline.train.display import say
 from stageline.train.options.schema import GROUPS, Settings
-from stageline.train.options.types import Flag
+from stageline.train.options.types import Flag, as_tuple
 
 # Those of these that a command has come first in its help.
 _COMMON = (
-    *("--output", "--preset", "--weights", "--config", "--loss", "--lora", "--validation", "--validation-files"),
-    *("--recipe", "--epochs", "--steps", "--batch-size", "--lr", "--devices", "--memory", "--target", "--resume"),
+    *("--output", "--task", "--preset", "--weights", "--config", "--loss", "--lora", "--label-column", "--validation"),
+    *("--validation-files", "--recipe", "--epochs", "--steps", "--batch-size", "--lr", "--devices", "--memory"),
+    *("--target", "--resume"),
 )
 _FEW = 20  # so many flags need no such choice
 
@@ -34,7 +35,8 @@ def add_options(
         if only is not None and name not in only:
             continue
         about = option.about
-        about += "" if option.default in (None, (), False) else f" (default: {str(option.default).lower()})"
+        if option.default not in (None, (), False):
+            about += f" (default: {' '.join(map(str, as_tuple(option.default))).lower()})"
         details = arity(option.kind == Flag, option.words == "many")
         details["metavar"] = option.accepts.metavar
         details["action"] = "append" if option.words == "repeated" else "store"

@@ -126,6 +126,12 @@ class Request:
     padding: str | None = None  # one of PADDINGS. By default it is skipped where no result reads it.
     serves_only: bool = False  # whether it is for a session that has no optimizer
     packs: bool = False  # whether this very build may skip rows
+    rehearses: bool = False  # whether, with no optimizer, it is to compute what the next update's forward pass will
+
+    @property
+    def in_training_mode(self) -> bool:
+        """Whether dropout is on, and batch norm takes the batch's own statistics."""
+        return bool(self.optimizer) or self.rehearses
 
 
 @dataclass(eq=False)

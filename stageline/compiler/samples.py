@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from stageline.frontend import decoders
 from stageline.frontend.source import Source
 from stageline.ir.dtypes import is_float
 from stageline.ir.errors import Error, unknown, whole_number
@@ -39,6 +40,10 @@ def sample_shapes(source: Source, given: Mapping[str, Sequence[int]] | None, bat
             if feed.opaque and not feed.dtype.hasobject:
                 raise Error(f"The model does not say how many axes {name!r} has. Give its shape.")
             shapes[name] = tuple(guess(axis, size) for axis, size in enumerate(feed.shape))
+    caches = [name for name in decoders.caches(source) if not decoders.is_of_encoder(name)]
+    if not set(caches) & {*(given or {})} and decoders.MASK not in (given or {}):  # its mask covers the past too
+        for feed in (source.feeds[name] for name in caches if not isinstance(source.feeds[name].shape[-2], int)):
+            shapes[feed.name] = (*shapes[feed.name][:-2], 0, shapes[feed.name][-1])
     return shapes
 
 

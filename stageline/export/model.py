@@ -38,7 +38,8 @@ def export_model(
 ) -> None:
     model, path = onnx.ModelProto(), as_path(path)
     names = None if outputs is None else as_names("outputs", outputs)
-    attached, arrays = with_head(source, names or [], all_arrays(source, weights))
+    copies = _copied(source.attached.copies, weights) if source.attached else {}
+    attached, arrays = with_head(source, names or [], all_arrays(source, weights) | copies)
     if names is None and (left_out := head_weights(source)):
         message = f"The file is the original graph, without the head's weights {listed(left_out)}."
         warnings.warn(printable(f"{message} To keep the head, name its tensors in `outputs`."), stacklevel=2)

@@ -4,7 +4,7 @@ import functools
 import heapq
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -125,6 +125,17 @@ def free_names(graph: onnx.GraphProto) -> list[str]:
     bound = names_bound(graph)
     read = [name for node in graph.node for name in names_read(node)] + [value.name for value in graph.output]
     return [name for name in dict.fromkeys(read) if name not in bound]
+
+
+def renamed(node: onnx.NodeProto, names: Mapping[str, str]) -> onnx.NodeProto:
+    """A copy in which these tensors have new names, in its subgraphs too."""
+    node = copied(node)
+    for each in all_nodes([node]):
+        each.input[:] = [names.get(name, name) for name in each.input]
+        each.output[:] = [names.get(name, name) for name in each.output]
+        for value in (x for body in subgraphs(each) for x in (*body.input, *body.output, *body.initializer)):
+            value.name = names.get(value.name, value.name)
+    return node
 
 
 def nodes_needed(nodes: Sequence[onnx.NodeProto], names: Iterable[str]) -> list[tuple[int, onnx.NodeProto]]:

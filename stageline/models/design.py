@@ -42,7 +42,8 @@ class LayerAttention(NamedTuple):
 
 def rotary_frequencies(head_size: int, base: float) -> np.ndarray:
     """In float32, as when the weights were trained: at far positions the last digits matter."""
-    return 1 / np.float32(base) ** (np.arange(0, head_size, 2, dtype=np.float32) / head_size)
+    exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
+    return 1 / (base ** exponents.astype(np.float64)).astype(np.float32)  # NumPy's float32 powers are a digit off
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,6 +22,7 @@ class Transformer:
         self.b, self.config, self.design, self.shapes = b, config, config.design, config.weight_shapes()
         self.stages = Stages(b, config, devices, head_rows)
         self.scope = ""  # of the layer that is being written
+        self.attend = attend  # or a cache's
 
     def stack(self, x: Tensor, scope: str, positions: Tensor, seen: Visibility) -> Tensor:
         """All layers, each on its stage. `scope` has a place for a layer's number."""
@@ -74,7 +75,7 @@ class Transformer:
         with self.b.scope(names.projections):
             if rotation:
                 q, k = rotation.apply(q), rotation.apply(k)
-            joined = attend(self.b, q, k, v, d.heads, seen, scale, d.attention_dropout)
+            joined = self.attend(self.b, q, k, v, d.heads, seen, scale, d.attention_dropout)
         return self.drop(self.dense(joined, names.output), d.output_dropout)
 
     def project(self, x: Tensor, source: Tensor, scope: str) -> list[Tensor]:

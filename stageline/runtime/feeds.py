@@ -15,6 +15,16 @@ from stageline.ir.operators import agree
 _MOST_KINDS = 1024
 
 
+class Resident:
+    """A micro-batch's output that has stayed in its device's memory, to be fed to a later run."""
+
+    array: Any
+
+    @property
+    def shape(self) -> Shape:
+        return self.array.shape
+
+
 def checked_array(kind: str, content: Any, name: str, dtype: np.dtype) -> np.ndarray:
     """`content` as `dtype`, if no meaning is lost on the way."""
     try:
@@ -32,6 +42,11 @@ def checked_array(kind: str, content: Any, name: str, dtype: np.dtype) -> np.nda
 def micro_batch(feed: np.ndarray | list[np.ndarray], number: int) -> np.ndarray:
     """A feed is a list if its micro-batches differ in shape."""
     return feed[number] if isinstance(feed, list) else feed[number, ...]
+
+
+def stacked(micro_batches: Sequence[np.ndarray]) -> Any:
+    """As one feed."""
+    return np.stack(micro_batches) if len({x.shape for x in micro_batches}) == 1 else list(micro_batches)
 
 
 def shapes_of(feeds: Mapping[str, Any], count: int) -> list[tuple[tuple[str, Shape], ...]]:

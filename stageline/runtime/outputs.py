@@ -15,9 +15,10 @@ from stageline.ir.graph import Value
 from stageline.ir.limits import check_memory
 from stageline.ir.sizes import FIXED, Sizes, is_open
 from stageline.runtime.distributed.world import World
-from stageline.runtime.feeds import micro_batch
+from stageline.runtime.feeds import Resident, micro_batch
 
 Mode = str | int
+RESIDENT = "resident"  # the mode of an output that stays on its device, as a `Resident` for each micro-batch
 
 
 def read_modes(outputs: Any, source: Source, count: int, training: bool) -> dict[str, Mode]:
@@ -70,7 +71,10 @@ class Outputs:
         self._modes, self._count = modes, count
         # A sum has a row for each replica, until `results`. Rows that differ in shape are a list.
         self.arrays: dict[str, Any] = {}
+        self.resident = {name: [Resident() for _ in range(count)] for name, mode in modes.items() if mode == RESIDENT}
         for name, mode in modes.items():
+            if mode == RESIDENT:
+                continue
             value = values[name]
             if mode == "sum" and value.dtype.hasobject:
                 raise Error(f"{name!r} cannot be summed: it holds strings, or the data decides its shape.")
@@ -111,8 +115,8 @@ class Outputs:
                 world.broadcast(part := rows[ranks == rank], rank)
                 rows[ranks == rank] = part
 
-    def results(self) -> dict[str, np.ndarray]:
-        return {name: _whole(self._modes[name], rows) for name, rows in self.arrays.items()}
+    def results(self) -> dict[str, Any]:
+        return {name: _whole(self._modes[name], rows) for name, rows in self.arrays.items()} | self.resident
 
 
 def _whole(mode: Mode, rows: np.ndarray) -> np.ndarray:

@@ -35,7 +35,12 @@ class Plans:
         self._seen: dict[Axis, tuple[int, int]] = {}  # the least and the greatest size
         self._closed: dict[Axis, str] = {}  # the axes that cannot be opened, and why
         self._forced = 0  # compiles, by those
+        self._like: Plan | None = None  # another runner's, which stands in for an earlier one of these
         self.sizes = functools.lru_cache(_MOST_SHAPES)(sizes_of)
+
+    def expect(self, shapes: Shapes, like: Plan) -> None:
+        """Counts these shapes as seen, so that even the first plan is open. It is laid out `like` that one."""
+        self._seen, self._like = self._seen_with([shapes]), like
 
     def again(self, query: Hashable) -> Plan | None:
         """The plan that was found for the same `query`, unless one has been compiled since."""
@@ -102,7 +107,7 @@ class Plans:
             self._forced += 1
             advice = "Pad the batches to a few sizes."
             warnings.warn(
-                printable(f"Each new size compiles again: {_reason(changing, closed)}. {advice}"), stacklevel=7
+                printable(f"Each new size compiles again: {_reason(changing, closed)}. {advice}"), stacklevel=8
             )
         return plan
 
@@ -113,7 +118,7 @@ class Plans:
         usable = {axis: size for axis, size in greatest.items() if axis not in closed}
         if not usable or any(0 in shape for each in shapes for _, shape in each):
             return None
-        latest = next(reversed(self._plans.values()), None)
+        latest = next(reversed(self._plans.values()), self._like)
         for planned in (latest, None) if latest and len(shapes) > 1 else (latest,):
             planned = planned or compile_plan(request)
             for capacities in _capacities(request, planned, usable, shapes):

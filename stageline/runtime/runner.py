@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from stageline.backends.base import Backend
+from stageline.compiler.batching.whole import cut_before_mixing
 from stageline.compiler.feed_values import NoFeeds
 from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.importing.importer import LOSS
@@ -30,6 +31,7 @@ from stageline.runtime.live_rows import with_live_rows
 from stageline.runtime.outputs import Mode, Outputs
 from stageline.runtime.pipeline import Pipeline
 from stageline.runtime.plan_cache import Plans
+from stageline.runtime.whole_batch import WholeBatch
 from stageline.runtime.worker import Stopwatch, Streams
 
 
@@ -59,6 +61,13 @@ class Runner:
         needed = protos.nodes_needed(request.source.nodes, wanted) if shared.doubtful else []
         made = {node.output[0] for _, node in needed}
         self._doubtful = [scores for scores in shared.doubtful if scores.reader in made]
+        self._whole_batch: WholeBatch | None = None
+        self.saw_whole_batch = False  # whether in the latest run each micro-batch's scalars were its update's
+
+    @property
+    def mixes_batches(self) -> bool:
+        """Whether its loss has turned out to need all of an update's micro-batches at once."""
+        return self._whole_batch is not None
 
     def _load(self, plan: Plan) -> None:
         objects = [name for name, value in plan.graph.outputs.items() if value.dtype.hasobject]
@@ -101,6 +110,27 @@ class Runner:
         self, feeds: Mapping[str, Any], steps: int, accumulation: int, stopwatch: Stopwatch | None = None
     ) -> tuple[Plan, dict[str, Any]]:
         """Takes checked feeds, each shaped [steps * accumulation, *micro-batch] or else a list of micro-batches."""
+        in_two_passes = self._in_two_passes(feeds, steps, accumulation)
+        results = in_two_passes and in_two_passes.run(feeds, steps, accumulation, stopwatch)
+        self.saw_whole_batch = bool(results)
+        return results or self._run(feeds, steps, accumulation, stopwatch)
+
+    def _in_two_passes(self, feeds: Mapping[str, Any], steps: int, accumulation: int) -> WholeBatch | None:
+        """For a loss that mixes the examples of several micro-batches."""
+        if accumulation == 1 or not self.request.loss or self.request.reduction:
+            return None
+        if not self._whole_batch:
+            shapes = checks.shapes_of(feeds, steps * accumulation)
+            with self.shared.pipeline.ranks.world.working():
+                warning = self._plan(shapes, accumulation, feeds).mixing.get(LOSS)
+            is_new = warning and warning not in self.shared.warned
+            if is_new and (cut := cut_before_mixing(self.ask(dict(shapes[0]), accumulation))):
+                self._whole_batch = WholeBatch(functools.partial(Runner, self.shared), self.request, self.modes, cut)
+        return self._whole_batch
+
+    def _run(
+        self, feeds: Mapping[str, Any], steps: int, accumulation: int, stopwatch: Stopwatch | None
+    ) -> tuple[Plan, dict[str, Any]]:
         count, progress = steps * accumulation, self.shared.progress
         shapes, world = checks.shapes_of(feeds, count), self.shared.pipeline.ranks.world
         with world.working():
@@ -120,7 +150,8 @@ class Runner:
             modes = {name: 1 for name in plan.graph.outputs if name != NORM} if self.modes is None else self.modes
             outputs = Outputs(modes, plan.graph.outputs, count, plan.replicas, sizes)
             with self.shared.backend.running():
-                self._replay(plan, Streams(arrays, outputs.deliver, {}, range(count), stopwatch, sizes), accumulation)
+                streams = Streams(arrays, outputs.deliver, {}, range(count), stopwatch, sizes, outputs.resident)
+                self._replay(plan, streams, accumulation)
             if world.size > 1:
                 period = accumulation if self.request.loss else count
                 outputs.exchange(world, functools.partial(self._rank_of, plan), lambda n: n % period % plan.replicas)
@@ -136,7 +167,7 @@ class Runner:
     def warn_once(self, message: str) -> None:
         if message not in self.shared.warned:
             self.shared.warned.add(message)
-            warnings.warn(printable(message), stacklevel=5)
+            warnings.warn(printable(message), stacklevel=6)
 
     def _sizes(self, plan: Plan, shapes: Sequence[Shapes]) -> list[Any]:
         return [self.plans.sizes(plan.open, tuple(plan.shapes.items()), each) for each in shapes] if plan.open else []
@@ -151,7 +182,7 @@ class Runner:
             found = probe.run({name: feeds[name][:1] for name in probe.feeds}, 1, 1)[1] if names else {}
         messages = (scores.warning(np.asarray(found[scores.name][0])) for scores in doubtful if found)
         for message in dict.fromkeys(filter(None, messages)):
-            warnings.warn(printable(message), stacklevel=5)
+            warnings.warn(printable(message), stacklevel=6)
 
     def _outline(self, plan: Plan) -> dict[str, object]:
         optimizer = self.shared.optimizer if self.request.loss else None
@@ -232,4 +263,4 @@ class Runner:
 
         shared.pipeline.replay(plan, replace(streams, deliver=deliver, settings=settings), updated)
         if not np.isfinite(norm) and (fixed or scale <= 1):  # a dynamic scale finds its level by overflowing
-            warnings.warn("A gradient was not finite, so an update was skipped. See `Session.skipped`.", stacklevel=6)
+            warnings.warn("A gradient was not finite, so an update was skipped. See `Session.skipped`.", stacklevel=7)

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from stageline.export import branches
 from stageline.backends import find_backend
 from stageline.compiler.feed_values import FeedValues
 from stageline.compiler.importing.importer import import_model
@@ -26,7 +27,7 @@ from stageline.frontend.source import Source
 from stageline.ir import protos
 from stageline.ir.errors import Error, whole_number
 from stageline.ir.files import PathLike, as_path, atomic
-from stageline.ir.graph import Graph
+from stageline.ir.graph import Graph, Shape
 from stageline.runtime.feeds import check_shapes
 
 MANIFEST, VERSION = "manifest.json", 1
@@ -51,11 +52,12 @@ def split(
     count = None if devices is None else whole_number("devices", devices)
     sample = sample_shapes(source, shapes)
     check_shapes(sample, source.feeds)
-    request = Request(source, sample, source.outputs, [], find_backend("onnxruntime").lowering, devices=count)
-    request = replace(request, values=FeedValues(varying=set(sample)))  # there are no values to compile for
-    placed, arrays = _placed(request), all_arrays(source, source.initial)
-    graphs = _stage_graphs(source, placed, arrays)
-    _declare_edges(graphs, request, arrays)
+    arrays = all_arrays(source, source.initial)
+    if (count or 1) > 1 and (switch := branches.switch_of(source)):
+        each = [_stages(branches.branch_of(source, name), sample, count, arrays) for name in branches.BRANCHES]
+        graphs, placed = branches.joined(source, switch, [stages for stages, _ in each]), each[0][1]
+    else:
+        graphs, placed = _stages(source, sample, count, arrays)
     with atomic(os.path.realpath(folder)) as scratch:
         stages = []
         for number, (graph, device) in enumerate(zip(graphs, placed.devices, strict=True)):
@@ -67,6 +69,17 @@ def split(
         manifest = {"version": VERSION, "inputs": list(source.feeds), "outputs": source.outputs, "stages": stages}
         (scratch / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
     return manifest
+
+
+def _stages(
+    source: Source, sample: Mapping[str, Shape], count: int | None, arrays: Mapping[str, np.ndarray]
+) -> tuple[list[onnx.GraphProto], Layout]:
+    request = Request(source, sample, source.outputs, [], find_backend("onnxruntime").lowering, devices=count)
+    request = replace(request, values=FeedValues(varying=set(sample)))  # there are no values to compile for
+    placed = _placed(request)
+    graphs = _stage_graphs(source, placed, arrays)
+    _declare_edges(graphs, request, arrays)
+    return graphs, placed
 
 
 def _check_unused(folder: Path) -> None:

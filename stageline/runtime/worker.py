@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from stageline.backends.base import Array, Backend, Storage, in_turn
+from stageline.backends.base import Array, Backend, Storage, handed_over, in_turn
 from stageline.compiler.lowering.simulation import Span
 from stageline.compiler.plan import (
     Extent,
@@ -36,7 +36,7 @@ from stageline.ir.parts import Piece, coordinates, pieces
 from stageline.ir.sizes import FIXED, Sizes
 from stageline.runtime.distributed.collectives import Group, exchange, share
 from stageline.runtime.distributed.transport import Address, Link, Routes, Stopped, Transport
-from stageline.runtime.feeds import micro_batch
+from stageline.runtime.feeds import Resident, micro_batch
 from stageline.runtime.variables import Variables
 
 _MESSAGES = (Send, Recv)
@@ -61,6 +61,7 @@ class Streams:
     batches: range = range(1)  # the replay's micro-batches, which the replicas take in turn
     stopwatch: Stopwatch | None = None
     sizes: Sequence[Sizes] = ()  # of each micro-batch, if the plan has open axes
+    resident: Mapping[str, Sequence[Resident]] = field(default_factory=dict)  # for the outputs that are not delivered
 
 
 @dataclass
@@ -158,7 +159,10 @@ class Worker:
         match instruction:
             case Load(program, micro, value) if value.role is Role.FEED:
                 content = micro_batch(streams.feeds[value.name], batches[micro])
-                self.backend.feed(value, self._array(program, micro, value), content)
+                if isinstance(content, Resident):
+                    self._array(program, micro, value)[...] = content.array
+                else:
+                    self.backend.feed(value, self._array(program, micro, value), content)
             case Load(program, micro, value):
                 self.backend.feed(value, self._array(program, micro, value), self._setting(value.name, streams))
             case Recv():
@@ -170,6 +174,8 @@ class Worker:
                 bound.run_timed(program, watch, self.backend) if watch else bound.run()
             case Send():
                 return self._send(instruction)
+            case Fetch(program, micro, value, name) if not self.shard and name in streams.resident:
+                streams.resident[name][batches[micro]].array = handed_over(self._array(program, micro, value).copy())
             case Fetch(program, micro, value, name) if not self.shard:
                 number = batches[micro] if program.phase.repeats else streams.batches[0]
                 deliver = functools.partial(streams.deliver, name, number, self.replica)

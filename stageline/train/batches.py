@@ -45,7 +45,10 @@ class Data:
         given = self.named(batch)
         if missing := [repr(feed) for name, feed in feeds.items() if name not in given]:
             raise Error(f"The data lacks {', '.join(missing)}. It has {listed(given) or 'nothing'}.")
-        arrays = {name: _fitted(given[name], feed) for name, feed in feeds.items()}
+        arrays = {
+            name: _switch(given[name], name) if _is_switch(feed, feeds) else _fitted(given[name], feed)
+            for name, feed in feeds.items()
+        }
         counts = {name: len(array) for name, array in arrays.items() if array.ndim}
         if len(set(counts.values())) != 1 or 0 in counts.values():
             raise Error(f"The arrays need the same number of examples, and at least one, but have {counts}.")
@@ -91,14 +94,26 @@ class Data:
 
 def fixed_size(feeds: Mapping[str, Value]) -> int | None:
     """The examples in a micro-batch, if the model fixes that."""
-    return next((x.shape[0] for x in feeds.values() if x.shape and isinstance(x.shape[0], int)), None)
+    shapes = (x.shape for x in feeds.values() if not _is_switch(x, feeds))
+    return next((shape[0] for shape in shapes if shape and isinstance(shape[0], int)), None)
+
+
+def _is_switch(feed: Value, feeds: Mapping[str, Value]) -> bool:
+    """Whether its one truth value is for the whole batch, as `use_cache_branch` is. Batches hold it with no axes."""
+    return feed.dtype == bool and feed.shape == (1,) and any(x.shape[:1] not in ((), (1,)) for x in feeds.values())
+
+
+def _switch(content: Any, name: str) -> np.ndarray:
+    if len(values := np.unique(content)) != 1:
+        raise Error(f"The input {name!r} takes one value for all examples, and the data has {len(values)}.")
+    return values.reshape(())
 
 
 def size_of(batch: Arrays) -> int:
     return next(len(array) for array in batch.values() if array.ndim)
 
 
-def in_parts(batch: Arrays, count: int) -> dict[str, Any]:
+def in_parts(batch: Arrays, count: int, feeds: Mapping[str, Value]) -> dict[str, Any]:
     """The batch as `count` micro-batches, whose sizes differ by one at most. If they do, each feed is a list."""
 
     def cut(array: np.ndarray) -> Any:
@@ -106,7 +121,7 @@ def in_parts(batch: Arrays, count: int) -> dict[str, Any]:
             return np.array_split(array, count)
         return array.reshape(count, len(array) // count, *array.shape[1:])
 
-    return {name: cut(array) if array.ndim else np.full(count, array) for name, array in batch.items()}
+    return {name: cut(x) if x.ndim else np.full((count, *feeds[name].shape), x) for name, x in batch.items()}
 
 
 def _copied(batch: Arrays) -> Arrays:

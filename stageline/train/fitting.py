@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -51,6 +51,7 @@ class Fit:
     validate: Callable[[], Logs] | None
     folder: RunFolder | None = None
     origin: Callable[[], Mapping[str, Any]] = dict  # what else its client wants in a checkpoint
+    scored: Collection[str] = ()  # what `validate` gives besides the model's scalars
 
     def __post_init__(self) -> None:
         self.length = self.data.length(self.updater.runner.feeds, self.updater.size, self.drop_last)
@@ -192,7 +193,7 @@ def run_fit(
         if not task.validate:
             raise Error("To stop early or to keep the best weights, give held-out data as the validation.")
         best = Best(session, watching.monitor, watching.patience, watching.keep_best, folder)
-        if best.name not in (scalars := task.updater.runner.request.outputs):
+        if best.name not in (scalars := task.scored or task.updater.runner.request.outputs):
             raise unknown("score to monitor", best.name, scalars)
     if checkpoint:
         task.resume(saved := session.restore(checkpoint))

@@ -37,7 +37,10 @@ class Updater:
             parts = math.ceil(count / self.fixed)
             batch = rows_of(batch, np.arange(parts * self.fixed) % count)
         sizes = np.array([len(rows) for rows in np.array_split(np.arange(size_of(batch)), parts)])
-        return *self.runner.run(in_parts(batch, parts), 1, parts), sizes, np.ones(parts)
+        plan, outputs = self.runner.run(in_parts(batch, parts, self.runner.feeds), 1, parts)
+        if self.runner.saw_whole_batch:
+            return plan, outputs, size_of(batch), np.full(parts, 1 / parts)
+        return plan, outputs, sizes, np.ones(parts)
 
     def parts(self, batch: Arrays) -> int | None:
         """Into how many micro-batches to cut it. None if the model takes only its declared size, which does not fit."""
@@ -77,7 +80,7 @@ class Updater:
         """Most models that declare a batch size compile for another. Some backends need micro-batches to be equal."""
         if (key := (size_of(batch), parts)) not in self.refused:
             try:
-                self.runner.prepare(in_parts(batch, parts), parts)
+                self.runner.prepare(in_parts(batch, parts, self.runner.feeds), parts)
             except Error:
                 self.refused.add(key)
         return key not in self.refused

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from stageline.frontend.attaching.feeding import self_fed
 from stageline.frontend.source import Source
 from stageline.ir.files import PathLike
 from stageline.ir.graph import Value
@@ -19,7 +20,7 @@ def predict(
     **options: Any,
 ) -> dict[str, Any]:
     """The outputs for all the arrays at once, unless a batch size is given or the model's own is another."""
-    source = Source(path)
+    source = self_fed(Source(path), arrays)
     outputs = outputs or source.outputs
     inputs = source.feeds_for(outputs)
     arrays = paired(arrays, inputs)

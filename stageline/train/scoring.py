@@ -91,6 +91,7 @@ def _runs(
 
     def run(group: Any) -> Any:
         feeds = {name: np.stack([part.feeds[name] for part in group]) for name in runner.feeds}
+        feeds = {name: x.reshape(-1, *runner.feeds[name].shape) if x.ndim == 1 else x for name, x in feeds.items()}
         with session._in_use():  # only for so long, as a generator of batches may call the session
             return group, *runner.run(feeds, 1, len(group))
 

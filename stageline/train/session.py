@@ -86,13 +86,17 @@ class Session(BareSession):
         examples, size = self._data(data), self._batch_size(batch_size, runner, self._accumulation)
         validate, repeats = None, examples.repeats
         if validation is not None:
-            validate = functools.partial(self.evaluate, validation, batch_size=-(-size // self._accumulation))
+            validate = functools.partial(self._validate, validation, runner, size)
             self._data(validation).length(runner.feeds, size)
             repeats &= self._data(validation).repeats
         if (epochs or 1) > 1 and not repeats:
             raise Error("An iterator can be read only once. For several epochs give a list, a DataLoader or arrays.")
         updater = Updater(runner, size, self._accumulation, examples.whole)
         return Fit(self, updater, examples, shuffle, drop_last, epochs, steps, validate)
+
+    def _validate(self, data: Any, training: Runner, size: int) -> dict[str, float]:
+        """A micro-batch at a time, unless the loss is one of whole batches."""
+        return self.evaluate(data, batch_size=size if training.mixes_batches else -(-size // self._accumulation))
 
     def evaluate(self, data: Any, *, batch_size: int | None = None) -> dict[str, float]:
         """The loss and the scalar outputs in inference, as if the whole data set were one batch."""

@@ -73,7 +73,7 @@ def test_an_update_with_no_labels_at_all_changes_nothing():
     "loss",
     [
         lambda op, e, mask, w: (e * mask / mask.mean()).mean(),
-        lambda op, e, mask, w: e.sum() / op.Dropout(mask, 0.01, True).sum(),
+        lambda op, e, mask, w: e.sum() / op.Dropout(mask, 1e-7, True).sum(),
         lambda op, e, mask, w: op.Sqrt(e.mean()),
         lambda op, e, mask, w: mask.sum() / e.sum(),
         lambda op, e, mask, w: e.sum() / mask.max(),
@@ -86,16 +86,16 @@ def test_an_update_with_no_labels_at_all_changes_nothing():
     ],
 )
 @pytest.mark.sampled
-def test_a_loss_that_mixes_examples_is_not_weighted(loss, batch):
-    feeds = {"x": normal(2, batch, 8), "mask": np.ones((2, batch))}
+def test_a_loss_that_mixes_examples_is_that_of_the_whole_batch(loss, batch):
+    feeds = {"x": normal(2, batch, 8), "mask": 1 + normal(2, batch) ** 2}
     options = {"loss": "loss", "optimizer": sl.optim.SGD(), "backend": "onnxruntime"}
     with sl.Session(regression(loss), **options) as session:  # one micro-batch is the big batch
-        session.run({name: x[0] for name, x in feeds.items()})
+        whole = session.run({name: np.concatenate(x) for name, x in feeds.items()})["loss"]
         assert session.report().reduction == "mean"
+        expected = session.weights()
     with sl.Session(regression(loss), accumulation=2, **options) as session:
-        with pytest.warns(UserWarning, match="depends on the micro-batch"):
-            session.run(feeds)
-        session.run(feeds)
+        assert_close(session.run(feeds)["loss"], np.stack([whole, whole]))
+        assert_all_close(session.weights(), expected)
     with pytest.raises(sl.Error, match="mixes the examples"):
         sl.Session(regression(loss), accumulation=2, reduction="weighted", **options).run(feeds)
 

@@ -15,6 +15,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib import resources
+from importlib.util import find_spec
 from pathlib import Path
 
 from stageline.compiler.targets import cores
@@ -119,13 +120,18 @@ def _temporary_folder() -> Path:
 
 
 def find_toolchain() -> Toolchain | None:
-    """The compiler that CC names, or else the first of cc, gcc and clang that works."""
+    """The compiler that CC names, or else the first that works of cc, gcc, clang and that of the extra `compiler`."""
     return _find(os.environ.get("CC"), os.environ.get("PATH"), os.environ.get("STAGELINE_CACHE"))
+
+
+def _zig() -> list[str]:
+    spec = find_spec("ziglang")
+    return [shlex.join([str(Path(spec.origin).with_name("zig")), "cc"])] if spec and spec.origin else []
 
 
 @functools.cache
 def _find(chosen: str | None, *_environment: str | None) -> Toolchain | None:
-    for compiler in [chosen] if chosen else ["cc", "gcc", "clang"]:
+    for compiler in [chosen] if chosen else ["cc", "gcc", "clang", *_zig()]:
         for tuning in _TUNINGS:
             try:
                 command = [*shlex.split(compiler), *FLAGS, *tuning]

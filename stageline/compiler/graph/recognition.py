@@ -10,14 +10,12 @@ from numpy.polynomial import Polynomial
 from stageline.compiler.graph.masks import Fill, Step, as_bias, is_hiding, without_leaks
 from stageline.compiler.graph.rewriting import rewrite
 from stageline.compiler.plan import Plan, Request
-from stageline.ir.dtypes import BOOL, FLOAT32, is_float
-from stageline.ir.graph import Node, Value
+from stageline.ir.dtypes import FLOAT32, is_float
+from stageline.ir.graph import Node, Role, Value
 from stageline.ir.operators import ATTENTION, DROP
-from stageline.ir.sizes import same
 from stageline.ops.elementwise import GELU_CUBIC, GELU_SLOPE
-from stageline.ops.helpers import counting, expand
 from stageline.ops.rules import Rules
-from stageline.ops.standard_attention import by_head, rotary_embedding
+from stageline.ops.standard_attention import Standard, by_token, fused, fused_on_cache, rotary_embedding
 from stageline.ops.tables import SIMPLIFY
 from stageline.ops.tensor import Tensor
 
@@ -150,35 +148,21 @@ def spelt_out_rotation(y: Tensor, *inputs: Any, training: bool, **attrs: Any) ->
 
 
 @rule("Attention")
-def standard_attention(y: Tensor, q: Tensor, k: Tensor, v: Tensor, *others: Any, training: bool, **attrs: Any) -> Any:
+def standard_attention(y: Tensor, *inputs: Any, training: bool, **attrs: Any) -> list[Tensor] | None:
     """ONNX's own operator, unless it caps or gives its scores."""
-    node, op, (mask, past_k, past_v, lengths) = y.value.producer, y.op, [*others, None, None, None, None][:4]
-    assert node
-    unusual = attrs.keys() - {"is_causal", "q_num_heads", "kv_num_heads", "scale", "qk_matmul_output_mode"}
-    if any(map(attrs.get, unusual)) or lengths is not None or len(node.outputs) > 3:
+    assert y.value.producer
+    if attrs.get("softcap") or attrs.get("softmax_precision", 1) != 1 or len(y.value.producer.outputs) > 3:
         return None
-    if not all(x.value.size and x.dtype == FLOAT32 for x in (q, k, v)):
+    if not all(x.value.size and x.dtype == FLOAT32 for x in inputs[:3]):
         return None
-    q, k, v = by_head(q, attrs.get("q_num_heads", 0)), *(by_head(x, attrs.get("kv_num_heads", 0)) for x in (k, v))
-    past = 0 if past_k is None else past_k.shape[2]
-    if past != 0:
-        k, v = op.Concat(past_k, k, axis=2), op.Concat(past_v, v, axis=2)
-    (batch, heads, length, _), causal = q.shape, attrs.get("is_causal", 0)
-    if mask is not None and not (mask.ndim and same(mask.shape[-1], k.shape[2])):
-        return None
-    bias = mask if mask is None else op.Where(mask, 0.0, -math.inf) if mask.dtype == BOOL else mask.astype(FLOAT32)
-    if causal and past != 0:
-        seen = counting(y, length)[:, None] + past >= counting(y, k.shape[2])
-        bias, causal = op.Where(seen, 0.0 if bias is None else bias, -math.inf), 0
-
-    def rows(x: Tensor) -> Tensor:
-        """With a copy of each head for all the queries' heads that share it."""
-        x = x.swapaxes(1, 2)[:, :, :, None]
-        return expand(x, (*x.shape[:3], heads // x.shape[2], x.shape[4])).reshape(*x.shape[:2], -1)
-
-    how = {"heads": heads, "causal": causal, "scale": attrs.get("scale")}
-    (result,) = y.builder.emit(ATTENTION, [*map(rows, (q, k, v)), bias], how)
-    return [result if y.ndim == 3 else result.reshape(batch, length, heads, -1).swapaxes(1, 2), k, v]
+    x, causal, scale = Standard(*inputs, **attrs), attrs.get("is_causal", 0), attrs.get("scale")
+    if not training and (x.past != 0 or x.k.value.role is Role.FEED):
+        result = fused_on_cache(x.q, x.k, x.v, x.bias(causal), scale)
+    elif x.past != 0 or x.lengths is not None:  # our own operator's diagonal starts at the first key
+        result = fused(x.q, x.k, x.v, x.bias(causal), scale)
+    else:
+        result = fused(x.q, x.k, x.v, x.bias(0), scale, causal)
+    return [result if y.ndim == 4 else by_token(result), x.k, x.v]
 
 
 @rule("MatMul")

@@ -67,7 +67,7 @@ def _import(plan: Plan, request: Request) -> None:
     nodes = [protos.copied(node) for _, node in needed]
     _check_operators(nodes, source.opset)
     widen(nodes)
-    if not request.optimizer:
+    if not request.in_training_mode:
         modes.use_running_statistics(nodes, source.statistics, wanted.values())
 
     plan.graph = Graph(source.opset, domains=source.domains, held_here=request.held_here)
@@ -144,7 +144,7 @@ class _Importer:
         if op == ATTENTION and attrs.get("window") and not self.request.lowering.takes_windows:
             q, k, v, bias, segments = AttentionInputs(*inputs)[:5]
             inputs = [q, k, v, within_window(bias, q, k, attrs.pop("window")), segments]
-        if op == ATTENTION and attrs.get("ratio") and self.request.optimizer:
+        if op == ATTENTION and attrs.get("ratio") and self.request.in_training_mode:
             inputs, attrs["stream"] = list(AttentionInputs(*inputs)._replace(key=self.key)), stream
         if self.request.optimizer and modes.keeps_statistics(node, self.source.statistics):
             self.track(node.input[3:], inputs[0], attrs.get("momentum", 0.9))
@@ -178,7 +178,7 @@ class _Importer:
         op = protos.full_name(node)
         values = {name: as_tensor(self.b, x).value for name, x in captured.items()}
         for body in (body for body in attrs.values() if isinstance(body, onnx.GraphProto)):
-            if not self.request.optimizer:
+            if not self.request.in_training_mode:
                 modes.switch_off_dropout(body, {name for name, value in values.items() if value.const is None})
         inputs = [None if x is None else as_tensor(self.b, x) for x in inputs]
         name = next(filter(None, outputs))
@@ -259,7 +259,7 @@ class _Importer:
         if op == CHECKPOINT and len(inputs) == 1:
             return [self.kept(inputs[0])]
         if op == "Dropout" and 1 <= len(inputs) <= 3:
-            return dropout(self.key, stream, bool(self.request.optimizer), *inputs)
+            return dropout(self.key, stream, self.request.in_training_mode, *inputs)
         if op in IN_CONTEXT:
             dropped = functools.partial(self.dropped, stream)
             context = Context(self.b, self.request.target.replicas, dropped, len(node.output), self.follow)
@@ -284,7 +284,7 @@ class _Importer:
 
     def dropped(self, stream: int, x: Tensor, ratio: float) -> Tensor:
         rate, on = self.b.constant(ratio), self.b.constant(True)
-        return (dropout(self.key, stream, bool(self.request.optimizer), x, rate, on) or [x])[0]
+        return (dropout(self.key, stream, self.request.in_training_mode, x, rate, on) or [x])[0]
 
     def trains(self, tensors: Mapping[Any, Any]) -> bool:
         """Whether a gradient may have to pass through any of these."""

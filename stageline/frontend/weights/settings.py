@@ -29,6 +29,8 @@ _SETTINGS = {
     "ConstantOfShape": (0,),
     "SoftmaxCrossEntropyLoss": (2,),
     "NegativeLogLikelihoodLoss": (2,),
+    "GroupQueryAttention": (7, 8),
+    "RotaryEmbedding": (1, 2, 3),
 }
 _LEARNABLE = ("Pow", "Clip")  # modules may learn these settings, and TorchScript keeps fixed ones as nodes
 

@@ -4,6 +4,7 @@ import onnx
 
 from stageline.builder.attending import Visibility
 from stageline.builder.builder import Builder
+from stageline.models.caching import Cache
 from stageline.models.gpt.config import Config
 from stageline.models.graphs import Devices, Weights, finish, scores, token_inputs
 from stageline.models.transformer import Transformer
@@ -31,6 +32,18 @@ def inference_model(config: Config, weights: Weights | None = None, *, devices: 
         begun = (b.op.CumSum(mask, 1) > 0).astype("int64")
         positions = b.op.CumSum(begun, 1, exclusive=1)
     return finish(b, config, {"logits": decoder.logits(ids, positions, Visibility(mask=mask, causal=True))})
+
+
+def cached_model(config: Config, weights: Weights | None = None) -> onnx.ModelProto:
+    """For generation, with the inputs and outputs that Optimum gives a decoder. The mask covers the past too."""
+    b = Builder(weights=weights)
+    decoder = _Decoder(b, config.without_dropout())
+    (ids,), (mask,) = token_inputs(b, "input_ids"), token_inputs(b, "attention_mask", length="total_length")
+    (positions,) = token_inputs(b, "position_ids")
+    cache = Cache(b, config.design, config.layers)
+    decoder.attend = cache.attend
+    logits = decoder.logits(ids, positions, Visibility(mask=mask, causal=True))
+    return cache.declared(finish(b, config, {"logits": logits, **cache.present}))
 
 
 class _Decoder(Transformer):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stageline.data.datasets import Arrays
+from stageline.data.datasets import Arrays, Dataset
 from stageline.ir.errors import Error
 from stageline.ir.files import PathLike
 from stageline.runtime.checkpoint import read_progress
@@ -71,7 +71,9 @@ def to_go_on_from(
     raise Error(f"{folder.path} holds a run with another {(fixed or changed)[0]}. {advice}")
 
 
-def origin_of(files: Sequence[Path], data: Arrays, validation: Arrays, s: FineTuningSettings) -> dict[str, Any]:
+def origin_of(
+    files: Sequence[Path], data: Arrays | Dataset, validation: Arrays | Dataset, s: FineTuningSettings
+) -> dict[str, Any]:
     """What tells this run from another. Held-out data counts only where it decides something."""
     model = hashlib.sha256()
     for path in sorted(files):
@@ -81,7 +83,9 @@ def origin_of(files: Sequence[Path], data: Arrays, validation: Arrays, s: FineTu
     return {"model": model.hexdigest(), "data": _digest(data), "validation": judge, **s.deciding()}
 
 
-def _digest(arrays: Arrays) -> str:
+def _digest(arrays: Arrays | Dataset) -> str:
+    if not isinstance(arrays, Mapping):
+        return arrays.fingerprint
     digest = hashlib.sha256()
     for name, array in arrays.items():
         digest.update(repr((name, array.dtype.str, array.shape)).encode())

@@ -72,11 +72,15 @@ class Schedules:
 
 
 def make_optimizer(
-    schedules: Schedules, offsets: Sequence[str] = (), gains: Sequence[str] = (), tables: Sequence[str] = ()
+    schedules: Schedules,
+    offsets: Sequence[str] = (),
+    gains: Sequence[str] = (),
+    tables: Sequence[str] = (),
+    faster: Mapping[str, float] | None = None,
 ) -> Optimizer:
     """`offsets` and `gains` are globs of the weights that do not decay: those that are added, and norms' factors.
 
-    Muon leaves the `tables`, which are embeddings and heads, to AdamW.
+    Muon leaves the `tables`, which are embeddings and heads, to AdamW. `faster` has factors on some weights' rate.
     """
     s, rate = schedules.settings, schedules.rate()
     common: dict[str, Any] = {
@@ -86,6 +90,8 @@ def make_optimizer(
         "weight_decay": s.weight_decay,
         "groups": {glob: {"weight_decay": 0} for glob in (*offsets, *gains)},
     }
+    for glob, factor in (faster or {}).items():
+        common["groups"][glob] = {"lr": lambda step, factor=factor: factor * rate(step)}
     if s.optimizer == "sgd":
         return SGD(momentum=s.momentum, dampening=s.momentum if s.dampening is None else s.dampening, **common)
     if s.optimizer == "adafactor":  # it does not multiply the decay by the rate, as the others do
