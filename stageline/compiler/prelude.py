@@ -21,11 +21,14 @@ def add_prelude(plan: Plan, request: Request) -> None:
     prelude.nodes = [clone(prelude, node, clones, place=Place(0)) for node in graph.nodes if node.output not in unknown]
     prelude.outputs = {name: clones.get(value, value) for name, value in counted.items()}
 
-    b = Rewriter(prelude, SIMPLIFY)
+    b, checked = Rewriter(prelude, SIMPLIFY), set()
     for node in graph.nodes:
         if node.op in (TAKE, CROSS_ENTROPY) and node.operands[1] not in unknown and node.operands[1].size:
             table, indices = node.operands
             size = table.shape[1 if node.op == TAKE else -1]
+            if (check := (indices, size, node.op, node.attrs.get("wrap"), node.attrs.get("ignore"))) in checked:
+                continue
+            checked.add(check)
             feeds = tuple(sorted(value.name for value in ancestors([indices]) if value.role is Role.FEED))
             name, low = f"stageline/bounds{len(plan.bounds)}", -size if node.attrs.get("wrap") else 0
             where = describe(node.name, "a lookup" if node.op == TAKE else "a loss", node.place)

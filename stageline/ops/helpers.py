@@ -1,5 +1,6 @@
 """Small formulas that several families of operators share."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -40,8 +41,16 @@ def full(like: Tensor, content: Any) -> Tensor:
 
 def counting(beside: Tensor, count: Any, dtype: np.dtype = INT64) -> Tensor:
     """0, 1, 2 and so on. An open count takes the start of a constant that is long enough for any."""
-    numbers = beside.builder.constant(np.arange(room(count), dtype=dtype))
+    numbers = beside.builder.constant(_numbers(room(count), dtype))
     return numbers[:count] if isinstance(count, Size) else numbers
+
+
+@functools.lru_cache(16)
+def _numbers(count: int, dtype: np.dtype) -> np.ndarray:
+    """One array for all who ask, so that what each layer computes from it is seen to be the same."""
+    numbers = np.arange(count, dtype=dtype)
+    numbers.flags.writeable = False
+    return numbers
 
 
 def nonzero(x: Tensor) -> Tensor:

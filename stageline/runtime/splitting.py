@@ -12,7 +12,6 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from stageline.export import branches
 from stageline.backends import find_backend
 from stageline.compiler.feed_values import FeedValues
 from stageline.compiler.importing.importer import import_model
@@ -20,6 +19,7 @@ from stageline.compiler.plan import Layout, Plan, Request
 from stageline.compiler.planning.planner import estimated_layout
 from stageline.compiler.samples import sample_shapes
 from stageline.compiler.targets import TYPICAL_CPU, Target
+from stageline.export import branches
 from stageline.export.model import all_arrays, save_model
 from stageline.frontend.records import attachments
 from stageline.frontend.shapes import derived_types, inferred_types

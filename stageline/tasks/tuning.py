@@ -14,7 +14,7 @@ from stageline.ir.errors import Error, listed
 from stageline.ir.files import PathLike, as_path
 from stageline.tasks import heads
 from stageline.tasks.kinds import TASKS
-from stageline.tasks.kinds.task import HEAD, LABELS, LOSS, Example, Examples, Task
+from stageline.tasks.kinds.task import HEAD, LOSS, Example, Examples, Task
 from stageline.tasks.reading.inputs import Images
 from stageline.tasks.reading.published import Published
 from stageline.tasks.reading.table import Table

@@ -159,9 +159,12 @@ def test_published_models(hub, name):
     with sl.Session(bert.inference_model(source.config, source.weights, heads=["mlm"])) as session:
         found = session.run(feeds)["mlm_logits"]
     real = feeds["attention_mask"] > 0
-    difference = abs(found[real] - their_logits(model, feeds)[real]).max()
-    print(f"\n{name}: logits {difference:.1e}")
-    assert difference < 1e-3
+    expected = their_logits(model, feeds)[real]
+    differences = abs(found[real] - expected).max(1)
+    # At a few tokens ModernBERT magnifies rounding so much that transformers' float32 is itself 1e-3 off its float64.
+    rounding = abs(expected - their_logits(model.double(), feeds)[real]).max()
+    print(f"\n{name}: logits {np.sort(differences)[-4:]}, and transformers' own rounding {rounding:.1e}")
+    assert np.quantile(differences, 0.95) < 1e-3 and differences.max() < max(1e-3, 5 * rounding)
 
     vocabulary, tokenizer = bert.data.load_vocabulary(folder), transformers.AutoTokenizer.from_pretrained(folder)
     assert [vocabulary.encode(text) for text in TEXTS] == tokenizer(TEXTS, add_special_tokens=False)["input_ids"]

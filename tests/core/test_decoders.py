@@ -20,7 +20,24 @@ PAST = {"past_k": normal(2, 2, 4, 16, seed=3), "past_v": normal(2, 2, 4, 16, see
 ONE = {name: x[:, :1] for name, x in NEW.items()} | PAST | {"last": np.int32([4, 2]), "total": np.int32(5)}
 CHUNK = {name: x[:1] for name, x in (NEW | PAST).items()} | {"last": np.int32([6]), "total": np.int32(7)}
 TABLES, TURNED = {"cos": np.cos(ANGLES), "sin": np.sin(ANGLES)}, {"do_rotary": 1}
-GROUPED = "q k v past_k past_v last total cos sin positions bias sinks k_scale v_scale q_gain k_gain".split()
+GROUPED = [
+    "q",
+    "k",
+    "v",
+    "past_k",
+    "past_v",
+    "last",
+    "total",
+    "cos",
+    "sin",
+    "positions",
+    "bias",
+    "sinks",
+    "k_scale",
+    "v_scale",
+    "q_gain",
+    "k_gain",
+]
 
 GROUPED_FORMS = {
     "first prompt": (FIRST, {}),
@@ -39,7 +56,7 @@ GROUPED_FORMS = {
 }
 BY_HEAD = {"q": normal(2, 4, 3, 8), "k": normal(2, 2, 5, 8, seed=1), "v": normal(2, 2, 5, 6, seed=2)}
 CACHED = {"past_k": normal(2, 2, 2, 8, seed=3), "past_v": normal(2, 2, 2, 6, seed=4)}
-STANDARD = "q k v mask past_k past_v lengths".split()
+STANDARD = ["q", "k", "v", "mask", "past_k", "past_v", "lengths"]
 
 # The inputs, the attributes, and the output that the loss is of.
 STANDARD_FORMS = {
@@ -49,7 +66,14 @@ STANDARD_FORMS = {
     "window": (BY_HEAD, {"left_window_size": 1, "right_window_size": 2}, 0),
     "window on a past": (BY_HEAD | CACHED, {"left_window_size": 2, "is_causal": 1}, 0),
     "present keys": (BY_HEAD | CACHED, {}, 1),
-    **{f"scores {n}": (BY_HEAD | CACHED | {"mask": normal(3, 7)}, {"softcap": 2.0 * bool(n), "qk_matmul_output_mode": n}, 3) for n in range(4)},
+    **{
+        f"scores {n}": (
+            BY_HEAD | CACHED | {"mask": normal(3, 7)},
+            {"softcap": 2.0 * bool(n), "qk_matmul_output_mode": n},
+            3,
+        )
+        for n in range(4)
+    },
 }
 
 
@@ -62,7 +86,9 @@ def one_node(op, order, arrays, attrs, count, scored=0):
         helper.make_node("ReduceSum", ["wavy"], ["loss"], keepdims=0),
     ]
     outputs = [helper.make_tensor_value_info(name, 1, None) for name in (*nodes[0].output, "loss")]
-    graph = helper.make_graph(nodes, op, [], outputs, [numpy_helper.from_array(np.asarray(x), name) for name, x in arrays.items()])
+    graph = helper.make_graph(
+        nodes, op, [], outputs, [numpy_helper.from_array(np.asarray(x), name) for name, x in arrays.items()]
+    )
     imports = [helper.make_opsetid("", 25), helper.make_opsetid("com.microsoft", 1)]
     return helper.make_model(graph, opset_imports=imports, ir_version=10)
 
@@ -87,7 +113,9 @@ def by_onnxruntime(model):
 
 
 def by_reference(model):
-    return dict(zip((output.name for output in model.graph.output), ReferenceEvaluator(model).run(None, {}), strict=True))
+    return dict(
+        zip((output.name for output in model.graph.output), ReferenceEvaluator(model).run(None, {}), strict=True)
+    )
 
 
 @pytest.mark.parametrize("form", GROUPED_FORMS)
@@ -99,11 +127,18 @@ def test_group_query_attention(form):
 
 
 def test_group_query_attention_with_norms_is_that_of_normalised_heads():
-    gains, attrs = {"q_gain": normal(16, seed=5), "k_gain": normal(16, seed=6)}, {"num_heads": 4, "kv_num_heads": 2} | TURNED
+    gains, attrs = (
+        {"q_gain": normal(16, seed=5), "k_gain": normal(16, seed=6)},
+        {"num_heads": 4, "kv_num_heads": 2} | TURNED,
+    )
     heads = {name: NEW[name].reshape(2, 3, -1, 16) for name in "qk"}
-    normalised = {name: x / np.sqrt((x**2).mean(3, keepdims=True) + 1e-6) * gains[f"{name}_gain"] for name, x in heads.items()}
+    normalised = {
+        name: x / np.sqrt((x**2).mean(3, keepdims=True) + 1e-6) * gains[f"{name}_gain"] for name, x in heads.items()
+    }
     plain = FIRST | TABLES | {name: x.reshape(2, 3, -1) for name, x in normalised.items()}
-    ours, theirs = (one_node("com.microsoft.GroupQueryAttention", GROUPED, x, attrs, 3) for x in (FIRST | TABLES | gains, plain))
+    ours, theirs = (
+        one_node("com.microsoft.GroupQueryAttention", GROUPED, x, attrs, 3) for x in (FIRST | TABLES | gains, plain)
+    )
     assert_all_close(sl.Session(ours).run({}), by_onnxruntime(theirs), 1e-4)
 
 
@@ -133,7 +168,9 @@ def merged():
     """As Optimum writes it: the branches share their weights, and name their results as the model does."""
 
     def branch(keys):
-        layers = "t = Gather(table, input_ids) p = Gather(table, position_ids) x = Add(t, p) a = MatMul(x, w0) h = Tanh(a)"
+        layers = (
+            "t = Gather(table, input_ids) p = Gather(table, position_ids) x = Add(t, p) a = MatMul(x, w0) h = Tanh(a)"
+        )
         layers += f" new = Unsqueeze(h, one) present_0 = {keys} m = ReduceMax <axes = [2], keepdims = 0> (present_0)"
         layers += " s = Add(h, m) b = MatMul(s, w1) r = Relu(b) c = MatMul(r, w2) u = Tanh(c) logits = MatMul(u, w3)"
         return f"g () => (float[N,L,8] logits, float[N,1,T,8] present_0) {{ {layers} }}"
@@ -177,7 +214,9 @@ def test_a_decoder_feeds_itself(given, tmp_path, monkeypatch):
     how = ["--scores", "logits", "--optimizer", "sgd", "--lr", "0.1", "--steps", "1", "--max-grad-norm", "0"]
     assert main(["train", "m.onnx", "d.npz", "-o", "t.onnx", *how, "--momentum", "0", "--devices", "2"]) == 0
     feeds = BY_HAND | {"use_cache_branch": np.array([False])}
-    with sl.Session(sl.with_loss("m.onnx", "cross_entropy", output="logits"), loss="loss", optimizer=sl.optim.SGD(0.1)) as session:
+    with sl.Session(
+        sl.with_loss("m.onnx", "cross_entropy", output="logits"), loss="loss", optimizer=sl.optim.SGD(0.1)
+    ) as session:
         session.run(feeds | {"labels": IDS[:, ::-1]})
         expected = session.predict(feeds, outputs="logits", batch_size=4)["logits"]
     assert_close(stock_onnxruntime(onnx.load("t.onnx"), feeds)["logits"], expected, 1e-4)

@@ -10,7 +10,32 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-WORDS = "the a cat dog bird fish red blue green sat ran flew swam on in over mat park sky sea and then big small".split()
+WORDS = [
+    "the",
+    "a",
+    "cat",
+    "dog",
+    "bird",
+    "fish",
+    "red",
+    "blue",
+    "green",
+    "sat",
+    "ran",
+    "flew",
+    "swam",
+    "on",
+    "in",
+    "over",
+    "mat",
+    "park",
+    "sky",
+    "sea",
+    "and",
+    "then",
+    "big",
+    "small",
+]
 PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, "##s", "##ish"]
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
 CHAT = "{% for m in messages %}<{{ m.role }}>\n{{ m.content }}{{ eos_token }}\n{% endfor %}"
@@ -21,7 +46,9 @@ TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 def sentences(count, seed=0):
     random = np.random.default_rng(seed)
     endings = ["", "", "", "s", "ish"]
-    return [" ".join(x + random.choice(endings) for x in random.choice(WORDS, random.integers(3, 10))) for _ in range(count)]
+    return [
+        " ".join(x + random.choice(endings) for x in random.choice(WORDS, random.integers(3, 10))) for _ in range(count)
+    ]
 
 
 def write_csv(path, columns, **how):
@@ -80,7 +107,9 @@ def add_byte_pairs(folder, template=None):
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=300, special_tokens=["<end>"], initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=300, special_tokens=["<end>"], initial_alphabet=alphabet, show_progress=False
+    )
     backend.train_from_iterator(sentences(200), trainer)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", pad_token="<end>")
     tokenizer.chat_template = template

@@ -52,7 +52,7 @@ def mean_of(model, batch):
 
 @on_devices
 @pytest.mark.parametrize("form", ["texts", "pairs", "several labels", "weights alone"])
-def test_classify(form, devices, tmp_path):
+def test_classify(form, devices, tmp_path, capsys):
     model, tokenizer = small.bert(tmp_path / "m", exported=form != "weights alone")
     head, numbers = new_layer(32, 3), torch.arange(ROWS) % 3
     inputs = {"premise": TEXTS, "hypothesis": OTHERS} if form == "pairs" else {"text": TEXTS}
@@ -69,6 +69,7 @@ def test_classify(form, devices, tmp_path):
         return F.cross_entropy(logits, numbers[rows])
 
     follows(tuned, [model, head], loss_of)
+    assert "Padding is skipped" in capsys.readouterr().out
     batch = encoded(tokenizer, *inputs.values())
     logits = head(mean_of(model, batch))
     assert_close(small.in_onnxruntime(tuned.folder, batch), logits, 2e-3)
@@ -87,7 +88,9 @@ def test_a_head_stays_for_its_own_labels_and_is_replaced_for_others(labels, devi
     order = ["yes", "no"] if len(labels) == 2 else list(labels)
     model.classifier = model.classifier if len(labels) == 2 else new_layer(32, 3)
     numbers = torch.tensor([order.index(label) for label in data["label"]])
-    follows(tuned, [model], lambda rows: F.cross_entropy(model(**encoded(tokenizer, TEXTS[rows])).logits, numbers[rows]))
+    follows(
+        tuned, [model], lambda rows: F.cross_entropy(model(**encoded(tokenizer, TEXTS[rows])).logits, numbers[rows])
+    )
     assert list(small.read_json(tuned.folder / "config.json")["id2label"].values()) == order
     batch = encoded(tokenizer, OTHERS)
     assert_close(small.in_onnxruntime(tuned.folder, batch), model(**batch).logits, 2e-3)
@@ -130,11 +133,15 @@ def test_tag(devices, tmp_path):
     follows(tuned, [model, head], loss_of)
     batch = encoded(tokenizer, words, is_split_into_words=True)
     best = head(model(**batch).last_hidden_state).argmax(2)
-    expected = [[order[best[row, batch.word_to_tokens(row, n).start]] for n in range(len(x))] for row, x in enumerate(words)]
+    expected = [
+        [order[best[row, batch.word_to_tokens(row, n).start]] for n in range(len(x))] for row, x in enumerate(words)
+    ]
     assert sl.predict(tuned.folder, {"text": TEXTS})["prediction"] == expected
 
 
-@pytest.mark.parametrize("layout", [{}, {"devices": 2}, {"accumulation": 2}, {"replicas": 2, "accumulation": 2}], ids=str)
+@pytest.mark.parametrize(
+    "layout", [{}, {"devices": 2}, {"accumulation": 2}, {"replicas": 2, "accumulation": 2}], ids=str
+)
 @pytest.mark.parametrize("negatives", [False, True])
 @pytest.mark.filterwarnings("error:.*micro-batch")
 def test_embed_scores_against_the_whole_batch(negatives, layout, tmp_path):
@@ -189,12 +196,19 @@ def test_lm_learns_the_next_token(form, devices, tmp_path):
     tokenizer = small.add_byte_pairs(tmp_path / "m", small.CHAT)
     prompts = [" ".join(text.split()[:2]) for text in TEXTS]
     answers = [" ".join(text.split()[:3]) for text in OTHERS]
-    turns = [[{"role": "user", "content": x}, {"role": "assistant", "content": y}] for x, y in zip(prompts, answers, strict=True)]
+    turns = [
+        [{"role": "user", "content": x}, {"role": "assistant", "content": y}]
+        for x, y in zip(prompts, answers, strict=True)
+    ]
     data = {"text": {"text": TEXTS}, "answers": {"Prompt": prompts, "Answer": answers}, "messages": {"messages": turns}}
     tuned = sl.fine_tune(tmp_path / "m", data[form], task="lm", output=tmp_path / "t", devices=devices, **HOW)
 
     def loss_of(rows):
-        texts = [f"{x}<end>" for x in TEXTS[rows]] if form == "text" else tokenizer.apply_chat_template(turns[rows], tokenize=False)
+        texts = (
+            [f"{x}<end>" for x in TEXTS[rows]]
+            if form == "text"
+            else tokenizer.apply_chat_template(turns[rows], tokenize=False)
+        )
         batch = encoded(tokenizer, texts)
         labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
         for row, messages in enumerate(turns[rows] if form != "text" else ()):
@@ -217,7 +231,10 @@ def test_images(devices, tmp_path):
     ending = [torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(6, 5), torch.nn.Softmax(1)]
     model, axes = torch.nn.Sequential(*convolutions, *ending), {"x": {0: "n"}, "y": {0: "n"}}
     small.export(model, {"x": torch.zeros(2, 3, 8, 8)}, tmp_path / "m.onnx", "y", axes)
-    pixels, numbers = np.random.default_rng(0).integers(256, size=(ROWS, 8, 8, 3), dtype=np.uint8), torch.arange(ROWS) // 14
+    pixels, numbers = (
+        np.random.default_rng(0).integers(256, size=(ROWS, 8, 8, 3), dtype=np.uint8),
+        torch.arange(ROWS) // 14,
+    )
     for at, image in enumerate(pixels):
         (tmp_path / f"d/{numbers[at]}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(tmp_path / f"d/{numbers[at]}/{at:02}.png")

@@ -66,10 +66,16 @@ def test_the_cache_stays_on_its_device_and_one_plan_serves_every_later_token(lla
 
 def test_the_command_prints_each_text_in_turn(llama, capsys):
     folder, model, tokenizer = llama
-    assert main(["generate", str(folder), *PROMPTS[:3], "--max-new-tokens", "6", "--chat", "--repetition-penalty", "1.5"]) == 0
+    assert (
+        main(["generate", str(folder), *PROMPTS[:3], "--max-new-tokens", "6", "--chat", "--repetition-penalty", "1.5"])
+        == 0
+    )
     turns = ([{"role": "user", "content": prompt}] for prompt in PROMPTS[:3])
     opened = (tokenizer.apply_chat_template(x, tokenize=False, add_generation_prompt=True) for x in turns)
-    texts = [tokenizer.decode(theirs(model, tokenizer, x, 6, repetition_penalty=1.5), skip_special_tokens=True) for x in opened]
+    texts = [
+        tokenizer.decode(theirs(model, tokenizer, x, 6, repetition_penalty=1.5), skip_special_tokens=True)
+        for x in opened
+    ]
     shown = ("".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text) for text in texts)
     assert capsys.readouterr().out == "\n\n".join(shown) + "\n"
 
@@ -79,14 +85,21 @@ def test_a_file_with_no_cache_and_the_end_of_the_positions(llama, tmp_path):
     folder, model, tokenizer = llama
     gpt.export(folder, folder / "plain.onnx")
     (folder / "plain.onnx").rename(tmp_path / "plain.onnx")
-    with pytest.warns(UserWarning, match="no key/value cache"), sl.Generator(tmp_path / "plain.onnx", tokenizer=str(folder)) as generator:
-        assert ours(generator, PROMPTS[:2], 5) == [theirs(model, tokenizer, prompt, 5, eos_token_id=0) for prompt in PROMPTS[:2]]
+    with (
+        pytest.warns(UserWarning, match="no key/value cache"),
+        sl.Generator(tmp_path / "plain.onnx", tokenizer=str(folder)) as generator,
+    ):
+        assert ours(generator, PROMPTS[:2], 5) == [
+            theirs(model, tokenizer, prompt, 5, eos_token_id=0) for prompt in PROMPTS[:2]
+        ]
     with sl.Generator(folder) as generator:
         with pytest.warns(UserWarning, match="room for 4 more"):
             assert ours(generator, ["?" * 60], 9) == [theirs(model, tokenizer, "?" * 60, 4)]
         with pytest.raises(sl.Error, match="64 tokens, and the model has 64 positions"):
             generator.texts(["?" * 64])
-        assert generator.texts(PROMPTS[:1], temperature=1, max_new_tokens=9) != generator.texts(PROMPTS[:1], temperature=1, max_new_tokens=9, seed=1)
+        assert generator.texts(PROMPTS[:1], temperature=1, max_new_tokens=9) != generator.texts(
+            PROMPTS[:1], temperature=1, max_new_tokens=9, seed=1
+        )
 
 
 @pytest.mark.parametrize("how", [{"temperature": 0.7}, {"top_k": 3}, {"top_p": 0.6, "temperature": 1.5}], ids=str)
@@ -107,11 +120,16 @@ def test_an_encoder_is_refused(encoder):
 
 @pytest.mark.hub
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"])
+@pytest.mark.parametrize(
+    "name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"]
+)
 def test_published_models(name, hub):
     folder = hub(name, ["*config.json", "model.safetensors", "tokenizer.json"])
     kind = transformers.AutoModelForSeq2SeqLM if "t5" in name else transformers.AutoModelForCausalLM
-    model, tokenizer = kind.from_pretrained(folder, dtype=torch.float32), transformers.AutoTokenizer.from_pretrained(folder)
+    model, tokenizer = (
+        kind.from_pretrained(folder, dtype=torch.float32),
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
     prompts = ["Translate to German: The house is small, and the garden is large.", "Write a story about a dog."]
     with sl.Generator(folder) as generator:
         assert ours(generator, prompts, 20) == [theirs(model, tokenizer, prompt, 20) for prompt in prompts]

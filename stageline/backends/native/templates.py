@@ -24,6 +24,7 @@ from stageline.ops.random import drop_threshold
 
 _BLAS_LIMIT = 2**31
 _WORTH_TRANSPOSING = 4096  # elements
+_SPARSE = 8  # times as many elements in a table as are taken from it
 _WIDEST_PANEL = 64  # columns, on any processor
 
 
@@ -42,7 +43,7 @@ def _source(dtype: np.dtype, *files: str) -> str:
 
 def products_source() -> str:
     """All that uses the register tiles is one library, so that they are compiled once."""
-    return _source(FLOAT32, "blas.h", "product.h", "matmul.c", "attention.c", "transposing.c")
+    return _source(FLOAT32, "blas.h", "product.h", "thin.h", "matmul.c", "attention.c", "transposing.c")
 
 
 def panel_width() -> int:
@@ -212,7 +213,7 @@ def _indexing(kernel: Kernel, program: Program, threads: int) -> Call:
     node = kernel.nodes[0]
     (given, indices), (result, accumulate) = map(program.view, node.operands), _target(kernel, program)
     table, rows = (given, result) if node.op == TAKE else (result, given)
-    arguments: list[Any] = [*table.shape[:2], *rows.shape[1:], node.attrs.get("wrap", 1), accumulate]
+    arguments: list[Any] = [*table.shape[:2], *rows.shape[1:], node.attrs.get("wrap", 1), accumulate, table.strides[2]]
     arguments += [indices, *indices.strides, table, *table.strides[:2], rows, *rows.strides[:2]]
     work = PER_ELEMENT * math.prod((rows if accumulate else result).shape)
     function = "take" if node.op == TAKE else "put"
@@ -222,23 +223,8 @@ def _indexing(kernel: Kernel, program: Program, threads: int) -> Call:
 def _store(kernel: Kernel, program: Program, threads: int) -> Call:
     table, indices, rows = map(program.view, kernel.nodes[0].operands)
     width = math.prod(table.shape[1:])
-    arguments: list[Any] = [
-        1,
-        table.shape[0],
-        rows.shape[0],
-        width,
-        0,
-        0,
-        indices,
-        0,
-        1,
-        table,
-        0,
-        width,
-        rows,
-        0,
-        width,
-    ]
+    arguments: list[Any] = [1, table.shape[0], rows.shape[0], width, 0, 0, 1]
+    arguments += [indices, 0, 1, table, 0, width, rows, 0, width]
     return Call(_source(table.base.dtype, "indexing.c"), "store", arguments, 1)
 
 
@@ -268,9 +254,17 @@ def _running_sum(kernel: Kernel, program: Program, threads: int) -> Call:
 
 
 _ATTENTION = Template(_takes_attention, _attention_reads, _attention, workspace=_attention_workspace)
+
+
+def _reads_rows(node: Node, view: View) -> bool:
+    """A few rows are taken from a transposed table as it lies. For many, it pays to transpose it first."""
+    few = node.op == TAKE and capacity(node.output.size) * _SPARSE < capacity(node.operands[0].size)
+    return few or view.shape[2] == 1 or view.strides[2] == 1
+
+
 _INDEXING = Template(
     takes=lambda node: node.output.dtype in C_TYPES,
-    reads=lambda node, position, view: position == 1 or view.shape[2] == 1 or view.strides[2] == 1,
+    reads=lambda node, position, view: position == 1 or _reads_rows(node, view),
     call=_indexing,
     absorbs=lambda template, node: template.op == PUT and node.op == ACCUMULATE,
 )

@@ -25,6 +25,8 @@ from stageline.ops.tensor import Tensor, as_shape
 _SMALL = 4096  # a fold may make this many elements out of fewer
 _BOUNDLESS = ("Einsum", "StringConcat")  # as with a loop, the numbers of elements do not bound what they take
 
+_COMPARED = 16  # elements
+
 
 class Rewriter(Emitter):
     """An emitter that folds each new node if it can, and otherwise offers it to the rules.
@@ -112,13 +114,22 @@ def merge_equal_nodes(graph: Graph) -> None:
     nodes, graph.nodes = graph.nodes, []
     for node in nodes:
         node.redirect(replaced)
-        inputs = tuple(frozen(x.const) if x and x.const is not None and x.size <= 16 else x for x in node.inputs)
+        inputs = tuple(map(_identity, node.inputs))
         key = (node.op, node.place, inputs, len(node.outputs), frozen(sorted(node.attrs.items())))
         twin = seen.setdefault(key, node) if is_pure(node) else node
         if twin is node:
             graph.nodes.append(node)
         replaced.update(zip(node.outputs, twin.outputs, strict=True))
     graph.outputs = {name: replaced.get(value, value) for name, value in graph.outputs.items()}
+
+
+def _identity(x: Value | None) -> Hashable:
+    """Small constants are equal by their content, and large ones if they are views of the same memory."""
+    if x is None or x.const is None:
+        return x
+    if x.size <= _COMPARED:
+        return frozen(x.const)
+    return x.const.ctypes.data, x.const.dtype, x.const.shape, x.const.strides
 
 
 def drop_dead_nodes(graph: Graph) -> None:

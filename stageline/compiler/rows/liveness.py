@@ -105,9 +105,13 @@ class _Walk:
             whole = node.output in self.found.readers
             alone = not any(x in self.live or x in self.found.readers for x in node.outputs[1:])
             packed = self.packing(node, None if whole else self.live.get(node.output)) if alone else None
+            selected = self.selection(node)
+            # Pooling drops padded tokens, which is worth more than the whole examples that an ignored label drops.
+            if packed and any(isinstance(x, Live) and len(x.rows) > len(packed.result.rows) for x in selected):
+                packed = None
             if packed:
                 self.found.packed[node] = packed
-            wanted = packed.inputs if packed else self.selection(node)
+            wanted = packed.inputs if packed else selected
             for position, x in enumerate(node.inputs):
                 if x is not None:
                     self.read(x, next(iter(wanted[position:]), ()), node)

@@ -100,7 +100,7 @@ class Decoder:
             batch.cached = batch.ids.shape[1]
             if runner is self._first:
                 self._later.plans.expect(self._shapes_after(batch, more), like=plan)
-        return list(outputs[_NEXT])
+        return [logits[:, 0] for logits in outputs[_NEXT]]
 
     def _shapes_after(self, batch: Batch, steps: int) -> tuple[tuple[str, tuple[int, ...]], ...]:
         """Of the later steps' feeds, so that one plan serves them all."""
@@ -121,7 +121,7 @@ class Decoder:
 def _with_next_logits(source: Source) -> Source:
     b, logits = builder_for(source), main_output(source)
     scores = b.tensor(Value(logits, source.declared_types[logits], (None, None, None)))
-    return with_nodes(source, b, {_NEXT: scores[:, -1]})
+    return with_nodes(source, b, {_NEXT: scores[:, -1:]})
 
 
 def _feeds(batch: Batch, wanted: Mapping[str, Value]) -> dict[str, Any]:

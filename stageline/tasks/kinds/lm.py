@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from stageline.frontend.source import Source
 from stageline.builder import losses
 from stageline.builder.builder import Builder
 from stageline.data.chat import Messages
 from stageline.data.text import encodable
+from stageline.frontend.source import Source
 from stageline.ir.errors import Error
 from stageline.ops.tensor import Tensor
 from stageline.tasks import heads

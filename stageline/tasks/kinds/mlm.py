@@ -90,4 +90,6 @@ class Mlm(OfTokens):
             row[: len(x.input.ids)][x.input.ids == self.mask].argmax(1)
             for row, x in zip(results, examples, strict=True)
         )
-        return {"prediction": [[self.inputs.tokens.backend.decode([int(n)], False).strip() for n in row] for row in best]}
+        return {
+            "prediction": [[self.inputs.tokens.backend.decode([int(n)], False).strip() for n in row] for row in best]
+        }

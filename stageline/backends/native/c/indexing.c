@@ -4,6 +4,7 @@ typedef struct { real *data; i64 batch, row; } Rows;
 
 typedef struct {
     i64 batch, size, count, width, wrap, accumulate;
+    i64 table_step; /* between the elements of a row. Only Take has any but 1. */
     const i64 *indices;
     i64 index_batch, index_step;
     Rows table, rows;
@@ -28,6 +29,7 @@ KERNEL(take) {
         const real *restrict source = row_of(p->table, batch, row);
         real *restrict target = row_of(p->rows, batch, i);
         if (p->width == 1) *target = *source;
+        else if (p->table_step != 1) for (i64 j = 0; j < p->width; j++) target[j] = source[j * p->table_step];
         else __builtin_memcpy(target, source, p->width * sizeof(real));
         if (++i == p->count) i = 0, batch++;
     }
