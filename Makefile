@@ -7,6 +7,7 @@ FLOOR_TESTS := tests/test_released.py \
 	tests/data/test_text.py \
 	tests/data/test_tables.py \
 	tests/core/test_options.py \
+	tests/tasks/test_reading.py \
 	tests/data/test_tensorflow.py::test_snappy_elements \
 	tests/bert/test_pretraining.py::test_tensorboard_and_offline_weights_and_biases \
 	'tests/core/test_gradients.py::test_values_and_gradients[Attention-native]' \

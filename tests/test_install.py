@@ -41,6 +41,9 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     assert "loss" in said and "C compiler" not in said
     said = run(*demo, PATH=str(tools))
     assert "loss" in said and "no working C compiler" in said
+    run(*pip, "install", "--no-compile", f"{wheel}[compiler]")
+    said = run(*demo, PATH=str(tools))
+    assert "loss" in said and "C compiler" not in said
 
     (tmp_path / "program.py").write_text("import popart, poptorch")
     assert "'stageline[torch]'" in run(tools / "python", "-m", "stageline.compat", "program.py", fails=True)

@@ -1,7 +1,10 @@
 """The arguments that the commands for any ONNX file share."""
 
 import argparse
+import os
 from pathlib import Path
+
+from stageline.data.hub import could_name_a_model
 
 _FOR_TASKS = {".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".feather", ".xlsx"}
 _FOR_TASKS |= {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"}
@@ -19,6 +22,15 @@ def add_data(parser: argparse.ArgumentParser) -> None:
     about = "CSV, TSV, JSON Lines, Parquet or a folder of images; "
     about += "or an .npz file whose arrays are named as the inputs, INPUT.npy, or INPUT=FILE.npy"
     parser.add_argument("data", nargs="+", metavar="DATA", help=about)
+
+
+def model_file(model: str) -> str:
+    """For arrays: the ONNX file in a folder or on the hub, or else the name as it is."""
+    if not os.path.isdir(model) and (os.path.lexists(model) or "/" not in model or not could_name_a_model(model)):
+        return model
+    from stageline.tasks.reading.published import Published  # a plain file need not wait for the families
+
+    return str(Published(model).file or model)
 
 
 def is_arrays(data: str) -> bool:

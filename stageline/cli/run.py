@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from stageline.cli import options
-from stageline.cli.arguments import PUBLISHED, add_data, is_arrays, model_parser
+from stageline.cli.arguments import PUBLISHED, add_data, is_arrays, model_file, model_parser
 from stageline.cli.destinations import reserved
 from stageline.data.formats.arrays import plain_arrays, read_arrays, write_arrays
 from stageline.ir.errors import Error
@@ -39,6 +39,7 @@ def main(arguments: Sequence[str]) -> None:
         return _for_task(given)
     if given.output and given.output.endswith(".npy"):
         raise Error(f"The results have names, so they need an .npz file, not {given.output}.")
+    given.model = model_file(given.model)
     how = LayoutSettings.read(options.given(given, LayoutSettings))
     with nullcontext() if given.output is None else reserved(given.output, given.model, given.data):
         results = plain_arrays(predict(given.model, read_arrays(given.data), given.fetch, given.batch_size, **how))

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from stageline.cli import options
-from stageline.cli.arguments import PUBLISHED, add_data, is_arrays, model_parser
+from stageline.cli.arguments import PUBLISHED, add_data, is_arrays, model_file, model_parser
 from stageline.cli.destinations import reserved
 from stageline.data.formats.arrays import read_arrays
 from stageline.frontend.source import Source
 from stageline.ir.errors import Error
 from stageline.ir.files import as_path
-from stageline.tasks.settings import NAMES, OF_TASKS
+from stageline.tasks.settings import BY_TASK, NAMES, OF_TASKS
 from stageline.tasks.settings import TaskSettings as Settings
 from stageline.train.display import say
 from stageline.train.fine_tuning.arrays import fine_tune
@@ -44,7 +44,8 @@ def main(arguments: Sequence[str]) -> None:
     if not values.get("lora") and values.keys() & {"lora_rank", "lora_alpha"}:
         raise Error("--lora-rank and --lora-alpha need --lora, which says what matrices get adapters.")
     if "task" in values:
-        return options.show(vars(Settings(**values))) if given.dry_run else _for_task(given, values)
+        decided = {name: x for name, x in vars(Settings(**values)).items() if name in values or name not in BY_TASK}
+        return options.show(decided) if given.dry_run else _for_task(given, values)
     if misplaced := [options.spelt(name) for name in OF_TASKS if name in values]:
         raise Error(f"{misplaced[0]} needs a --task: {', '.join(NAMES)}.")
     settings = FineTuningSettings(**values)
@@ -53,7 +54,7 @@ def main(arguments: Sequence[str]) -> None:
     if others := [data for data in given.data if not is_arrays(data)]:
         raise Error(f"{others[0]} is not an .npz or .npy file. To train on it, give a --task: {', '.join(NAMES)}.")
     output = f"{Path(given.model).stem}.tuned.onnx" if given.output is None else given.output
-    source = Source(given.model)
+    source = Source(model_file(given.model))
     with reserved(output, source, [*given.data, *given.validation], copies_model=True):
         losses = fine_tune(source, read_arrays(given.data), output, settings, read_arrays(given.validation), say)
     if not losses:

@@ -235,10 +235,10 @@ def _separated_rows(path: Path, delimiter: str) -> Iterator[_Row]:
     csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))
     reader = csv.reader((f"{line}\n" for _, line in read_lines(path)), delimiter=delimiter, strict=True)
     header: list[str] = []
-    line = 1
+    line, titles = 1, _titles(path, delimiter)
     try:
         for number, cells in enumerate(reader, 1):
-            if any(map(str.strip, cells)) and cells != header and not (line == 1 and cells[0].startswith("sep=")):
+            if any(map(str.strip, cells)) and cells != header and number > titles:
                 header, row = header or cells, _Row(number, line, cells)
                 if any(map(str.strip, cells[len(header) :])):
                     raise _misshapen(path, delimiter, header, row)
@@ -246,6 +246,20 @@ def _separated_rows(path: Path, delimiter: str) -> Iterator[_Row]:
             line = reader.line_num + 1
     except csv.Error as error:
         raise Error(f"{path}, line {line}: the quotes in this row do not pair up ({error}).") from None
+
+
+def _titles(path: Path, delimiter: str) -> int:
+    """The rows before the header: Excel's "sep=", or titles of one cell above a table of several columns."""
+    lines = (f"{line}\n" for _, line in itertools.islice(read_lines(path, _LONGEST_HEADER), _LOOKED_AT))
+    rows = list(csv.reader(lines, delimiter=delimiter))
+    filled = [[cell for cell in row if cell.strip()] for row in rows]
+    first = next((number for number, cells in enumerate(filled) if len(cells) > 1), 0)
+    if first and all(map(_COLUMN_NAME.fullmatch, filled[first])):
+        widths = [len(row) for row in rows[first:-1] if row]  # the last may be cut short
+        is_set_apart = not filled[first - 1] or len(rows[0]) == 1
+        if is_set_apart and len(widths) > 2 and len(set(widths)) == 1:
+            return first
+    return int(bool(rows) and "".join(rows[0][:1]).startswith("sep="))
 
 
 def _misshapen(path: Path, delimiter: str, header: list[str], row: _Row) -> Error:

@@ -5,10 +5,12 @@ from typing import Annotated
 
 from stageline.train.fine_tuning.settings import FineTuningSettings
 from stageline.train.options.schema import in_data, in_model
-from stageline.train.options.types import Accepts, Count, Flag, Names, Text, as_tuple, one_of
+from stageline.train.options.types import Accepts, Count, Flag, Names, Positive, Text, as_tuple, one_of
 
 NAMES = ("classify", "regress", "tag", "embed", "mlm", "lm")
 POOLINGS = ("mean", "first", "last", "max")
+BY_TASK = ("learning_rate", "batch_size", "epochs")  # their defaults follow from the task, the model and the data
+_revised = FineTuningSettings.revised
 _AUGMENTATION = one_of("crop", "flip", "none")
 
 TaskName = Annotated[str, one_of(*NAMES)]
@@ -36,6 +38,10 @@ class TaskSettings(FineTuningSettings):
     preprocessor: Text | None = in_data(None, "a preprocessor_config.json (default: the one beside the model)")
     image_size: Count | None = in_data(None, "pixels on a side (default: the model's, or 224)")
     augment: Augmentations = in_data(("crop",), "training images: crop, flip or none", words="repeated")
+
+    batch_size: Count = _revised("batch_size", about="examples in an update, which a task may choose")
+    epochs: Count = _revised("epochs", about="passes over the data, which a task may choose")
+    learning_rate: Positive = _revised("learning_rate", about="peak rate, which a task may choose")
 
 
 OF_TASKS = [name for name in TaskSettings.options() if name not in FineTuningSettings.options()]

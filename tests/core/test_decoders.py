@@ -20,24 +20,8 @@ PAST = {"past_k": normal(2, 2, 4, 16, seed=3), "past_v": normal(2, 2, 4, 16, see
 ONE = {name: x[:, :1] for name, x in NEW.items()} | PAST | {"last": np.int32([4, 2]), "total": np.int32(5)}
 CHUNK = {name: x[:1] for name, x in (NEW | PAST).items()} | {"last": np.int32([6]), "total": np.int32(7)}
 TABLES, TURNED = {"cos": np.cos(ANGLES), "sin": np.sin(ANGLES)}, {"do_rotary": 1}
-GROUPED = [
-    "q",
-    "k",
-    "v",
-    "past_k",
-    "past_v",
-    "last",
-    "total",
-    "cos",
-    "sin",
-    "positions",
-    "bias",
-    "sinks",
-    "k_scale",
-    "v_scale",
-    "q_gain",
-    "k_gain",
-]
+GROUPED = ["q", "k", "v", "past_k", "past_v", "last", "total", "cos", "sin", "positions", "bias", "sinks"]
+GROUPED += ["k_scale", "v_scale", "q_gain", "k_gain"]
 
 GROUPED_FORMS = {
     "first prompt": (FIRST, {}),

@@ -10,32 +10,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-WORDS = [
-    "the",
-    "a",
-    "cat",
-    "dog",
-    "bird",
-    "fish",
-    "red",
-    "blue",
-    "green",
-    "sat",
-    "ran",
-    "flew",
-    "swam",
-    "on",
-    "in",
-    "over",
-    "mat",
-    "park",
-    "sky",
-    "sea",
-    "and",
-    "then",
-    "big",
-    "small",
-]
+WORDS = ["the", "a", "cat", "dog", "bird", "fish", "red", "blue", "green", "sat", "ran", "flew", "swam", "on", "in"]
+WORDS += ["over", "mat", "park", "sky", "sea", "and", "then", "big", "small"]
 PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, "##s", "##ish"]
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
 CHAT = "{% for m in messages %}<{{ m.role }}>\n{{ m.content }}{{ eos_token }}\n{% endfor %}"
