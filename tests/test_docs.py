@@ -15,7 +15,7 @@ from stageline.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
-SLOW = ("layers.md", "poptorch.md", "bert-weights.md")
+SLOW = ("layers.md", "poptorch.md", "bert-weights.md", "tasks.md")
 
 
 def blocks(name, language):
@@ -40,7 +40,7 @@ def empty_folder(tmp_path, monkeypatch):
 def test_examples_run(name, hub):
     write_corpus(Path("corpus.txt"))
     write_squad(Path("dev-v1.1.json"), paragraphs=4)
-    for model in re.findall(r'load\("([\w-]+/[\w-]+)"', "".join(blocks(name, "python"))):
+    for model in re.findall(r'(?:load|fine_tune)\("([\w-]+/[\w-]+)"', "".join(blocks(name, "python"))):
         hub(model)
     names = {}
     for example in blocks(name, "python"):
