@@ -105,10 +105,9 @@ def test_evaluate_warns_of_a_result_that_mixes_examples():
 def test_a_loss_that_mixes_only_the_first_axis_is_not_taken_for_sequence_first():
     b = sl.Builder()
     h = b.input("x", "float32", ["n", 3, 4]) @ b.weight("w", normal(4, 2))
+    x = normal(2, 5, 3, 4)
     with trainer(b.model({"loss": ((h - h.mean(0)) ** 2).mean()}), accumulation=2) as session:
-        with pytest.warns(UserWarning, match="depends on the micro-batch"):
-            session.run({"x": normal(2, 5, 3, 4)})
-        assert session.report().reduction == "mean"
+        assert_close(session.run({"x": x})["loss"], [(x.reshape(10, 3, 4) @ normal(4, 2)).var(0).mean()] * 2)
 
 
 class Tagger(nn.Module):

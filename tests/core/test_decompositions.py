@@ -10,6 +10,7 @@ from oracles import BACKENDS, assert_all_close, assert_close, normal, torch_weig
 from torch.nn import functional as F
 
 import stageline as sl
+from stageline.ops.tables import DECOMPOSITIONS, GRADIENTS, SIMPLIFY
 
 
 def convolutional():
@@ -60,15 +61,26 @@ def test_batch_norm_gives_its_running_statistics(backend):
         (lambda x: x.op.Resize(x, None, None, [1, 1, 8, 6], keep_aspect_ratio_policy="not_larger"), "aspect ratio"),
         (lambda x: x.op.RNN(x[0], x[0], x[0], hidden_size=4, clip=1.0, outputs=1), "uses clip"),
         (lambda x: x.op.RNN(x[0], x[0], x[0], hidden_size=4, activations=["Elu"], outputs=1), "uses Elu"),
-        (lambda x: x.op.Attention(x, x, x, normal(4, 3)), "mask is shorter"),
-        (lambda x: x.op.Attention(x, x, x, None, None, None, [3]), "every input and attribute"),
-        (lambda x: x.op.Attention(x, x, x, None, x, x, outputs=4)[3], "first 3 outputs"),
     ],
 )
 def test_a_case_that_a_rule_does_not_cover_is_listed(build, reason):
     b = sl.Builder(opset=24)
     loss = build(b.weight("x", normal(1, 1, 4, 4))).sum()
     with pytest.raises(sl.Error, match=rf"no gradient:\s+\w+, where .*{reason}"):
+        sl.Session(b.model({"loss": loss}), loss="loss", optimizer=sl.optim.SGD())
+
+
+@pytest.mark.parametrize(
+    ("rule", "reason"),
+    [(lambda y, x: x, "every input and attribute"), (lambda y, x, sizes, **attrs: x[:2], "first 1 outputs")],
+)
+def test_a_rule_that_knows_less_than_its_node_is_not_trusted(rule, reason, monkeypatch):
+    monkeypatch.delitem(GRADIENTS, "Split", raising=False)
+    monkeypatch.delitem(SIMPLIFY, "Split", raising=False)
+    monkeypatch.setitem(DECOMPOSITIONS, "Split", rule)
+    b = sl.Builder()
+    loss = b.op.Split(b.weight("x", normal(4)), [2, 2], outputs=2)[1].sum()
+    with pytest.raises(sl.Error, match=rf"no gradient:\s+Split, where .*{reason}"):
         sl.Session(b.model({"loss": loss}), loss="loss", optimizer=sl.optim.SGD())
 
 

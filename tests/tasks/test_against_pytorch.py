@@ -52,7 +52,8 @@ def mean_of(model, batch):
 
 @on_devices
 @pytest.mark.parametrize("form", ["texts", "pairs", "several labels", "weights alone"])
-def test_classify(form, devices, tmp_path, capsys):
+def test_classify(form, devices, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("stageline.compiler.rows.packing._WORTHWHILE", 0)  # so that this small model skips padding
     model, tokenizer = small.bert(tmp_path / "m", exported=form != "weights alone")
     head, numbers = new_layer(32, 3), torch.arange(ROWS) % 3
     inputs = {"premise": TEXTS, "hypothesis": OTHERS} if form == "pairs" else {"text": TEXTS}

@@ -1,8 +1,7 @@
 """What a task is: examples from a table, a head with its loss, and scores."""
 
 import hashlib
-import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -164,14 +163,25 @@ class Examples:
     @property
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
-        for example in self.examples:
-            digest.update(pickle.dumps(example, protocol=4))
+        for part in _as_bytes(self.examples):
+            digest.update(part)
         return digest.hexdigest()
 
     def rows(self, start: int, count: int) -> Arrays:
         chosen = [self.examples[at] for at in self._order.rows(start, count)["at"]]
         randoms = [np.random.default_rng([self.task.s.seed, number]) for number in range(start, start + count)]
         return self.task.batch(chosen, randoms, self.training)
+
+
+def _as_bytes(x: Any) -> Iterator[bytes]:
+    if isinstance(x, list | tuple):
+        yield f"{len(x)} items".encode()
+        for item in x:
+            yield from _as_bytes(item)
+    elif isinstance(x, np.ndarray):
+        yield f"{x.dtype} {x.shape}".encode() + x.tobytes()
+    else:
+        yield ascii(x).encode()
 
 
 def joined(inputs: Sequence[Any], targets: Sequence[Any] | None) -> list[Example]:
