@@ -13,6 +13,7 @@ import tempfile
 import time
 import warnings
 
+import images
 import numpy as np
 import onnxruntime
 import peers
@@ -138,24 +139,21 @@ def packed(given, rows=16, length=512):
 
 
 def models(given):
-    random = np.random.default_rng(0)
-    ids = random.integers(50257, size=(4, 256))
-    images = {"pixel_values": random.random((16, 3, 224, 224), np.float32), "labels": random.integers(1000, size=16)}
-    sizes = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic", "num_labels": 1000}
-    for name, make, data, micro_batch in [
-        (
-            "GPT-2 small",
-            lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False)),
-            {"input_ids": ids, "labels": ids},
-            2,
-        ),
-        ("ResNet-18", lambda: transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes)), images, 8),
-    ]:
-        module, batches = make().train(), peers.micro_batches(data, micro_batch)
-        ours = functools.partial(session_step, from_module(module, batches[0]), data, loss="loss")
-        steps = fastest(OURS, ours, our_layouts([micro_batch]), tries=1)
-        steps["PyTorch eager"] = peers.module_step(module, batches, lambda result: result.loss)
-        show(name, in_turns(steps, given.rounds))
+    ids = np.random.default_rng(0).integers(50257, size=(4, 256))
+    data = {"input_ids": ids, "labels": ids}
+    module = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False)).train()
+    batches = peers.micro_batches(data, 2)
+    ours = functools.partial(session_step, from_module(module, batches[0]), data, loss="loss")
+    steps = fastest(OURS, ours, our_layouts([2]), tries=1)
+    steps["PyTorch eager"] = peers.module_step(module, batches, lambda result: result.loss)
+    show("GPT-2 small", in_turns(steps, given.rounds))
+
+
+def convolutions(given):
+    for name in images.NETWORKS:
+        show(f"train {name}", in_turns(images.trainers(name), 2 * given.rounds))
+        times = in_turns(images.servers(name), 4 * given.rounds)
+        show(f"serve {name}", {side: each / images.IN_A_ROW for side, each in times.items()})
 
 
 def encoder_file(name, folder):
@@ -182,7 +180,7 @@ def inference(given):
             show(f"{name}, batch {rows}", in_turns(steps, 4 * given.rounds))
 
 
-PARTS = (real_jobs.real, training, exported, packed, models, inference, startup.start, startup.memory)
+PARTS = (real_jobs.real, training, exported, packed, models, convolutions, inference, startup.start, startup.memory)
 PARTS = {part.__name__: part for part in PARTS}
 
 

@@ -5,8 +5,7 @@ from pathlib import Path
 import onnx
 
 from stageline.backends.native.expressions import EXPRESSIONS
-from stageline.backends.native.lowering import LOWERING
-from stageline.backends.native.templates import TEMPLATES
+from stageline.backends.native.lowering import LOWERING, TEMPLATES
 from stageline.compiler.importing.functions import BY_FUNCTION
 from stageline.compiler.importing.randomness import DRAWN
 from stageline.compiler.importing.sequences import SEQUENCES
@@ -24,6 +23,9 @@ OTHERWISE = {
     **dict.fromkeys(["Loop", "Scan"], ("unrolled if its trips are known, else ONNX Runtime", "if unrolled")),
     **dict.fromkeys(["Constant", "Shape", "Size"], ("while compiling", "")),
     "Compress": ("native if its condition is known, else ONNX Runtime", "if native, or row by row"),
+    **dict.fromkeys(["Conv", "ConvTranspose", "AveragePool"], ("native in float32, on up to three axes", "yes")),
+    "MaxPool": ("native in float32, on up to three axes, without its indices", "yes"),
+    "Resize": ("native between convolutions, if nearest or linear", "yes"),
     "Dropout": ("native", "yes"),
     "If": ("inlined if its condition is known, else ONNX Runtime", "yes"),
 }
@@ -44,7 +46,6 @@ lies between a trained weight and the loss.
 
 | Operator | Has no gradient with |
 |---|---|
-| `Attention` | `nonpad_kv_seqlen`, a mask shorter than the keys, or a loss that reads `qk_matmul_output` |
 | Convolutions, `AveragePool`, `LpPool` | Automatic padding below -1, where ONNX and ONNX Runtime disagree |
 | `ConvTranspose` | An `output_shape` smaller than the input |
 | `Det` | More than 32 rows |

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from stageline.compiler.graph.channels import put_channels_last
 from stageline.compiler.graph.recognition import recognise
 from stageline.compiler.graph.rewriting import copied
 from stageline.compiler.graph.simplify import simplify
@@ -37,7 +38,8 @@ Pass = Callable[[Plan, Request], None]
 Dump = Callable[[str, str], object]  # is called after each pass, with its name and the plan as text
 
 READING: list[Pass] = [import_model, simplify, weigh_batches, recognise, zero_padding]
-TRAINING: list[Pass] = [add_prelude, pack_rows, cut_into_pieces, differentiate, recompute, defer_weights, add_updates]
+FORWARD: list[Pass] = [add_prelude, pack_rows, put_channels_last, cut_into_pieces]
+TRAINING: list[Pass] = [*FORWARD, differentiate, recompute, defer_weights, add_updates]
 SCHEDULING: list[Pass] = [lower, keep_in_panels, skip_clearing, partition, fuse, schedule, check_deadlock, allocate]
 BUILDING: list[Pass] = [place, *TRAINING, shard, narrow, *SCHEDULING]
 

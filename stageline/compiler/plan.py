@@ -67,6 +67,9 @@ class Lowering:
     workspace: Callable[[Kernel], int] = lambda kernel: 0  # no fewer bytes than each of a kernel's threads needs
     takes_half_floats: Callable[[Node], bool] = lambda product: False
     prepare: Callable[[Graph], None] = lambda graph: None  # a rewrite of several nodes together, before the rules
+    # Whether a template that does these nodes can go on with one more, whose other inputs are dense.
+    finishes: Callable[[Sequence[Node], Node], bool] = lambda nodes, node: False
+    takes_channels_last: bool = False  # whether it has kernels for the operators in `ops/convolution.py`
     takes_open_sizes: bool = False
     takes_packed_rows: bool = False  # whether its attention does
     takes_windows: bool = False  # likewise. Otherwise a window becomes a bias.

@@ -69,6 +69,10 @@ class Value:
         return self.accumulates_on is not None
 
     @property
+    def is_packed(self) -> bool:
+        return bool(self.panels and self.panels.width)
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 

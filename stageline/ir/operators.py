@@ -15,6 +15,13 @@ DROP = f"{DOMAIN}.Drop"
 CROSS_ENTROPY = f"{DOMAIN}.CrossEntropy"
 TAKE = f"{DOMAIN}.Take"
 PUT = f"{DOMAIN}.Put"
+CONVOLVE = f"{DOMAIN}.Convolve"
+CORRELATE = f"{DOMAIN}.Correlate"
+TO_TILES = f"{DOMAIN}.ToTiles"
+FROM_TILES = f"{DOMAIN}.FromTiles"
+SUM_POOL = f"{DOMAIN}.SumPool"
+MAX_POOL = f"{DOMAIN}.MaxPool"
+MAX_POOL_GRAD = f"{DOMAIN}.MaxPoolGrad"
 DETACH = f"{DOMAIN}.Detach"
 CHECKPOINT = f"{DOMAIN}.Checkpoint"
 TAP = f"{DOMAIN}.Tap"
@@ -27,6 +34,9 @@ STORE = f"{DOMAIN}.Store"
 
 # Those that files may hold. The rest exist only inside the compiler.
 WRITTEN = (ATTENTION, DETACH, CHECKPOINT)
+
+# Those that walk windows with the channels last.
+WINDOWED = (CONVOLVE, CORRELATE, SUM_POOL, MAX_POOL, MAX_POOL_GRAD)
 
 # The only nodes with effects.
 EFFECTS = (ASSIGN, ACCUMULATE, STORE)

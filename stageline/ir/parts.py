@@ -113,17 +113,29 @@ def _within(inner: Region, outer: Region) -> Index:
 
 @dataclass(frozen=True)
 class Panels:
-    """A matrix, or its transpose, stored as strips of so many columns, one after the other."""
+    """A weight that is stored in the order of a view of it, as a matrix whose columns are the view's last axis.
 
-    width: int
-    transposed: bool
+    With a `width`, that is cut into strips of so many columns, which follow one another.
+    """
 
-    def packed(self, matrix: np.ndarray) -> np.ndarray:
+    width: int | None
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def packed(self, weight: np.ndarray) -> np.ndarray:
         """The same elements in the same shape, but in that order."""
-        plain = matrix.T if self.transposed else matrix
-        return plain.reshape(len(plain), -1, self.width).swapaxes(0, 1).reshape(matrix.shape)
+        strips = self._viewed(np.ascontiguousarray(weight)).reshape(self._sizes)
+        return strips.swapaxes(0, 1).reshape(weight.shape)
 
     def unpacked(self, stored: np.ndarray) -> np.ndarray:
-        rows = stored.shape[self.transposed]
-        plain = stored.reshape(-1, rows, self.width).swapaxes(0, 1).reshape(rows, -1)
-        return np.ascontiguousarray(plain.T if self.transposed else plain)
+        (rows, count, width), weight = self._sizes, np.empty(stored.shape, stored.dtype)
+        self._viewed(weight)[...] = stored.reshape(count, rows, width).swapaxes(0, 1).reshape(self.shape)
+        return weight
+
+    @property
+    def _sizes(self) -> tuple[int, int, int]:
+        width = self.width or self.shape[-1]
+        return math.prod(self.shape[:-1]), self.shape[-1] // width, width
+
+    def _viewed(self, weight: np.ndarray) -> np.ndarray:
+        return np.lib.stride_tricks.as_strided(weight, self.shape, [step * weight.itemsize for step in self.strides])

@@ -6,6 +6,7 @@
 from stageline.ops import (  # noqa: F401
     algebra,
     attention,
+    convolution,
     elementwise,
     indexing,
     losses,
@@ -20,4 +21,5 @@ from stageline.ops import (  # noqa: F401
     signals,
     standard_attention,
     windows,
+    winograd,
 )

@@ -199,6 +199,51 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
     return x.op.Where(x < 0, x * alpha, x)
 
 
+@definition("PRelu")
+def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
+    return x.op.Where(x < 0, x * slope, x)
+
+
+@definition("ThresholdedRelu")
+def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return x.op.Where(x > alpha, x, 0)
+
+
+@definition("HardSigmoid")
+def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return x.op.Clip(x * alpha + beta, 0, 1)
+
+
+@definition("HardSwish")
+def hard_swish(x: Tensor) -> Tensor:
+    return x * hard_sigmoid(x, alpha=1 / 6)
+
+
+@definition("Elu")
+def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return x.op.Where(x < 0, alpha * expm1(x), x)
+
+
+@definition("Celu")
+def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return x.op.Max(x, 0) + x.op.Min(alpha * expm1(x / alpha), 0)
+
+
+@definition("Selu")
+def selu(x: Tensor, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Tensor:
+    return gamma * elu(x, alpha=alpha)
+
+
+@definition("Softplus")
+def softplus(x: Tensor) -> Tensor:
+    return x.op.Max(x, 0) + log1p(x.op.Exp(-abs(x)))
+
+
+@definition("Softsign")
+def softsign(x: Tensor) -> Tensor:
+    return x / (1 + abs(x))
+
+
 GELU_SLOPE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 

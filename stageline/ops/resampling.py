@@ -4,14 +4,14 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from stageline.ir.dtypes import INT64
+from stageline.ir.dtypes import FLOAT32, INT64
 from stageline.ir.operators import TAKE
-from stageline.ops.helpers import expand, full, known
+from stageline.ops.helpers import counting, expand, full, known
 from stageline.ops.tables import Unsupported, decomposition, gradient
 from stageline.ops.tensor import Tensor
 
@@ -113,3 +113,63 @@ def _near(distance: Tensor) -> Tensor:
 
 def _far(distance: Tensor) -> Tensor:
     return _CUBIC * (((distance - 5) * distance + 8) * distance - 4)
+
+
+def resized(
+    y: Tensor,
+    x: Tensor,
+    places: Sequence[int],
+    roi: Tensor | None = None,
+    scales: Tensor | None = None,
+    sizes: Tensor | None = None,
+    *,
+    axes: Sequence[int] | None = None,
+    mode: str = "nearest",
+    coordinate_transformation_mode: str = "half_pixel",
+    nearest_mode: str = "round_prefer_floor",
+    **attrs: Any,
+) -> Tensor | None:
+    """The usual forms of Resize, as lookups along one axis after another. y's axis n is x's axis `places[n]`."""
+    by_scales = scales is not None and bool(scales.value.size)
+    unusual = any(attrs.get(name) for name in ("antialias", "exclude_outside"))
+    unusual |= attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch" or mode not in ("nearest", "linear")
+    if unusual or x.dtype != FLOAT32 or coordinate_transformation_mode not in _COORDINATES or 0 in (*x.shape, *y.shape):
+        return None
+    if by_scales and (scales is None or scales.value.const is None):
+        return None
+    axes = [axis % x.ndim for axis in axes or range(x.ndim)]
+    factors = known(scales) if scales is not None and by_scales else [None] * len(axes)
+    if any(
+        y.shape[axis] == x.shape[places[axis]] and f not in (1, None) for axis, f in zip(axes, factors, strict=True)
+    ):
+        return None  # runtimes disagree on whether that axis is stretched
+    for axis, factor in zip(axes, factors, strict=True):
+        if x.shape[place := places[axis]] == y.shape[axis]:
+            continue
+        old, new = (x.builder.constant(size).astype(FLOAT32) for size in (x.shape[place], y.shape[axis]))
+        scale = new / old if factor is None else x.builder.constant(factor, FLOAT32)
+        at = _COORDINATES[coordinate_transformation_mode](counting(x, y.shape[axis], FLOAT32), scale, old, new)
+        at = x.op.Min(x.op.Max(at, np.float32(0)), old - 1)
+        if mode == "nearest":
+            x = x.op.Gather(x, _ROUNDINGS[nearest_mode](at).astype(INT64), axis=place)
+            continue
+        left = x.op.Floor(at)
+        part = (at - left).reshape(-1, *[1] * (x.ndim - 1 - place))
+        first, second = (x.op.Gather(x, each.astype(INT64), axis=place) for each in (left, x.op.Ceil(at)))
+        x = first * (1 - part) + second * part
+    return x
+
+
+# Where the results numbered `at` lie among the inputs.
+_COORDINATES: dict[str, Callable[..., Tensor]] = {
+    "half_pixel": lambda at, scale, old, new: (at + 0.5) / scale - 0.5,
+    "pytorch_half_pixel": lambda at, scale, old, new: at.op.Where(new > 1, (at + 0.5) / scale - 0.5, 0),
+    "align_corners": lambda at, scale, old, new: at.op.Where(new > 1, at * (old - 1) / (new - 1), 0),
+    "asymmetric": lambda at, scale, old, new: at / scale,
+}
+_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "floor": lambda at: at.op.Floor(at),
+    "ceil": lambda at: at.op.Ceil(at),
+    "round_prefer_floor": lambda at: at.op.Ceil(at - 0.5),
+    "round_prefer_ceil": lambda at: at.op.Floor(at + 0.5),
+}

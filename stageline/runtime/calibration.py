@@ -32,7 +32,7 @@ from stageline.runtime.runner import Runner, Shared
 from stageline.runtime.variables import Variables
 from stageline.runtime.worker import Stopwatch
 
-_VERSION = 1  # of the probes and of the kinds of work
+_VERSION = 2  # of the probes and of the kinds of work
 _ROUNDS = 7
 _WORDS = 4096
 _MOST_NEIGHBOURS = 4  # single cores that are measured side by side
@@ -99,6 +99,8 @@ def _models() -> Iterator[onnx.ModelProto]:
     b = Builder(weights=Hollow())
     x = b.input("images", "float32", [4, 16, 64, 64])
     for channels in (32, 96, 256):
+        depthwise = b.weight(f"depthwise{channels}", np.ones((x.shape[1], 1, 3, 3), np.float32))
+        x = b.op.Conv(x, depthwise, group=x.shape[1], pads=[1] * 4)
         x = layers.max_pool(b.op.Relu(layers.batch_norm(layers.conv2d(x, channels, 3, padding=1))), 2)
     yield b.model({"loss": x.mean()})
 

@@ -12,8 +12,8 @@ from stageline.backends.base import Backend, Storage, aligned, in_turn, out_of_r
 from stageline.backends.native import blas
 from stageline.backends.native.calls import Call, Table
 from stageline.backends.native.loops import loop_calls
-from stageline.backends.native.lowering import LOWERING
-from stageline.backends.native.templates import TEMPLATES, transposing
+from stageline.backends.native.lowering import LOWERING, TEMPLATES
+from stageline.backends.native.templates import transposing
 from stageline.backends.native.toolchain import c_file, find_toolchain
 from stageline.backends.onnxruntime import OnnxRuntimeBackend
 from stageline.compiler.plan import Kernel, Kind, Program

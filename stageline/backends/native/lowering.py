@@ -1,26 +1,42 @@
 """Which nodes the native backend runs, and the rewrites that bring others to those."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from stageline.backends.looping import LOOP_RULES, is_settled, reduces_in_a_loop
+from stageline.backends.looping import LOOP_RULES, decomposed, is_settled, reduces_in_a_loop
 from stageline.backends.native.calls import C_TYPES
+from stageline.backends.native.convolution import CONVOLUTIONS
 from stageline.backends.native.expressions import has_expression
-from stageline.backends.native.templates import TEMPLATES, panel_width
+from stageline.backends.native.templates import BASIC, panel_width
 from stageline.compiler.graph.rewriting import defined
-from stageline.compiler.lowering.fusion import REDUCTIONS, Form, domain, form
+from stageline.compiler.lowering.fusion import REDUCTIONS, Form, domain, form, reduction_form
 from stageline.compiler.plan import Kernel, Kind, Lowering
-from stageline.ir.dtypes import HALF_FLOATS
+from stageline.ir.dtypes import FLOAT32, HALF_FLOATS
 from stageline.ir.graph import Node
 from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, EFFECTS, RANDOM_BITS, VIEWS
 from stageline.ir.sizes import room
-from stageline.ops.helpers import counting
+from stageline.ops.helpers import counting, expand
 from stageline.ops.rules import Rules
 from stageline.ops.tables import DEFINITIONS, SIMPLIFY
 from stageline.ops.tensor import Tensor
+from stageline.ops.winograd import BY_TILES
+
+TEMPLATES = BASIC | CONVOLUTIONS
 
 rule = RULES = Rules()
+rule("GlobalAveragePool", "GlobalMaxPool", "GroupNormalization", "InstanceNormalization", "Mish")(decomposed)
+
+
+@rule("ReduceSum")
+def sum_of_images(y: Tensor, x: Tensor, *_: Any, **__: Any) -> Tensor | None:
+    """A loop would walk each channel with a stride. A product with ones takes them side by side."""
+    each_image = x.ndim > 3 and y.shape == (x.shape[0], *[1] * (x.ndim - 2), x.shape[-1])
+    if not each_image or x.dtype != FLOAT32 or 0 in x.shape or reduction_form(x.shape, y.shape) or x.shape[-1] == 1:
+        return None
+    pixels = x.reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1])
+    return (expand(x.builder.constant(1, x.dtype), (1, pixels.shape[1])) @ pixels).reshape(y.shape)
 
 
 @rule(ATTENTION, ATTENTION_GRAD)
@@ -70,14 +86,17 @@ def workspace(kernel: Kernel) -> int:
 LOWERING = Lowering(
     rules=[
         SIMPLIFY,
-        LOOP_RULES,
         RULES,
+        BY_TILES,
+        LOOP_RULES,
         defined(*(op for op in DEFINITIONS if op not in TEMPLATES and op != RANDOM_BITS)),
     ],
     kind=kind,
     reads=lambda node, position, view: TEMPLATES[node.op].reads(node, position, view),
     absorbs=lambda template, node: TEMPLATES[template.op].absorbs(template, node),
     workspace=workspace,
+    finishes=lambda nodes, node: TEMPLATES[nodes[0].op].finishes(nodes, node),
+    takes_channels_last=True,
     takes_open_sizes=True,
     takes_packed_rows=True,
     takes_windows=True,

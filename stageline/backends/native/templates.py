@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,16 +34,17 @@ class Template:
     reads: Callable[[Node, int, View], bool]
     call: Callable[[Kernel, Program, int], Call]
     absorbs: Callable[[Node, Node], bool] = lambda template, node: False
+    finishes: Callable[[Sequence[Node], Node], bool] = lambda nodes, node: False
     workspace: Callable[[Node], int] = lambda node: 0
 
 
-def _source(dtype: np.dtype, *files: str) -> str:
+def source_of(dtype: np.dtype, *files: str) -> str:
     return "\n".join([f"typedef {C_TYPES[dtype]} real;", *map(c_file, files)])
 
 
 def products_source() -> str:
     """All that uses the register tiles is one library, so that they are compiled once."""
-    return _source(FLOAT32, "blas.h", "product.h", "thin.h", "matmul.c", "attention.c", "transposing.c")
+    return source_of(FLOAT32, "blas.h", "product.h", "thin.h", "matmul.c", "attention.c", "transposing.c")
 
 
 def panel_width() -> int:
@@ -119,13 +120,13 @@ def _matmul(kernel: Kernel, program: Program, threads: int) -> Call:
 
     sizes, strides = coalesce(batch, [view.strides[:-2] for view in (x, y, z, addend)])
     dtype, sizes_of_one = node.output.dtype, (*z.shape[-2:], x.shape[-1])
-    packed = y.base.panels is not None
+    packed = y.base.is_packed
     arguments = [0 if packed else _gemm(dtype, sizes_of_one), *sizes_of_one, accumulate, packed]
     arguments += [part for view in (x, y, z) for part in _matrix(view) or ()]
     arguments += [addend if last.op == "Add" else 0, *addend.strides[-2:], len(sizes)]
     arguments += [number for axis in zip(sizes, *strides, strict=True) for number in axis]
     work = node.output.size * x.shape[-1] + PER_ELEMENT * node.operands[1].size
-    source = products_source() if dtype == FLOAT32 else _source(dtype, "blas.h", "matmul.c")
+    source = products_source() if dtype == FLOAT32 else source_of(dtype, "blas.h", "matmul.c")
     return Call(source, "matmul", arguments, threads_for(work, threads), _product_workspace(node))
 
 
@@ -217,7 +218,7 @@ def _indexing(kernel: Kernel, program: Program, threads: int) -> Call:
     arguments += [indices, *indices.strides, table, *table.strides[:2], rows, *rows.strides[:2]]
     work = PER_ELEMENT * math.prod((rows if accumulate else result).shape)
     function = "take" if node.op == TAKE else "put"
-    return Call(_source(node.output.dtype, "indexing.c"), function, arguments, threads_for(work, threads))
+    return Call(source_of(node.output.dtype, "indexing.c"), function, arguments, threads_for(work, threads))
 
 
 def _store(kernel: Kernel, program: Program, threads: int) -> Call:
@@ -225,7 +226,7 @@ def _store(kernel: Kernel, program: Program, threads: int) -> Call:
     width = math.prod(table.shape[1:])
     arguments: list[Any] = [1, table.shape[0], rows.shape[0], width, 0, 0, 1]
     arguments += [indices, 0, 1, table, 0, width, rows, 0, width]
-    return Call(_source(table.base.dtype, "indexing.c"), "store", arguments, 1)
+    return Call(source_of(table.base.dtype, "indexing.c"), "store", arguments, 1)
 
 
 def _concat(kernel: Kernel, program: Program, threads: int) -> Call:
@@ -240,7 +241,7 @@ def _concat(kernel: Kernel, program: Program, threads: int) -> Call:
         arguments += [part, target, len(axes), *(number for each in axes for number in each)]
         result = replace(result, offset=result.offset + part.shape[axis] * result.strides[axis])
     work = PER_ELEMENT * node.output.size
-    return Call(_source(node.output.dtype, "joining.c"), "concat", arguments, threads_for(work, threads))
+    return Call(source_of(node.output.dtype, "joining.c"), "concat", arguments, threads_for(work, threads))
 
 
 def _running_sum(kernel: Kernel, program: Program, threads: int) -> Call:
@@ -250,7 +251,7 @@ def _running_sum(kernel: Kernel, program: Program, threads: int) -> Call:
     arguments: list[Any] = [x, y, math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])]
     arguments += [node.attrs.get("exclusive", 0), node.attrs.get("reverse", 0)]
     work = PER_ELEMENT * node.output.size
-    return Call(_source(node.output.dtype, "joining.c"), "running_sum", arguments, threads_for(work, threads))
+    return Call(source_of(node.output.dtype, "joining.c"), "running_sum", arguments, threads_for(work, threads))
 
 
 _ATTENTION = Template(_takes_attention, _attention_reads, _attention, workspace=_attention_workspace)
@@ -268,7 +269,7 @@ _INDEXING = Template(
     call=_indexing,
     absorbs=lambda template, node: template.op == PUT and node.op == ACCUMULATE,
 )
-TEMPLATES = {
+BASIC = {
     "MatMul": Template(
         takes=_takes_product,
         reads=lambda node, position, view: _matrix(view) is not None,

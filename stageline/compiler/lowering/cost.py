@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 
 from stageline.compiler.lowering.fusion import REDUCTIONS, domain
 from stageline.compiler.plan import Kernel, Kind, Program
@@ -9,16 +10,31 @@ from stageline.compiler.targets import TYPES, Chip
 from stageline.compiler.training.precision import PRODUCTS
 from stageline.compiler.views import View, coalesce
 from stageline.ir.dtypes import HALF_FLOATS
-from stageline.ir.graph import Node
-from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, EFFECTS, PUT, STORE, TAKE, VIEWS
+from stageline.ir.graph import Node, Value
+from stageline.ir.operators import (
+    ATTENTION,
+    ATTENTION_GRAD,
+    CORRELATE,
+    EFFECTS,
+    FROM_TILES,
+    MAX_POOL_GRAD,
+    PUT,
+    STORE,
+    TAKE,
+    TO_TILES,
+    VIEWS,
+    WINDOWED,
+)
 from stageline.ir.parts import BROADCAST, PARTIAL
 from stageline.ops.attention import score_count
+from stageline.ops.convolution import is_channelwise
 from stageline.ops.markers import adds
 from stageline.ops.tables import MULTIPLY_ADDS, OPERATIONS
 
 # About how many multiply-adds of a matrix product take as long as one element of a pass over memory.
 PER_ELEMENT = 10
 _GUESSED_ROWS = 256  # that a weight is applied to, where the data decides the shapes
+_OF_WINDOWS = (CORRELATE, MAX_POOL_GRAD)  # their second input has a pixel for each window
 _NEAR = 4 * 2**20  # a result of more bytes than this has left the caches by the time that it is read
 
 
@@ -59,6 +75,10 @@ def node_work(node: Node, kind: Kind) -> dict[str, float]:
             return {half: operations, "operand bytes": 2 * sum(value.size for value in values)}
         product = node.output.dtype.name if node.output.dtype.name in TYPES else "float32"
         return {product: operations, "operand bytes": sum(value.nbytes for value in values)}
+    if node.op in (TO_TILES, FROM_TILES):
+        return _moved(values) | {"taps": 8 * max(value.size for value in values)}
+    if node.op in WINDOWED:
+        return _windowed_work(node, operations)
     if kind is Kind.FOREIGN or node.op in ("Conv", "MaxPool"):
         elements = 0 if node.op in VIEWS[:1] else sum(value.size for value in values)
         if operations and not node.is_dynamic:  # the weights are packed again for each image, or each time step
@@ -74,6 +94,30 @@ def node_work(node: Node, kind: Kind) -> dict[str, float]:
         rows = node.output if node.op == TAKE else node.operands[0 if node.op == PUT else 2]
         return {"rows": node.operands[1].size, "far bytes" if rows.nbytes > _NEAR else "near bytes": 2 * rows.nbytes}
     return {}  # a template has taken it over
+
+
+def _moved(values: Iterable[Value]) -> dict[str, float]:
+    work: dict[str, float] = defaultdict(float)
+    for value in values:
+        work["far bytes" if value.nbytes > _NEAR else "near bytes"] += value.nbytes
+    return work
+
+
+def _windowed_work(node: Node, operations: float) -> dict[str, float]:
+    grid = (
+        node.operands[1]
+        if node.op in _OF_WINDOWS
+        else node.operands[0]
+        if node.attrs.get("transposed")
+        else node.output
+    )
+    taps, work = math.prod(grid.shape[:-1]) * math.prod(node.attrs["taps"]), _moved((*node.operands, *node.outputs))
+    if is_channelwise(node):
+        return work | {"taps": taps * node.output.shape[-1] * (1 + (node.op == MAX_POOL_GRAD))}
+    return work | {
+        _narrow_type(node) or "convolution": operations,
+        "operand bytes": 4 * taps * node.operands[0].shape[-1],
+    }
 
 
 def _narrow_type(product: Node) -> str | None:

@@ -189,9 +189,14 @@ class _Merger:
             if maker and value not in self.shared and len(self.reading[value]) == 1:
                 template = self.group_of[maker]
                 alone = template.kind is Kind.TEMPLATE and len(template.nodes) == 1
-                if alone and self.lowering.absorbs(maker, node) and self.writable(maker, node):
+                absorbs = alone and self.lowering.absorbs(maker, node) and self.writable(maker, node)
+                if absorbs or self.finishes(template, node):
                     return self.merge(template, self.group_of[node], template.domain)
         return False
+
+    def finishes(self, group: _Group, node: Node) -> bool:
+        dense = group.kind is Kind.TEMPLATE and all(self.program.view(x).is_dense for x in node.operands)
+        return dense and self.lowering.finishes(group.nodes, node)
 
     def writable(self, maker: Node, node: Node) -> bool:
         """Whether the template can write where the node does: through any strides that its first input may have."""

@@ -14,11 +14,12 @@ from stageline.compiler.plan import Plan, Request
 from stageline.compiler.training.autodiff import SEED
 from stageline.ir.dtypes import FLOAT32, HALF_FLOATS
 from stageline.ir.graph import Graph, Node, Place, Role, Value, descendants
-from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, VIEWS
+from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, CONVOLVE, CORRELATE, VIEWS
 
 PRECISIONS = {dtype.name: dtype for dtype in (FLOAT32, *HALF_FLOATS)}
 # How many of each one's first inputs are rounded, or None for all. Attention's bias is left as it is.
 PRODUCTS = {"MatMul": None, "Einsum": None, "Conv": None, "ConvTranspose": None, ATTENTION: 3, ATTENTION_GRAD: 4}
+PRODUCTS |= {CONVOLVE: None, CORRELATE: None}
 
 
 def narrow(plan: Plan, request: Request) -> None:

@@ -1,10 +1,10 @@
-/* A few rows times a matrix that is far larger than the caches and is not packed, such as a decoder's table of tokens.
+/* A few rows times a matrix that is larger than the second cache and is not packed, such as a decoder's table of tokens.
  * Packing would cost more than the product, so y is read once, as it lies. The sums' order differs from the tiles'. */
 
 enum { THIN_ROWS = 8, THIN_LEAST = 1 << 22, STREAMS = 8, STRETCH = 2048 };
 
 INLINE int is_thin(i64 m, i64 n, i64 k, Matrix x, Matrix z) {
-    return m <= THIN_ROWS && n * k >= THIN_LEAST && !x.transposed && !z.transposed;
+    return m <= THIN_ROWS && n * k >= (m == 1 ? THIN_LEAST / 32 : THIN_LEAST) && !x.transposed && !z.transposed;
 }
 
 /* One row against `count` columns of a transposed y, each of which is contiguous. */
