@@ -180,7 +180,18 @@ def inference(given):
             show(f"{name}, batch {rows}", in_turns(steps, 4 * given.rounds))
 
 
-PARTS = (real_jobs.real, training, exported, packed, models, convolutions, inference, startup.start, startup.memory)
+PARTS = (
+    real_jobs.real,
+    real_jobs.quantised,
+    training,
+    exported,
+    packed,
+    models,
+    convolutions,
+    inference,
+    startup.start,
+    startup.memory,
+)
 PARTS = {part.__name__: part for part in PARTS}
 
 

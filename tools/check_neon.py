@@ -1,4 +1,4 @@
-"""Runs a training step's C kernels on an emulated 64-bit Arm, and compares what each leaves with this machine's.
+"""Runs some training steps' kernels on an emulated 64-bit Arm, and compares what each leaves with this machine's.
 
     python tools/check_neon.py
 
@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from onnx import helper, numpy_helper
 
 import stageline as sl
 from stageline.backends.native.backend import NativeBackend
@@ -48,7 +49,7 @@ def built(source, path, *flags):
     return path
 
 
-def emulated(calls, arrays, folder):
+def emulated(calls, arrays, folder, processor):
     """The arrays after a kernel's calls, which share their source and their arguments."""
     call = calls[0]
     starts = dict(zip(arrays, HEAD + np.cumsum([0, *(-(-x.nbytes // 64) * 64 for x in arrays.values())]), strict=False))
@@ -61,10 +62,64 @@ def emulated(calls, arrays, folder):
         for value, array in arrays.items():
             file.seek(starts[value])
             file.write(array.tobytes())
-    library = built(call.source, folder / f"{hash(call.source)}.so", "-shared")
-    command = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", built(DRIVER, folder / "driver"), library, data]
+    library = built(call.source, folder / f"{hash((call.source, processor))}.so", "-shared", f"-march={processor}")
+    command = [
+        "qemu-aarch64",
+        "-cpu",
+        "max",
+        "-L",
+        "/usr/aarch64-linux-gnu",
+        built(DRIVER, folder / "driver"),
+        library,
+        data,
+    ]
     subprocess.run([*command, *(each.function for each in calls)], check=True)
     return {x: np.fromfile(data, x.dtype, x.size, offset=starts[x]).reshape(x.shape) for x in arrays}
+
+
+def transformer():
+    sizes = {"vocab_size": 301, "hidden_size": 72, "heads": 2, "intermediate_size": 270, "max_positions": 150}
+    model = bert.pretraining_model(bert.Config(layers=1, **sizes))
+    return model, bert.data.generated(301, sequence_length=150).rows(0, 2), {"freeze": "*key/bias"}
+
+
+def convolutions():
+    """Strided, by Winograd's tiles, depthwise, grouped and transposed, and both pools."""
+    b, random = sl.Builder(), np.random.default_rng(0)
+
+    def filters(*shape):
+        return b.weight(f"filters{shape}", random.normal(0, 0.1, shape).astype("float32"))
+
+    x = b.op.Relu(b.op.Conv(b.input("x", "float32", [2, 3, 31, 27]), filters(66, 3, 5, 5), filters(66), strides=[2, 2]))
+    x = b.op.Conv(b.op.Conv(x, filters(66, 66, 3, 3), pads=[1] * 4), filters(66, 1, 3, 3), group=66, pads=[1] * 4)
+    x = b.op.Conv(b.op.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2]), filters(18, 22, 1, 1), group=3)
+    x = b.op.AveragePool(b.op.ConvTranspose(x, filters(18, 5, 3, 3), strides=[2, 2]), kernel_shape=[2, 2])
+    return b.model({"loss": (x * x).mean()}), {"x": random.normal(size=(2, 3, 31, 27))}, {}
+
+
+def quantised():
+    """A product of bytes, whose gradient dequantises them, and one of four bits."""
+    b, random = sl.Builder(), np.random.default_rng(0)
+    rounded, scale, zero = b.op.DynamicQuantizeLinear(
+        b.input("x", "float32", [13, 1030]) * b.weight("w", np.ones(1030, "f"))
+    )
+    codes = random.integers(-128, 128, (1030, 70), np.int8)
+    x = b.op.MatMulInteger(rounded, codes, zero, codes[0]).astype("float32") * (scale * np.float32(0.01))
+    arrays = {
+        "codes": random.integers(256, size=(21, 3, 16), dtype=np.uint8),
+        "scales": random.random((21, 3), np.float32),
+    }
+    model = b.model({"h": x})
+    model.graph.node.append(
+        helper.make_node("MatMulNBits", ["h", *arrays], ["y"], domain="com.microsoft", K=70, N=21, block_size=32)
+    )
+    model.graph.node.append(helper.make_node("ReduceSumSquare", ["y"], ["loss"], keepdims=0))
+    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in arrays.items())
+    model.opset_import.add(domain="com.microsoft", version=1)
+    return model, {"x": random.normal(size=(13, 1030))}, {"trainable": "w"}
+
+
+JOBS = [(transformer, "armv8-a"), (convolutions, "armv8-a"), (quantised, "armv8-a"), (quantised, "armv8.2-a+dotprod")]
 
 
 def main():
@@ -75,7 +130,7 @@ def main():
             for kernel in dict.fromkeys(kernel for kernel, _ in calls):
                 own = [call for owner, call in calls if owner is kernel]
                 arrays = {x.base: storage(x.base) for x in own[0].arguments if isinstance(x, View)}
-                theirs = emulated(own, arrays, folder)
+                theirs = emulated(own, arrays, folder, processor)
                 bind(backend, [(kernel, call) for call in own], storage)()
                 for x in (x for x in arrays if x in kernel.outputs or x.is_variable):
                     ours = arrays[x].astype(float)
@@ -85,13 +140,16 @@ def main():
 
     NativeBackend._bind_calls = checked
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # so that each kernel has one thread
-    sizes = {"vocab_size": 301, "hidden_size": 72, "heads": 2, "intermediate_size": 270, "max_positions": 150}
-    data = bert.data.generated(301, sequence_length=150).rows(0, 2)
+    largest = []
     with tempfile.TemporaryDirectory() as name:
-        folder, model = Path(name), bert.pretraining_model(bert.Config(layers=1, **sizes))
-        sl.Session(model, loss="loss", optimizer=sl.optim.SGD(0.1), freeze="*key/bias").run(data)
-    print(f"{len(errors)} arrays. The largest difference is {np.max(errors):.1e} of its array's largest element.")
-    return not np.max(errors) < 1e-4
+        folder = Path(name)
+        for job, processor in JOBS:
+            model, data, options = job()
+            sl.Session(model, loss="loss", optimizer=sl.optim.SGD(0.1), **options).run(data)
+            largest.append(np.max(errors))
+            print(f"{job.__name__}, {processor}: {len(errors)} arrays differ by {largest[-1]:.1e} of their largest")
+            errors.clear()
+    return not np.max(largest) < 1e-4
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The part of tools/benchmark.py that has real batches: a published model, and sentences as a tokenizer pads them."""
 
 import functools
+import logging
 import re
 import time
 from pathlib import Path
@@ -45,13 +46,15 @@ def head():
     return np.random.default_rng(0).normal(0, 0.02, (WIDTH, CLASSES)).astype(np.float32)
 
 
-def our_training(path):
+def our_training(path, **options):
     def classifier(b, tensors):
         mask = tensors["attention_mask"].astype("float32")[..., None]
         pooled = (tensors["last_hidden_state"] * mask).sum(1) / mask.sum(1)
         return b.op.SoftmaxCrossEntropyLoss(pooled @ b.weight("head", head()), b.input("labels", "int64", ["rows"]))
 
-    session = sl.Session(sl.with_loss(path, classifier), loss="loss", outputs="loss", optimizer=sl.optim.AdamW(2e-5))
+    session = sl.Session(
+        sl.with_loss(path, classifier), loss="loss", outputs="loss", optimizer=sl.optim.AdamW(2e-5), **options
+    )
     return session, lambda batch: session.run(batch)["loss"]
 
 
@@ -88,13 +91,13 @@ def servers(path):
     return {"ONNX Runtime": lambda x: runtime.run(None, x)[0], "OpenVINO": lambda x: request.infer(x)[0]}
 
 
-def race(title, session, ours, others, data, real_part):
+def race(title, session, ours, others, data, real_part=None):
     """All run the same batches, a few at a time in turns. Our time includes every compile after the second batch."""
     steps = {"Stageline": ours, **others}
     for batch in data[:UNTIMED]:
-        first, *rest = (real_part(step(batch), batch) for step in steps.values())
-        for result in rest:
-            np.testing.assert_allclose(first, result, atol=1e-3)
+        first, *rest = (step(batch) for step in steps.values())
+        for result in rest if real_part else ():
+            np.testing.assert_allclose(real_part(first, batch), real_part(result, batch), atol=1e-3)
     seconds, done, turn = dict.fromkeys(steps, 0.0), UNTIMED, 2
     while done < len(data):
         for name, step in steps.items():
@@ -129,4 +132,34 @@ def real(given):
             session = sl.Session(path, padding="skip")
             ours = functools.partial(lambda session, batch: session.run(batch)["last_hidden_state"], session)
             race(title, session, ours, servers(path), data, lambda y, batch: y[batch["attention_mask"] == 1])
+    return None
+
+
+def quantised(given):
+    """The published 8-bit file served, and LoRA on it and on a 4-bit one. Each quantisation has its own results."""
+    if not given.text:
+        return print("quantised: give --text, a file of WikiText")
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    plain, bytewide = (hf_hub_download(FILE, f"onnx/{name}.onnx") for name in ("model", "model_quantized"))
+    texts, session = sentences(given.text), sl.Session(bytewide, padding="skip")
+    data = list(batches(texts, 32, 20 * given.rounds, False))
+    race("Serve 32 at a time, in 8 bits", session, session.run, servers(bytewide), data)
+
+    logging.disable(logging.INFO)
+    (quantiser := MatMulNBitsQuantizer(plain, block_size=32, is_symmetric=True)).process()
+    models = {"float32": plain, "8 bits": bytewide, "4 bits": quantiser.model.model}
+    adapted = (sl.with_lora(model, ["*query.weight", "*value.weight"]) for model in models.values())
+    sessions, steps = zip(*(our_training(model, padding="skip") for model in adapted), strict=True)
+    data = [x | {"labels": x["input_ids"][:, 1] % CLASSES} for x in batches(texts, 16, 20 * given.rounds, False)]
+    race(
+        "LoRA, 16 at a time, in float32",
+        sessions[0],
+        steps[0],
+        dict(zip(list(models)[1:], steps[1:], strict=True)),
+        data,
+    )
+    for name, each in zip(models, sessions, strict=True):
+        memory = each.report().devices[0].memory
+        print(f"  {name:14} {(memory.weights + memory.constants) / 1e6:8.1f} MB of weights")
     return None

@@ -18,6 +18,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 TESTS = [f"tests/core/test_{name}.py" for name in ("native", "products", "gradients", "optimizers", "random_graphs")]
+TESTS += ["tests/core/test_convolution.py", "tests/core/test_quantised.py"]
 TESTS += ["tests/core/test_untrusted.py", "tests/core/test_failures.py", "tests/gpu/test_precision.py"]
 TESTS += [f"tests/sizes/test_{name}.py" for name in ("open_sizes", "padding", "native_forms")]
 # The first three start compilers or interpreters of their own.

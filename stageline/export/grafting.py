@@ -63,7 +63,7 @@ def _graft(
 
     # The original's weights are about to take in their adapters, and a head that reads one has not seen that.
     taken = Graph(source.opset, names=dict.fromkeys([*source.names, *own, *(x.name for x in model.graph.node)], 0))
-    for weight in (adapter.weight for adapter in source.attached.adapters):
+    for weight in (adapter.weight for adapter in source.attached.adapters if adapter.can_merge(arrays)):
         stored[plain := taken.fresh_name(f"{weight}/unadapted")] = arrays[weight]
         values[plain] = replace(values[weight], name=plain)
         for node in protos.all_nodes(head):

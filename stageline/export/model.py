@@ -14,6 +14,7 @@ from onnx import numpy_helper
 
 from stageline.export.grafting import with_head
 from stageline.frontend import modes
+from stageline.frontend.attaching.beside import add_beside, quantised_products
 from stageline.frontend.dialects.classical import write_coefficients
 from stageline.frontend.records import attachments, forms
 from stageline.frontend.records.attachments import Attachments
@@ -24,6 +25,7 @@ from stageline.ir import protos
 from stageline.ir.dtypes import widened
 from stageline.ir.errors import Error, as_names, listed, printable, unknown
 from stageline.ir.files import PathLike, as_path, atomic
+from stageline.ir.graph import Graph
 
 _MOST_INLINE_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph
 _LEAST_EXTERNAL_BYTES = 1024
@@ -48,6 +50,7 @@ def export_model(
         model.CopyFrom(attached.original)
         model.graph.ClearField("initializer")
         arrays, headers = _merged(attached, arrays), list(attached.original.graph.initializer)
+        headers += _put_beside(model.graph, attached, arrays)
     else:
         model.CopyFrom(source.skeleton)
         attachments.forget(model)
@@ -79,11 +82,26 @@ def all_arrays(source: Source, weights: Mapping[str, np.ndarray]) -> dict[str, n
 def _merged(attached: Attachments, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The arrays with each adapter added into its weight."""
     merged = dict(arrays)
-    for adapter in attached.adapters:
+    for adapter in (adapter for adapter in attached.adapters if adapter.can_merge(arrays)):
         dtype = merged[adapter.weight].dtype
         weight, left, right = (merged[x].astype(widened(dtype)) for x in (adapter.weight, adapter.left, adapter.right))
         merged[adapter.weight] = (weight + adapter.scale * left @ right).astype(dtype)
     return merged | _copied(attached.copies, merged)
+
+
+def _put_beside(
+    graph: onnx.GraphProto, attached: Attachments, arrays: Mapping[str, np.ndarray]
+) -> list[onnx.TensorProto]:
+    """Adds the adapters of quantised matrices to the graph. Returns the headers of their factors."""
+    adapters = [adapter for adapter in attached.adapters if not adapter.can_merge(arrays)]
+    products = quantised_products(graph.node, arrays) if adapters else {}
+    taken = Graph(0, names=dict.fromkeys([*protos.names_bound(graph), *arrays], 0))
+    for adapter in adapters:
+        if adapter.weight not in products:
+            raise Error(f"The adapter of {adapter.weight!r} cannot be written, as its product is inside a function.")
+        for product in products[adapter.weight]:
+            add_beside(graph, adapter, product, taken.fresh_name)
+    return [onnx.TensorProto(name=name) for adapter in adapters for name in (adapter.left, adapter.right)]
 
 
 def _copied(copies: Mapping[str, Copy], weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from stageline.frontend.source import Source
 from stageline.ir import protos
@@ -11,19 +11,21 @@ from stageline.ir.errors import Error, listed
 _QUANTISED = re.compile(r"[Qq]uantize|Integer|NBits|Bnb4|^Q[A-Z]")
 
 
-def check_not_quantised(source: Source, loss: str, chosen: Sequence[str] | None) -> None:
-    """Weights that were `chosen` may come after quantised nodes. By default all of the model is to be trained."""
-    nodes = [node for _, node in protos.nodes_needed(source.nodes, [loss])]
-    reached, found = protos.fed_names(nodes, chosen or ()), defaultdict(list)
-    for node in nodes:
-        if chosen is None or not reached.isdisjoint(node.output):
-            for inner in protos.all_nodes([node]):
-                if _QUANTISED.search(inner.op_type):
-                    found[protos.full_name(inner)].append(inner.name or inner.output[0])
+def is_quantised(op: str) -> bool:
+    return bool(_QUANTISED.search(op.rpartition(".")[2]))
+
+
+def check_not_quantised(source: Source, loss: str) -> None:
+    """For a session that is to train all of the model."""
+    found = defaultdict(list)
+    for node in protos.all_nodes(node for _, node in protos.nodes_needed(source.nodes, [loss])):
+        if is_quantised(node.op_type):
+            found[protos.full_name(node)].append(node.name or node.output[0])
     if found:
-        lines = [f"  {op}: {listed(names, most=3)}" for op, names in sorted(found.items())]
-        advice = (
-            "Train the float model that it was made from, and quantise the result. "
-            "Or name in `trainable` only weights that come after these nodes."
-        )
-        raise Error("\n".join(["The model is quantised, and these operators have no gradient:", *lines, advice]))
+        raise refusal(found, "Or leave the quantised weights as they are: add LoRA, or name others in `trainable`.")
+
+
+def refusal(found: Mapping[str, Sequence[str]], advice: str) -> Error:
+    lines = [f"  {op}: {listed(names, most=3)}" for op, names in sorted(found.items())]
+    advice = f"Train the float model that it was made from, and quantise the result. {advice}"
+    return Error("\n".join(["The model is quantised, and these operators cannot be trained:", *lines, advice]))

@@ -22,6 +22,9 @@ FROM_TILES = f"{DOMAIN}.FromTiles"
 SUM_POOL = f"{DOMAIN}.SumPool"
 MAX_POOL = f"{DOMAIN}.MaxPool"
 MAX_POOL_GRAD = f"{DOMAIN}.MaxPoolGrad"
+QUANTISED_PRODUCT = f"{DOMAIN}.QuantisedProduct"
+INTEGER_PRODUCT = f"{DOMAIN}.ByteProduct"
+ROUND_THROUGH = f"{DOMAIN}.RoundThrough"
 DETACH = f"{DOMAIN}.Detach"
 CHECKPOINT = f"{DOMAIN}.Checkpoint"
 TAP = f"{DOMAIN}.Tap"
@@ -34,6 +37,8 @@ STORE = f"{DOMAIN}.Store"
 
 # Those that files may hold. The rest exist only inside the compiler.
 WRITTEN = (ATTENTION, DETACH, CHECKPOINT)
+
+MATRIX_PRODUCTS = ("MatMul", QUANTISED_PRODUCT)
 
 # Those that walk windows with the channels last.
 WINDOWED = (CONVOLVE, CORRELATE, SUM_POOL, MAX_POOL, MAX_POOL_GRAD)

@@ -12,6 +12,7 @@ from stageline.ops import (  # noqa: F401
     losses,
     markers,
     normalization,
+    quantised,
     random,
     recurrent,
     reductions,

@@ -56,9 +56,8 @@ def purpose(
     trained = [name for name in source.chosen(trainable, "trainable") if name not in frozen]
     adapted = source.attached and source.attached.adapters
     doubts = source.findings.doubts(settled=frozen) if trainable is None and not adapted else []
-    if loss:
-        selective = trainable or frozen or adapted
-        check_not_quantised(source, loss, trained if selective else None)
+    if loss and not (trainable or frozen or adapted):
+        check_not_quantised(source, loss)
     return Request(
         source,
         shapes={},

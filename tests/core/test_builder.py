@@ -54,7 +54,7 @@ def test_operators_with_attributes_optional_inputs_and_several_outputs():
     model, feeds = b.model(outputs), {"x": normal(1, 2, 6, 6)}
     with sl.Session(model) as session:
         assert_all_close(session.run(feeds), stock_onnxruntime(model, feeds))
-        assert session.report().fallbacks.keys() >= {"Conv", "TopK"}
+        assert session.report().fallbacks.keys() >= {"Einsum", "TopK"}
 
 
 def test_loops_and_sequences():

@@ -12,7 +12,16 @@ from oracles import BACKENDS, assert_close, normal
 import stageline as sl
 from stageline.compiler.graph import recognition
 from stageline.compiler.training import autodiff
-from stageline.ir.operators import DROP, TAP, WITH_GRADIENT
+from stageline.ir.operators import (
+    CONVOLVE,
+    DROP,
+    MAX_POOL,
+    QUANTISED_PRODUCT,
+    ROUND_THROUGH,
+    SUM_POOL,
+    TAP,
+    WITH_GRADIENT,
+)
 from stageline.ops.tables import DECOMPOSITIONS, GRADIENTS
 
 
@@ -55,7 +64,8 @@ def test_every_rule_has_a_case(monkeypatch):
     for case in CASES:
         session_for(case, "onnxruntime").close()
     # PyTorch cannot replay our masks, and only the compiler's own nodes reach the other rules. Each has its own test.
-    assert {*GRADIENTS, *DECOMPOSITIONS} - seen == {DROP, TAP, WITH_GRADIENT, "Split"}
+    own = {TAP, WITH_GRADIENT, "Split", CONVOLVE, SUM_POOL, MAX_POOL, QUANTISED_PRODUCT, ROUND_THROUGH}
+    assert {*GRADIENTS, *DECOMPOSITIONS} - seen == {DROP, *own}
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

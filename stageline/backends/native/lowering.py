@@ -9,6 +9,7 @@ from stageline.backends.looping import LOOP_RULES, decomposed, is_settled, reduc
 from stageline.backends.native.calls import C_TYPES
 from stageline.backends.native.convolution import CONVOLUTIONS
 from stageline.backends.native.expressions import has_expression
+from stageline.backends.native.quantised import QUANTISED, QUANTISING
 from stageline.backends.native.templates import BASIC, panel_width
 from stageline.compiler.graph.rewriting import defined
 from stageline.compiler.lowering.fusion import REDUCTIONS, Form, domain, form, reduction_form
@@ -23,7 +24,7 @@ from stageline.ops.tables import DEFINITIONS, SIMPLIFY
 from stageline.ops.tensor import Tensor
 from stageline.ops.winograd import BY_TILES
 
-TEMPLATES = BASIC | CONVOLUTIONS
+TEMPLATES = BASIC | CONVOLUTIONS | QUANTISED
 
 rule = RULES = Rules()
 rule("GlobalAveragePool", "GlobalMaxPool", "GroupNormalization", "InstanceNormalization", "Mish")(decomposed)
@@ -88,6 +89,7 @@ LOWERING = Lowering(
         SIMPLIFY,
         RULES,
         BY_TILES,
+        QUANTISING,
         LOOP_RULES,
         defined(*(op for op in DEFINITIONS if op not in TEMPLATES and op != RANDOM_BITS)),
     ],

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from stageline.compiler.views import dense_strides
 from stageline.ir.graph import Node, Shape
-from stageline.ir.operators import ATTENTION, DROP, PUT, RANDOM_BITS, TAKE
+from stageline.ir.operators import ATTENTION, DROP, PUT, QUANTISED_PRODUCT, RANDOM_BITS, TAKE
 from stageline.ir.sizes import capacity
 from stageline.ops.axes import described_axes
 from stageline.ops.elementwise import ELEMENTWISE
@@ -56,6 +56,8 @@ def rows_of_inputs(node: Node, rows: Rows) -> list[Rows] | None:
         return (found and [found, ()]) or None
     rank, dims = len(node.output.shape), {digit.axis for digit in rows}
     if node.op in _NEVER_PACKED or (node.op == DROP and not _are_whole(node.output.shape, rows)):
+        return None
+    if node.op == QUANTISED_PRODUCT and node.attrs["rounds"] and not node.attrs["any_rows"]:
         return None
     if (node.op == TAKE and dims != {2}) or (node.op == "MatMul" and rank - 1 in dims):  # those would be a weight's
         return None

@@ -197,6 +197,8 @@ def _fold(node: Node, graph: Graph) -> list[np.ndarray] | None:
         return [node.attrs["value"]]
     if node.bodies or node.op in _BOUNDLESS or "." in node.op or not is_pure(node):
         return None
+    if node.op == "DequantizeLinear" and len(operands[0].shape) == 2 and operands[0].size > _SMALL:
+        return None  # a product may take the matrix as it is
     static = [x for x in node.outputs if not x.opaque and all(isinstance(size, int) for size in x.shape)]
     if any(value.holds_sizes for value in operands):
         small = static == list(node.outputs[:1]) and len(node.outputs) == 1 and node.output.size <= _SMALL

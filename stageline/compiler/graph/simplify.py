@@ -2,6 +2,7 @@
 
 import functools
 
+from stageline.compiler.graph.quantisation import recognise_quantised
 from stageline.compiler.graph.rewriting import rewrite
 from stageline.compiler.plan import Plan, Request
 from stageline.ops.rules import Rules
@@ -10,6 +11,7 @@ from stageline.ops.tables import SIMPLIFY
 
 def simplify(plan: Plan, request: Request) -> None:
     """Shapes change by Reshape, Transpose, Slice and Expand only, gathers are Takes, and reductions keep their axes."""
+    recognise_quantised(plan.graph, request)
     if not (request.optimizer or request.totals):
         rewrite(plan.graph, SIMPLIFY)
         return

@@ -17,8 +17,10 @@ from stageline.ir.operators import (
     CORRELATE,
     EFFECTS,
     FROM_TILES,
+    INTEGER_PRODUCT,
     MAX_POOL_GRAD,
     PUT,
+    QUANTISED_PRODUCT,
     STORE,
     TAKE,
     TO_TILES,
@@ -75,6 +77,10 @@ def node_work(node: Node, kind: Kind) -> dict[str, float]:
             return {half: operations, "operand bytes": 2 * sum(value.size for value in values)}
         product = node.output.dtype.name if node.output.dtype.name in TYPES else "float32"
         return {product: operations, "operand bytes": sum(value.nbytes for value in values)}
+    if node.op in (QUANTISED_PRODUCT, INTEGER_PRODUCT):  # whole numbers go at twice the rate, or more
+        packed = 4 * node.operands[0].shape[-1] * node.output.shape[-1]
+        moved = packed + node.operands[0].nbytes + node.output.nbytes
+        return {"float32": operations / (1 + (node.op == INTEGER_PRODUCT)), "operand bytes": moved}
     if node.op in (TO_TILES, FROM_TILES):
         return _moved(values) | {"taps": 8 * max(value.size for value in values)}
     if node.op in WINDOWED:

@@ -17,7 +17,7 @@ from stageline.compiler.rows.conditions import Condition, Mask
 from stageline.compiler.training.means import beyond_feeds
 from stageline.ir.dtypes import FLOAT32
 from stageline.ir.graph import Graph, Node, Role, Value, descendants, viewed_through
-from stageline.ir.operators import ATTENTION, CROSS_ENTROPY, TAKE, VIEWS
+from stageline.ir.operators import ATTENTION, CROSS_ENTROPY, MATRIX_PRODUCTS, TAKE, VIEWS
 from stageline.ir.slices import slice_ranges
 from stageline.ops.attention import attention_inputs
 
@@ -235,7 +235,7 @@ def is_self_attention(node: Node) -> bool:
             if not whole:
                 break
             x, rows = whole[0]
-            if maker.op == "MatMul":
+            if maker.op in MATRIX_PRODUCTS:
                 break
         return viewed_through(x, (*VIEWS, "Cast"))
 

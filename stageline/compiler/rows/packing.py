@@ -20,7 +20,7 @@ from stageline.compiler.rows.liveness import SKIPPED, Live, Liveness, Packed, fi
 from stageline.compiler.training.pieces import heads
 from stageline.ir.dtypes import INT64, UINT32
 from stageline.ir.graph import Graph, Node, Place, Role, Shape, Value, ancestors
-from stageline.ir.operators import ATTENTION, DROP, PUT, TAKE
+from stageline.ir.operators import ATTENTION, DROP, MATRIX_PRODUCTS, PUT, TAKE
 from stageline.ir.sizes import capacity, example, room
 from stageline.ir.slices import slice_ranges
 from stageline.ops.attention import AttentionInputs
@@ -40,7 +40,7 @@ def pack_rows(plan: Plan, request: Request) -> None:
     liveness = find_live_rows(plan.graph, request.gradients)
     plan.padding = verdict(liveness, advising=request.padding != "skip")
     packer = _Packer(plan, liveness, 0 if request.padding == "skip" else _WORTHWHILE)
-    small = all(multiply_adds(node) < packer.worthwhile for node in plan.graph.nodes if node.op == "MatMul")
+    small = all(multiply_adds(node) < packer.worthwhile for node in plan.graph.nodes if node.op in MATRIX_PRODUCTS)
     packer.run()
     if plan.padding == SKIPPED and (left := [node for node in liveness.masked if node not in packer.done]):
         reason = "the products are too small to gain" if small else f"nothing before {left[0].name} can leave it out"
@@ -79,7 +79,7 @@ class _Packer:
         graph.nodes.sort(key=lambda node: node.stage)
 
     def gains(self, node: Node) -> bool:
-        large = node.op == "MatMul" and multiply_adds(node) >= self.worthwhile
+        large = node.op in MATRIX_PRODUCTS and multiply_adds(node) >= self.worthwhile
         return node not in self.cut and (large or any(x in self.packed for x in node.operands))
 
     def emit(self, node: Node, packed: Packed) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from stageline.compiler.graph.quantisation import check_gradients_pass
 from stageline.compiler.graph.rewriting import Rewriter, drop_dead_nodes
 from stageline.compiler.importing.importer import LOSS
 from stageline.compiler.plan import Plan, Request, grad
@@ -32,6 +33,7 @@ def differentiate(plan: Plan, request: Request) -> None:
     for name, value in wanted.items():
         if not is_float(value.dtype):
             raise Error(f"{name!r} is {value.type}, and only floats have gradients.")
+    check_gradients_pass(graph, request, graph.outputs[LOSS])
     walk = _Walk(graph, [graph.inputs[name] for name in request.trainable], list(wanted.values()))
     walk.run(graph.outputs.pop(LOSS))
 

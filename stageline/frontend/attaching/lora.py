@@ -2,12 +2,14 @@
 
 import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 
 import numpy as np
 import onnx
 from onnx import helper
 
+from stageline.frontend.attaching.beside import Product, add_beside, names_of, quantised_products
 from stageline.frontend.attaching.draft import Draft
 from stageline.frontend.placement import read_place
 from stageline.frontend.records.attachments import Adapter
@@ -30,6 +32,7 @@ def with_lora(
     """The model with `alpha / rank * left @ right` added to each matrix that `weights` names or matches.
 
     It computes what it did before. A session trains only what was attached, and exports the sums.
+    Adapters on a quantised matrix are exported beside it.
     """
     rank, random = whole_number("rank", rank), np.random.default_rng(whole_number("seed", seed, least=0))
     if alpha is not None and not (isinstance(alpha, numbers.Real) and 0 < float(alpha) < math.inf):
@@ -37,10 +40,14 @@ def with_lora(
     draft = Draft(model)
     own = {tensor.name for tensor in draft.attached.original.graph.initializer}
     matrices = {name for name, weight in draft.source.weights.items() if len(weight.shape) == 2 and name in own}
-    chosen: dict[str, None] = {}
+    quantised = quantised_products(draft.graph.node, draft.arrays)
+    names, chosen = names_of(quantised, draft.graph.node), dict[str, None]()
     for glob in as_names("LoRA's weights", weights):
-        if not (found := [name for name in draft.source.chosen(glob, "LoRA's weights") if name in matrices]):
-            raise Error(f"In LoRA's weights, {glob!r} matches no matrix.")
+        found = [codes for codes in names if any(fnmatchcase(name, glob) or name == glob for name in names[codes])]
+        floats = draft.source.matching(glob) if quantised else draft.source.chosen(glob, "LoRA's weights")
+        if not (found := found + [name for name in draft.source.weights if name in floats and name in matrices]):
+            known = f" The quantised ones are {listed(each[:3][-1] for each in names.values())}."
+            raise Error(f"In LoRA's weights, {glob!r} matches no matrix.{known * bool(quantised)}")
         chosen |= dict.fromkeys(found)
     if not chosen:
         raise Error("LoRA needs at least one matrix to adapt.")
@@ -52,8 +59,11 @@ def with_lora(
         raise Error(f"rank may be at most {most} for these matrices, not {rank}. It should be far below their sizes.")
     for name in chosen:
         adapter = Adapter(name, f"{name}/lora_left", f"{name}/lora_right", float(alpha or rank) / rank)
-        _add_factors(draft, adapter, rank, random)
-        _Rewiring(draft, adapter).run()
+        if name in quantised:
+            _adapt_quantised(draft, adapter, quantised[name], rank, random)
+        else:
+            _add_factors(draft, adapter, rank, random)
+            _Rewiring(draft, adapter).run()
         draft.attached.adapters.append(adapter)
     return draft.finish()
 
@@ -67,6 +77,22 @@ def _add_factors(draft: Draft, adapter: Adapter, rank: int, random: np.random.Ge
     first[...] = random.uniform(-1, 1, first.shape) / math.sqrt(len(first))
     draft.add_weight(adapter.left, left.astype(weight.dtype))
     draft.add_weight(adapter.right, right.astype(weight.dtype))
+
+
+def _adapt_quantised(
+    draft: Draft, adapter: Adapter, products: Sequence[Product], rank: int, random: np.random.Generator
+) -> None:
+    if len({(x.shape, x.last.op_type) for x in products}) > 1:
+        raise Error(f"The quantised matrix {adapter.weight!r} is used in several ways, so one adapter cannot serve it.")
+    (inputs, outputs), dtype = products[0].shape, products[0].dtype
+    draft.add_weight(adapter.left, (random.uniform(-1, 1, (inputs, rank)) / math.sqrt(inputs)).astype(dtype))
+    draft.add_weight(adapter.right, np.zeros((rank, outputs), dtype))
+    names = Graph(draft.source.opset, names=dict.fromkeys(draft.names, 0))
+    for product in products:
+        place = read_place(product.last)
+        for node in add_beside(draft.graph, adapter, product, names.fresh_name):
+            node.ClearField("device_configurations")  # they name its output
+            annotations.write_place(node, place)
 
 
 def _attributes(node: onnx.NodeProto) -> dict[str, float]:

@@ -7,11 +7,12 @@ from typing import Any
 from stageline.frontend.dialects import graphcore
 from stageline.frontend.dialects.microsoft import FUSED
 from stageline.frontend.dialects.microsoft_decoders import FOR_DECODERS
+from stageline.frontend.dialects.microsoft_quantised import QUANTISED
 from stageline.frontend.dialects.old_forms import OLD_FORMS
 from stageline.frontend.dialects.usual_forms import USUAL_FORMS
 from stageline.ir.operators import MICROSOFT, ML
 
-EXPANSIONS = FUSED | FOR_DECODERS | OLD_FORMS | USUAL_FORMS | graphcore.OPERATORS
+EXPANSIONS = FUSED | FOR_DECODERS | QUANTISED | OLD_FORMS | USUAL_FORMS | graphcore.OPERATORS
 IN_CONTEXT = graphcore.IN_CONTEXT  # each takes a `Context` before its inputs
 RUNTIME_DOMAINS = (MICROSOFT, ML)  # ONNX Runtime runs any of their operators that we do not expand
 

@@ -2,13 +2,16 @@
 
 import base64
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
 from stageline.frontend.records.copies import Copy
 from stageline.frontend.records.findings import Findings
+from stageline.ir.dtypes import is_float
 from stageline.ir.errors import Error
 
 KEY = "stageline.attachments"
@@ -23,6 +26,10 @@ class Adapter:
     left: str
     right: str
     scale: float
+
+    def can_merge(self, arrays: Mapping[str, np.ndarray]) -> bool:
+        """Not into a matrix that is quantised."""
+        return is_float(arrays[self.weight].dtype)
 
 
 @dataclass

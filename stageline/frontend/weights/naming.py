@@ -25,7 +25,7 @@ def aliases(
         names = [origin for origin in provenance.parameters_behind(name) or () if origin != name]
         if not names and not _NAMELESS.fullmatch(name):
             return []
-        names = names or [guess for node in readers[name] if (guess := _guess(name, node, readers))]
+        names = names or [guess for node in readers[name] if (guess := guessed_name(name, node, readers))]
         return [*names, *(node.name for node in readers[name] if node.name)]
 
     found = {name: others(name) for name in weights}
@@ -35,7 +35,7 @@ def aliases(
     return {name: list(dict.fromkeys(names)) for name, names in found.items() if names}
 
 
-def _guess(name: str, node: onnx.NodeProto, readers: Mapping[str, Sequence[onnx.NodeProto]]) -> str | None:
+def guessed_name(name: str, node: onnx.NodeProto, readers: Mapping[str, Sequence[onnx.NodeProto]]) -> str | None:
     """From the bias beside it, or else from the path in its reader's name."""
     is_bias = node.op_type == "Add" or (node.op_type in ("Conv", "ConvTranspose", "Gemm") and name in node.input[2:])
     beside = [*node.input, *(x for after in readers[node.output[0]] if after.op_type == "Add" for x in after.input)]

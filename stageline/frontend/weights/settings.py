@@ -20,6 +20,10 @@ _SETTINGS = {
     "Pad": (2,),
     "QuantizeLinear": (1,),
     "DequantizeLinear": (1,),
+    "MatMulNBits": (2, 3),
+    "DynamicQuantizeMatMul": (2,),
+    "MatMulIntegerToFloat": (2, 3),
+    "GatherBlockQuantized": (2,),
     "STFT": (2,),
     "Pow": (1,),
     "Range": (0, 1, 2),
@@ -45,6 +49,9 @@ def setting_names(
             settings.update(name for name in node.input if name and name not in fed)
         for position in () if provenance.scripted and node.op_type in _LEARNABLE else _SETTINGS.get(node.op_type, ()):
             settings.update(name for name in node.input[position : position + 1] if name and name not in fed)
+    ranges = {name for node in nodes if node.op_type == "DynamicQuantizeLinear" for name in node.output[1:2]}
+    scaling = (node for node in nodes if node.op_type == "Mul" and not ranges.isdisjoint(node.input))
+    settings.update(name for node in scaling for name in node.input if name in arrays)
     # Exporters store the zero state that a recurrence starts from.
     states = (name for node in nodes if node.op_type in RECURRENT for name in node.input[5:7])
     return settings.union(name for name in states if name in arrays and not arrays[name].any())
