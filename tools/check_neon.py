@@ -49,14 +49,14 @@ def built(source, path, *flags):
     return path
 
 
-def emulated(calls, arrays, folder, processor):
+def emulated(calls, arrays, sizes, folder, processor):
     """The arrays after a kernel's calls, which share their source and their arguments."""
     call = calls[0]
     starts = dict(zip(arrays, HEAD + np.cumsum([0, *(-(-x.nbytes // 64) * 64 for x in arrays.values())]), strict=False))
     head = [len(call.arguments)]
     for x in call.arguments:
-        plain = np.float64(x).view(np.int64) if isinstance(x, float) else x
-        head += [starts[x.base] + x.offset * x.base.dtype.itemsize, 1] if isinstance(x, View) else [plain, 0]
+        plain = np.float64(x).view(np.int64) if isinstance(x, float) else sizes(x)
+        head += [starts[x.base] + sizes(x.offset) * x.base.dtype.itemsize, 1] if isinstance(x, View) else [plain, 0]
     with (data := folder / "data").open("wb") as file:
         file.write(np.array(head, np.int64).tobytes())
         for value, array in arrays.items():
@@ -74,7 +74,7 @@ def emulated(calls, arrays, folder, processor):
         data,
     ]
     subprocess.run([*command, *(each.function for each in calls)], check=True)
-    return {x: np.fromfile(data, x.dtype, x.size, offset=starts[x]).reshape(x.shape) for x in arrays}
+    return {x: np.fromfile(data, x.dtype, a.size, offset=starts[x]).reshape(a.shape) for x, a in arrays.items()}
 
 
 def transformer():
@@ -130,7 +130,7 @@ def main():
             for kernel in dict.fromkeys(kernel for kernel, _ in calls):
                 own = [call for owner, call in calls if owner is kernel]
                 arrays = {x.base: storage(x.base) for x in own[0].arguments if isinstance(x, View)}
-                theirs = emulated(own, arrays, folder, processor)
+                theirs = emulated(own, arrays, storage.sizes, folder, processor)
                 bind(backend, [(kernel, call) for call in own], storage)()
                 for x in (x for x in arrays if x in kernel.outputs or x.is_variable):
                     ours = arrays[x].astype(float)

@@ -141,12 +141,12 @@ def quantised(given):
         return print("quantised: give --text, a file of WikiText")
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
+    logging.disable(logging.INFO)  # importing that has turned it on
     plain, bytewide = (hf_hub_download(FILE, f"onnx/{name}.onnx") for name in ("model", "model_quantized"))
     texts, session = sentences(given.text), sl.Session(bytewide, padding="skip")
     data = list(batches(texts, 32, 20 * given.rounds, False))
     race("Serve 32 at a time, in 8 bits", session, session.run, servers(bytewide), data)
 
-    logging.disable(logging.INFO)
     (quantiser := MatMulNBitsQuantizer(plain, block_size=32, is_symmetric=True)).process()
     models = {"float32": plain, "8 bits": bytewide, "4 bits": quantiser.model.model}
     adapted = (sl.with_lora(model, ["*query.weight", "*value.weight"]) for model in models.values())

@@ -57,7 +57,9 @@ def by_columns(x: Tensor, codes: Any, scales: Any, zeros: Any, **attrs: Any) -> 
     arrays = constants(codes, scales, zeros)
     if not arrays or codes.ndim != 2:
         return None
-    return quantised_product(x, *arrays, (codes.shape[0], codes.shape[1] if arrays[1].size == 1 else 1), **attrs)
+    factors = np.broadcast_to(arrays[1], arrays[2].shape) if arrays[1].shape == () else arrays[1]
+    block = codes.shape[0], codes.shape[1] if factors.size == 1 else 1
+    return quantised_product(x, arrays[0], factors, arrays[2], block, **attrs)
 
 
 def constants(codes: Tensor, scales: Tensor, zeros: Tensor | None) -> tuple[Any, Any, Any] | None:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from core.test_products import width  # noqa: F401
-from oracles import assert_all_close, assert_close, normal, stock_onnxruntime
+from oracles import assert_all_close, assert_close, normal, stock_onnxruntime, training
 from torch.nn import functional as F
 
 import stageline as sl
@@ -205,3 +205,26 @@ def test_nan_passes_through_clamps_and_pools():
     y = b.op.Clip(b.op.Conv(b.input("x", "float32", x.shape), np.ones((20, 20, 1), np.float32)), 0, 6)
     found = sl.Session(b.model({"y": b.op.MaxPool(y, kernel_shape=[2], strides=[2])})).run({"x": x})["y"]
     assert_close(found, np.broadcast_to([np.nan, 6], (1, 20, 2)))
+
+
+@pytest.mark.parametrize("name", ["ResNet", "MobileNetV2", "ConvNext", "Whisper"])
+@pytest.mark.sampled
+def test_published_architectures_have_no_island(name, tmp_path):
+    import transformers
+    from transformers.models.whisper.modeling_whisper import WhisperEncoder
+
+    torch.manual_seed(0)
+    if name == "Whisper":
+        sizes = {"d_model": 32, "encoder_layers": 1, "encoder_attention_heads": 2, "max_source_positions": 20}
+        module, x = WhisperEncoder(transformers.WhisperConfig(**sizes)), normal(2, 80, 40)
+    else:
+        sizes = {"hidden_sizes": [16, 32], "depths": [1, 1], "num_stages": 2, "depth_multiplier": 0.25}
+        config = getattr(transformers, f"{name}Config")(**sizes, initializer_range=0.3, out_features=None)
+        module, x = transformers.AutoModelForImageClassification.from_config(config), normal(2, 3, 37, 41)
+    torch.onnx.export(module.eval(), torch.tensor(x), path := tmp_path / "m.onnx", dynamo=False, input_names=["x"])
+    with sl.Session(path) as session:
+        assert_close(next(iter(session.run({"x": x}).values())), module(torch.tensor(x))[0], 1e-4)
+        assert not session.report().fallbacks
+    with training(sl.with_loss(path, "mse")) as session:
+        session.run({"x": x, "labels": 0 * module(torch.tensor(x))[0].detach().numpy()})
+        assert not session.report().fallbacks

@@ -1,6 +1,7 @@
 """The register tiles, at every vector width, on sizes that leave every kind of edge."""
 
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -13,7 +14,8 @@ from stageline.ir.graph import Phase
 from stageline.ir.operators import ASSIGN
 
 # The compiler splits vectors that this processor lacks, so the layouts of AVX-512 and NEON run anywhere.
-WIDTHS = {"own": "cc", "AVX-512": "cc -DLANES=16 -DVECTORS=4", "NEON": "cc -DLANES=4 -DVECTORS=4"}
+CC = os.environ.get("CC", "cc")
+WIDTHS = {"own": CC, "AVX-512": f"{CC} -DLANES=16 -DVECTORS=4", "NEON": f"{CC} -DLANES=4 -DVECTORS=4"}
 SIZES = [
     (1, 1, 1),
     (5, 17, 3),

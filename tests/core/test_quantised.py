@@ -31,7 +31,7 @@ def codes(random, dtype, *shape):
     return np.where(random.random(shape) < 0.5, random.choice([limits.min, limits.max], shape), drawn).astype(dtype)
 
 
-@pytest.mark.parametrize("compiler", [*WIDTHS.values(), "cc -DPLAIN_BYTES", "cc -DPLAIN_BYTES -DLANES=16 -DVECTORS=4"])
+@pytest.mark.parametrize("compiler", [*WIDTHS.values(), *(f"{WIDTHS[x]} -DPLAIN_BYTES" for x in ("own", "AVX-512"))])
 @pytest.mark.sampled
 def test_integer_products_are_exact(compiler, monkeypatch):
     monkeypatch.setenv("CC", compiler)

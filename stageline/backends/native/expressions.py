@@ -18,8 +18,9 @@ EXPRESSIONS = {
     "Abs": ("iuf", "{0} <= 0 ? 0 - {0} : {0}"),
     "Sign": ("iuf", "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}"),
     "Relu": ("if", "{0} < 0 ? 0 : {0}"),
-    "Max": ("iuf", "({0} > {1}) | ({0} != {0}) ? {0} : {1}"),
-    "Min": ("iuf", "({0} < {1}) | ({0} != {0}) ? {0} : {1}"),
+    # If these tested their first input for NaN, GCC would join the tests of a Clip's two, and not vectorise it.
+    "Max": ("iuf", "({0} <= {1}) | ({1} != {1}) ? {1} : {0}"),
+    "Min": ("iuf", "({0} >= {1}) | ({1} != {1}) ? {1} : {0}"),
     "Where": ("biuf", "{0} ? {1} : {2}"),
     "Reciprocal": ("f", "1 / {0}"),
     "Sqrt": ("f", "__builtin_sqrt{f}({0})"),

@@ -25,6 +25,13 @@ enum { GROUP = 4, SHIFT = 128 };
 #include <arm_neon.h>
 enum { GROUP = 4, SHIFT = 0 };
 #define add_groups(sums, x, y) (Words)vdotq_u32((uint32x4_t)(sums), (uint8x16_t)(x), (uint8x16_t)(y))
+#elif LANES == 4 && defined(__aarch64__)
+#include <arm_neon.h>
+enum { GROUP = 2, SHIFT = 0 };
+INLINE Words add_groups(Words sums, Words x, Words y) {
+    const int16x8_t a = (int16x8_t)x, b = (int16x8_t)y;
+    return sums + (Words)vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+}
 #elif LANES == 16 && defined(__AVX512BW__)
 #include <immintrin.h>
 enum { GROUP = 2, SHIFT = 0 };

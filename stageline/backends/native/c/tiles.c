@@ -5,9 +5,10 @@ enum { POINTS = 6, SIDE = 4, FROM_INPUTS = 0, FROM_RESULTS, TO_RESULTS };
 
 /* Along one axis. The zeros in the matrices are left out while compiling. */
 INLINE void change_basis(const int how, const Vector *from, Vector *to) {
-    UNROLLED for (int i = 0; i < (how == TO_RESULTS ? SIDE : POINTS); i++) {
+    const int made = how == TO_RESULTS ? SIDE : POINTS, given = how == FROM_RESULTS ? SIDE : POINTS;
+    UNROLLED for (int i = 0; i < made; i++) {
         Vector sum = {0};
-        UNROLLED for (int j = 0; j < (how == FROM_RESULTS ? SIDE : POINTS); j++) {
+        UNROLLED for (int j = 0; j < given; j++) {
             const float factor = how == FROM_INPUTS ? OF_INPUTS[i][j] : how == FROM_RESULTS ? OF_RESULTS[i][j] : OF_RESULTS[j][i];
             if (factor) sum += factor * from[j];
         }
