@@ -78,7 +78,12 @@ def _dequantising(kernel: Kernel, program: Program, threads: int) -> Call:
     arguments += [attrs["transposed"], attrs["bits"], _flip(codes), codes.shape[1], *attrs["block"]]
     arguments += [scales.shape[1], zeros.size > 1]
     source = source_of(FLOAT32, "blas.h", "product.h", "thin.h", "dequantising.c")
-    return Call(source, "dequantising", arguments, _threads(node, threads), _WORKSPACE)
+    return Call(source, "dequantising", arguments, _threads(node, threads), _room(node))
+
+
+def _room(node: Node) -> int:
+    """Four rows of x may be rearranged in it."""
+    return max(_WORKSPACE, 20 * (node.operands[1].shape[1] + 64) * 8 // node.attrs["bits"])
 
 
 def _adds(nodes: Sequence[Node], node: Node) -> bool:
@@ -96,8 +101,6 @@ def _integers(kernel: Kernel, program: Program, threads: int) -> Call:
 
 
 QUANTISED = {
-    QUANTISED_PRODUCT: Template(
-        lambda node: True, lambda *_: False, _dequantising, finishes=_adds, workspace=lambda node: _WORKSPACE
-    ),
+    QUANTISED_PRODUCT: Template(lambda node: True, lambda *_: False, _dequantising, finishes=_adds, workspace=_room),
     INTEGER_PRODUCT: Template(lambda node: True, lambda *_: False, _integers, workspace=lambda node: _WORKSPACE),
 }

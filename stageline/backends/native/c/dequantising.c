@@ -83,6 +83,75 @@ static void few_rows(const Quantised *p, i64 first, i64 stop, Matrix x, Matrix z
     }
 }
 
+/* For a decoder's step, x is rearranged instead, and the codes meet it as they are stored. A lane holds a word of codes.
+ * For each vector of words, x has a vector for each place in a word, and then one with the sum of those.
+ * A code is masked out where it lies, and x is smaller by as much as that makes it larger. */
+typedef uint32_t Stored __attribute__((vector_size(4 * LANES), aligned(1)));
+typedef int32_t Whole __attribute__((vector_size(4 * LANES)));
+
+static void rearrange(const float *x, i64 k, i64 bits, i64 vectors, float *to) {
+    const i64 places = 32 / bits;
+    for (i64 word = 0; word < vectors * LANES; word++) {
+        float *own = to + word / LANES * (places + 1) * LANES + word % LANES, total = 0, factor = 1;
+        for (i64 place = 0, at = word * places; place < places; place++, at++, factor *= bits == 4 ? 0x1p-4f : 0x1p-8f) {
+            const float number = at < k ? x[at] : 0;
+            own[place * LANES] = place + 1 < places ? number * factor : number, total += number;
+        }
+        own[places * LANES] = total;
+    }
+}
+
+/* So many neighbouring lanes `share` a block. */
+INLINE Vector meet(const int bits, const int share, const uint8_t *codes, const Vector *x, const float *scales, const float *zeros, i64 zero_step) {
+    const Stored words = *(const Stored *)codes;
+    const int last = 32 / bits - 1;
+    Vector sum = __builtin_convertvector((Whole)(words >> last * bits), Vector) * x[last], scale, zero = (Vector){0} + *zeros;
+    UNROLLED for (int place = 0; place < last; place++)
+        sum += __builtin_convertvector((Whole)(words & ((1u << bits) - 1) << place * bits), Vector) * x[place];
+    UNROLLED for (int lane = 0; lane < LANES; lane++) scale[lane] = scales[lane / share];
+    if (zero_step) UNROLLED for (int lane = 0; lane < LANES; lane++) zero[lane] = zeros[lane / share];
+    return (sum - zero * x[last + 1]) * scale;
+}
+
+INLINE void as_stored(const int bits, const int share, const Quantised *p, i64 first, i64 stop, const Vector *rearranged) {
+    const i64 whole = p->lead / (4 * LANES), vectors = (p->lead + 4 * LANES - 1) / (4 * LANES), each = 32 / bits + 1;
+    const i64 shift = __builtin_ctzll(p->block_columns * bits / 32), step = p->zero_step;
+    for (i64 row = first; row < stop; row++)
+        for (i64 i = 0; i < p->m; i++) {
+            const uint8_t *codes = p->codes + row * p->lead;
+            const float *scales = p->scales + row * p->blocks_across, *zeros = p->zeros + row * p->blocks_across * step;
+            const Vector *x = rearranged + i * vectors * each;
+            Vector sums = {0};
+            for (i64 v = 0; v < whole; v++, codes += 4 * LANES, x += each) {
+                __builtin_prefetch(codes + 2048);
+                sums += meet(bits, share, codes, x, scales + (v * LANES >> shift), zeros + (v * LANES >> shift) * step, step);
+            }
+            if (whole < vectors) {
+                uint8_t rest[4 * LANES] = {0};
+                float factors[2][LANES] = {{0}};
+                __builtin_memcpy(rest, codes, p->lead - whole * 4 * LANES);
+                for (i64 block = whole * LANES >> shift, at = 0; block < p->blocks_across; block++, at++)
+                    factors[0][at] = scales[block], factors[1][at] = zeros[block * step];
+                sums += meet(bits, share, rest, x, factors[0], factors[1], step);
+            }
+            float total = 0, lanes[LANES];
+            *(Vector *)lanes = sums;
+            _Pragma("omp simd reduction(+ : total)") for (int lane = 0; lane < LANES; lane++) total += lanes[lane];
+            p->z[i * p->rows + row] = total + (p->start.data ? p->start.data[i * p->start.lead + row] : 0);
+        }
+}
+
+/* Returns whether the codes are of a form that this serves: whole blocks, whose size is a power of 2. */
+static int decoder_step(const Quantised *p, i64 first, i64 stop, float *room) {
+    const i64 size = p->block_columns, share = least(size * p->bits / 32, LANES), vectors = (p->lead + 4 * LANES - 1) / (4 * LANES);
+    const int whole = size >= 16 && !(size & (size - 1)) && p->lead * 8 == p->blocks_across * size * p->bits;
+    if (!whole || !p->transposed || p->flip || p->block_rows != 1 || p->bits == 2) return 0;
+    for (i64 i = 0; i < p->m; i++) rearrange(p->x + i * p->columns, p->columns, p->bits, vectors, room + i * vectors * (32 / p->bits + 1) * LANES);
+#define FORM(b, s) if (s <= LANES && p->bits == b && share == s) as_stored(b, s, p, first, stop, (const Vector *)room);
+    FORM(4, 2) FORM(4, 4) FORM(4, 8) FORM(4, 16) FORM(8, 4) FORM(8, 8) FORM(8, 16)
+    return 1;
+}
+
 KERNEL(dequantising) {
     const Quantised *p = (const Quantised *)a;
     const i64 k = p->transposed ? p->columns : p->rows, n = p->transposed ? p->rows : p->columns;
@@ -92,7 +161,10 @@ KERNEL(dequantising) {
     const i64 top = by_rows ? begin : 0, bottom = by_rows ? end : p->m, first = by_rows ? 0 : begin, stop = by_rows ? n : end;
     const Matrix x = {(float *)p->x, k}, z = {p->z, n};
     if (begin == end) return 0;
-    if (p->m <= FEW) return few_rows(p, first, stop, x, z), 0;
+    if (p->m <= FEW) {
+        if (!decoder_step(p, first, stop, workspace(share, share->thread))) few_rows(p, first, stop, x, z);
+        return 0;
+    }
     const i64 deep = even_part(k, DEPTH, LINE), wide = even_part(stop - first, BLOCK_COLUMNS, COLUMNS);
     const i64 tall = even_part(bottom - top, BLOCK_ROWS, ROWS);
     for (i64 i = top; i < bottom; i += tall)
