@@ -79,12 +79,22 @@ def read_rows(path: Path) -> list[tuple[int, dict[str, Any]]]:
     rows = list(_separated_rows(path, delimiter))
     if not rows:
         return []
+    if len(rows) > 2 and _names_groups(*(row.cells for row in rows[:3])):
+        rows = rows[1:]
     names = [name.strip() or f"column {at + 1}" for at, name in enumerate(rows[0].cells)]
     if _is_data(rows[0].cells, [row.cells for row in rows[1:]]):
         names, rows = [f"column {at + 1}" for at in range(len(names))], [rows[0], *rows]
     if twice := [name for name in set(names) if names.count(name) > 1]:
         raise Error(f"{path} has more than one column named {twice[0]!r}. Rename one.")
     return [(row.number, dict(itertools.zip_longest(names, row.cells[: len(names)]))) for row in rows[1:]]
+
+
+def _names_groups(first: list[str], second: list[str], third: list[str]) -> bool:
+    """Whether the first row has merged cells above the real header, which has usual names or words above numbers."""
+    if all(cell.strip() for cell in first[1:]) or not all(any(map(str.isalpha, cell)) for cell in second):
+        return False
+    is_named = any(cell.strip().lower() in ("text", "label") for cell in second)
+    return is_named or any(re.fullmatch(r"[-\d.,]+", cell.strip()) for cell in third)
 
 
 def _is_data(first: list[str], others: list[list[str]]) -> bool:

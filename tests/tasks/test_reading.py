@@ -132,8 +132,22 @@ def test_columns_of_zeros_and_ones_are_several_labels(task):
 def test_numbers():
     assert as_numbers(["3,5", "1,250", "-2", "n/a", None], "x") == [3.5, 1.25, -2, None, None]
     assert as_numbers(["1,250.5", "2,000", 7], "x") == [1250.5, 2000, 7]
+    assert as_numbers(["(3)", "2.5-", "1 200.5", "1'000", "\uff11\uff12", "1 2"], "x") == [
+        -3,
+        -2.5,
+        1200.5,
+        1000,
+        12,
+        None,
+    ]
+    assert as_numbers(["1.200,5", "1\u00a0200,25", "0,5"], "x") == [1200.5, 1200.25, 0.5]
     with pytest.raises(sl.Error, match="'1,250' may mark decimals or thousands"):
         as_numbers(["1,250", "3"], "x")
+
+
+def test_names_of_groups_above_the_header(tmp_path):
+    (path := tmp_path / "d.csv").write_text("Details,,Values\nid,review,stars\n1,Good,5\n2,Bad,1\n")
+    assert Table(path).cells("review") == ["Good", "Bad"]
 
 
 def test_pairs_that_are_not_all_matches_are_refused_for_embed(task):

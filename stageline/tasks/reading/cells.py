@@ -3,6 +3,7 @@
 import ast
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -12,6 +13,7 @@ from stageline.ir.errors import Error
 
 _SEPARATORS = "|;,"
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(([ ']\d{3})+([.,]\d+)?|(\.\d{3})+,\d+)")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 
 
@@ -48,13 +50,20 @@ def separator_of(cells: Sequence[Any], surely: bool) -> str | None:
 
 def as_numbers(cells: Sequence[Any], what: str) -> list[float | None]:
     """None where a cell holds no finite number. A comma means the same throughout a column."""
-    texts = [str(cell).strip().replace("\u2212", "-") for cell in cells]
+    texts = list(map(_plainly, cells))
     commas = [text for text in texts if _DECIMAL_COMMA.fullmatch(text) or _THOUSANDS.fullmatch(text)]
     is_decimal = any(not _THOUSANDS.fullmatch(text) for text in commas)
     groups = any("." in text or text.count(",") > 1 for text in commas)
     if commas and is_decimal == groups:
         raise Error(f"In {what}, the comma in {commas[0]!r} may mark decimals or thousands. Write it with a point.")
     return [_number(text.replace(",", "." if is_decimal else "") if commas else text) for text in texts]
+
+
+def _plainly(cell: Any) -> str:
+    """Without an accountant's ways to write a minus, or the marks between thousands that can mean nothing else."""
+    text = unicodedata.normalize("NFKC", str(cell)).strip().replace("\u2212", "-")
+    text = re.sub(r"^\(([\d., ]+)\)$|^([\d., ]+)-$", r"-\1\2", text)
+    return re.sub(r"[. ']" if "," in text else r"[ ']", "", text) if _GROUPED.fullmatch(text) else text
 
 
 def _number(text: str) -> float | None:
