@@ -119,7 +119,23 @@ def quantised():
     return model, {"x": random.normal(size=(13, 1030))}, {"trainable": "w"}
 
 
-JOBS = [(transformer, "armv8-a"), (convolutions, "armv8-a"), (quantised, "armv8-a"), (quantised, "armv8.2-a+dotprod")]
+def in_pairs():
+    """This machine does the same products with a stand-in for the instruction."""
+    os.environ["CC"] = "cc -DPLAIN_PAIRS"
+    b, random = sl.Builder(), np.random.default_rng(0)
+    x = b.weight("x", random.normal(size=(13, 301)).astype("f")) @ b.weight(
+        "w", random.normal(size=(301, 70)).astype("f")
+    )
+    return b.model({"loss": (x * x).mean()}), {}, {"precision": "bfloat16"}
+
+
+JOBS = [
+    (transformer, "armv8-a"),
+    (convolutions, "armv8-a"),
+    (quantised, "armv8-a"),
+    (quantised, "armv8.2-a+dotprod"),
+    (in_pairs, "armv8.6-a"),
+]
 
 
 def main():

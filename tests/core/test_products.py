@@ -6,10 +6,11 @@ import os
 import numpy as np
 import pytest
 import torch
-from oracles import assert_close, normal
+from oracles import assert_all_close, assert_close, normal
 
 import stageline as sl
 from stageline.backends.native import templates
+from stageline.backends.native.calls import Call
 from stageline.ir.graph import Phase
 from stageline.ir.operators import ASSIGN
 
@@ -57,9 +58,29 @@ def test_products(width):
     check_products()
 
 
+@pytest.mark.parametrize("compiler", [CC, *(f"{each} -DPLAIN_PAIRS" for each in WIDTHS.values())])
+@pytest.mark.sampled
+def test_products_of_bfloat16s(compiler, monkeypatch):
+    """With the processor's own instructions if it has any, and with a stand-in for them."""
+    monkeypatch.setenv("CC", compiler)
+    sources, b, outputs, expected, random = [], sl.Builder(), {}, {}, np.random.default_rng(0)
+    monkeypatch.setattr(templates, "Call", lambda source, *rest: sources.append(source) or Call(source, *rest))
+
+    def stored(name, array, flipped):
+        return b.weight(name, array.T.copy()).T if flipped else b.weight(name, array)
+
+    for (m, n, k), left, right in itertools.product(SIZES, [False, True], [False, True]):
+        x, y = (random.integers(-180, 180, shape).astype(np.float32) for shape in ((m, k), (k, n)))  # sums are exact
+        name = f"{m, n, k, left, right}"
+        outputs[name] = stored(f"x{name}", x, left) @ stored(f"y{name}", y, right)
+        expected[name] = torch.tensor(x @ y).bfloat16().float()
+    assert_all_close(sl.Session(b.model(outputs), precision="bfloat16").run({}), expected, 0)
+    assert compiler == CC or sum("paired_product(i64" in source for source in sources) == len(outputs)
+
+
 @pytest.mark.parametrize("depth", [1, 300])
 def test_few_rows_against_a_packed_weight(width, depth):
-    b, w, bias = sl.Builder(), normal(depth, 192), normal(192, seed=1)
+    b, w, bias = sl.Builder(), normal(depth, 704), normal(704, seed=1)
     with sl.Session(b.model({"y": b.input("x", "float32", ["rows", depth]) @ b.weight("w", w) + bias})) as session:
         many = normal(70, depth, seed=2)
         whole = session.run({"x": many})["y"]

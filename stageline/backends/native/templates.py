@@ -15,8 +15,8 @@ from stageline.compiler.lowering.cost import PER_ELEMENT
 from stageline.compiler.plan import Kernel, Program
 from stageline.compiler.views import View, coalesce
 from stageline.ir.dtypes import FLOAT32, FLOAT64, HALF_FLOATS, INT64
-from stageline.ir.graph import Node
-from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, PUT, STORE, TAKE
+from stageline.ir.graph import Node, viewed_through
+from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, PUT, STORE, TAKE, VIEWS
 from stageline.ir.sizes import capacity, computed, is_open, room
 from stageline.ops.attention import attention_inputs, attention_scale
 from stageline.ops.markers import adds
@@ -25,6 +25,7 @@ from stageline.ops.random import drop_threshold
 _BLAS_LIMIT = 2**31
 _WORTH_TRANSPOSING = 4096  # elements
 _SPARSE = 8  # times as many elements in a table as are taken from it
+_PAIRS = ("__AVX512BF16__", "__ARM_FEATURE_BF16_VECTOR_ARITHMETIC")
 _WIDEST_PANEL = 64  # columns, on any processor
 
 
@@ -102,6 +103,17 @@ def _if_large(address: int, *sizes: int) -> int:
     return address if min(sizes) >= LARGE else 0
 
 
+def _goes_in_pairs(product: Node) -> bool:
+    """Whether both operands are bfloat16s that were only widened, and the processor multiplies those."""
+    makers = [viewed_through(x, (*VIEWS, "Identity")).producer for x in product.operands]
+    widened = all(x and x.op == "Cast" and x.operands[0].dtype.name == "bfloat16" for x in makers)
+    if not widened or product.output.dtype != FLOAT32 or product.operands[0].shape[-1] == 0:
+        return False
+    toolchain = find_toolchain()
+    assert toolchain
+    return toolchain.defines("PLAIN_PAIRS") or (toolchain.defines(*_PAIRS) and not toolchain.defines("LANES"))
+
+
 def _matmul(kernel: Kernel, program: Program, threads: int) -> Call:
     node, last = kernel.nodes[0], kernel.nodes[-1]
     z, accumulate = _target(kernel, program)
@@ -120,13 +132,15 @@ def _matmul(kernel: Kernel, program: Program, threads: int) -> Call:
 
     sizes, strides = coalesce(batch, [view.strides[:-2] for view in (x, y, z, addend)])
     dtype, sizes_of_one = node.output.dtype, (*z.shape[-2:], x.shape[-1])
-    packed = y.base.is_packed
-    arguments = [0 if packed else _gemm(dtype, sizes_of_one), *sizes_of_one, accumulate, packed]
+    packed, in_pairs = y.base.is_packed, _goes_in_pairs(node)
+    arguments = [0 if packed or in_pairs else _gemm(dtype, sizes_of_one), *sizes_of_one, accumulate, packed]
     arguments += [part for view in (x, y, z) for part in _matrix(view) or ()]
     arguments += [addend if last.op == "Add" else 0, *addend.strides[-2:], len(sizes)]
     arguments += [number for axis in zip(sizes, *strides, strict=True) for number in axis]
     work = node.output.size * x.shape[-1] + PER_ELEMENT * node.operands[1].size
     source = products_source() if dtype == FLOAT32 else source_of(dtype, "blas.h", "matmul.c")
+    if in_pairs:
+        source = source_of(FLOAT32, "blas.h", "pairs.h", "product.h", "pairs.c", "matmul.c")
     return Call(source, "matmul", arguments, threads_for(work, threads), _product_workspace(node))
 
 

@@ -35,12 +35,16 @@ def c_file(name: str) -> str:
 
 class Toolchain:
     def __init__(self, command: list[str], macros: bytes) -> None:
-        self._command = command
+        self._command, self._macros = command, macros
         # The predefined macros spell out the compiler's version and the processor's features.
         self.identity = repr(command).encode() + macros + c_file("prelude.h").encode()
         self._folder = cache_folder("kernels")
         self._libraries: dict[str, ctypes.CDLL] = {}
         self._lock = threading.Lock()
+
+    def defines(self, *names: str) -> bool:
+        """Whether any of these macros is there before a source begins."""
+        return any(f"#define {name} ".encode() in self._macros for name in names)
 
     def load(self, sources: Iterable[str]) -> None:
         """Makes these sources ready for `library`, compiling those that are not cached side by side."""

@@ -38,10 +38,15 @@ static void piece(const Arguments *p, i64 entry, i64 row, i64 m, i64 column, i64
     if (tiled) {
         Start start = {p->accumulate || p->addend ? z.data : 0, z.lead};
         if (p->addend && direct) start = (Start){p->addend + addend, p->addend_row};
+#ifdef IN_PAIRS
+        if (z.transposed) paired_product(n, m, p->k, flip(y), flip(x), start, flip(z), room);
+        else paired_product(m, n, p->k, x, y, start, z, room);
+#else
         if (p->packed) y.data = p->y.data + column * p->k;
         if (!p->packed && is_thin(p->m, p->n, p->k, x, z)) thin_product(m, n, p->k, x, y, start, z);
         else if (z.transposed) tiled_product(n, m, p->k, flip(y), flip(x), 0, start, flip(z), room);
         else tiled_product(m, n, p->k, x, y, p->packed, start, z, room);
+#endif
         return;
     }
 #endif

@@ -57,10 +57,14 @@ INLINE Ahead ahead_of(Matrix x, i64 rows, i64 columns) {
 
 typedef Vector Sums[ROWS][VECTORS];
 
+#ifndef MULTIPLY_ADD
+#define MULTIPLY_ADD(sums, x, y) sums += (x) * (y)
+#endif
+
 /* Adds the product of one column of x, whose rows are `down` apart, and one row of a panel. */
 INLINE void add_products(const int rows, const int vectors, Sums sums, const float *x, const i64 down, const float *panel) {
     UNROLLED for (int i = 0; i < rows; i++)
-        UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] += x[i * down] * ((const Vector *)panel)[v];
+        UNROLLED for (int v = 0; v < vectors; v++) MULTIPLY_ADD(sums[i][v], x[i * down], ((const Vector *)panel)[v]);
 }
 
 INLINE void store_sums(const int rows, const int vectors, Sums sums, Start start, float *z, i64 lead) {
@@ -208,11 +212,31 @@ INLINE void fetching_tile(const int rows, i64 depth, Matrix x, const float *pane
     store_sums(rows, VECTORS, sums, start, z.data, z.lead);
 }
 
+/* One row against several panels at once, since memory gives more to several streams than to one. */
+enum { ABREAST = LANES < 16 && VECTORS == 2 ? 6 : 4 };
+
+INLINE void one_row(i64 k, i64 deep, const float *x, const float *panel, const float *start, float *z) {
+    for (i64 first = 0; first < k; first += deep, start = z) {
+        Vector sums[ABREAST][VECTORS] = {0};
+        for (i64 p = first, stop = least(first + deep, k); p < stop; p++, panel += COLUMNS)
+            UNROLLED for (int s = 0; s < ABREAST; s++) {
+                UNROLLED for (int j = 0; j < COLUMNS; j += LINE) __builtin_prefetch(panel + s * k * COLUMNS + 16 * LINE + j);
+                UNROLLED for (int v = 0; v < VECTORS; v++) sums[s][v] += x[p] * ((const Vector *)(panel + s * k * COLUMNS))[v];
+            }
+        UNROLLED for (int s = 0; s < ABREAST; s++)
+            UNROLLED for (int v = 0; v < VECTORS; v++)
+                ((Vector *)z)[s * VECTORS + v] = start ? sums[s][v] + ((const Vector *)start)[s * VECTORS + v] : sums[s][v];
+    }
+}
+
 /* A few rows against whole panels that are packed already. These are read in the order in which they are stored.
  * While the rows meet one block of a panel, the next is fetched at an even pace, so that the arithmetic hides the wait. */
 static __attribute__((noinline)) void streamed_product(i64 m, i64 n, i64 k, Matrix x, const float *panel, Start start, Matrix z) {
     const i64 deep = even_part(k, DEPTH, 1), runs = (m + ROWS - 1) / ROWS, pace = (COLUMNS + runs - 1) / runs;
-    for (i64 j = 0; j < n; j += COLUMNS)
+    i64 j = 0;
+    for (; m == 1 && j + ABREAST * COLUMNS <= n; j += ABREAST * COLUMNS, panel += ABREAST * COLUMNS * k)
+        one_row(k, deep, x.data, panel, moved(start, 0, j).data, z.data + j);
+    for (; j < n; j += COLUMNS)
         for (i64 p = 0; p < k; p += deep) {
             const i64 depth = least(deep, k - p);
             const float *ahead = panel + depth * COLUMNS;
