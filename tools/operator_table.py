@@ -26,6 +26,8 @@ OTHERWISE = {
     **dict.fromkeys(["Conv", "ConvTranspose", "AveragePool"], ("native in float32, on up to three axes", "yes")),
     "MaxPool": ("native in float32, on up to three axes, without its indices", "yes"),
     "Resize": ("native between convolutions, if nearest or linear", "yes"),
+    **dict.fromkeys(["QuantizeLinear", "DequantizeLinear"], ("native", "as a pair")),
+    **dict.fromkeys(["DynamicQuantizeLinear", "MatMulInteger"], ("native", "together, by a stored matrix")),
     "Dropout": ("native", "yes"),
     "If": ("inlined if its condition is known, else ONNX Runtime", "yes"),
 }

@@ -47,12 +47,27 @@ def infer(node: Node, count: int, opset: int) -> list[Value]:
         outputs = (_ask_onnx if _is_standard(node) else _ask_onnxruntime)(node, count, opset)
         if node.op == "Loop":
             _keep_carried_shapes(node, outputs)
+        if node.op == "Resize":
+            _scale_in_float32(node, outputs[0])
         if node.op in _SHAPED_AS_INPUT:
             outputs = [replace(node.operands[0], producer=None, const=None)]
         if len(_known) > _MOST_KNOWN:
             _known.clear()
         _known[key] = outputs
     return [Value("", value.dtype, value.shape, opaque=value.opaque) for value in outputs]
+
+
+def _scale_in_float32(node: Node, result: Value) -> None:
+    """As runtimes do. ONNX multiplies in float64, where 10 times the float32 nearest to 0.7 is below 7."""
+    x, scales = node.operands[0], next(iter(node.inputs[2:]), None)
+    cropping = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if not scales or scales.const is None or not scales.size or cropping or x.opaque or result.opaque:
+        return
+    shape = list(result.shape)
+    for axis, scale in zip(node.attrs.get("axes") or range(len(shape)), scales.const.flat, strict=False):
+        if isinstance(x.shape[axis], int) and isinstance(shape[axis], int):
+            shape[axis] += bool(np.float32(x.shape[axis]) * scale >= shape[axis] + 1)
+    result.shape = tuple(shape)
 
 
 def _data(value: Value) -> np.ndarray | None:

@@ -199,6 +199,19 @@ def test_resizing(coordinates):
         assert not session.report().fallbacks
 
 
+@pytest.mark.parametrize("shape", [[1, 3, 10, 20], ["n", 3, "height", "width"]])
+def test_a_scale_that_float32_holds_too_small(shape):
+    b, scales = sl.Builder(), np.float32([1, 1, 0.7, 0.9])
+    x = b.input("x", "float32", shape)
+    model = b.model(
+        {"native": b.op.Resize(conv(x, 4, 1), None, scales), "plain": b.op.Resize(x, None, scales, mode="linear")}
+    )
+    found = sl.Session(model).run({"x": normal(1, 3, 10, 20)})
+    assert [y.shape[2:] for y in found.values()] == [(7, 18)] * 2
+    expected = F.interpolate(torch.tensor(normal(1, 3, 10, 20)), scale_factor=(0.7, 0.9), mode="bilinear")
+    assert_close(found["plain"], expected)
+
+
 def test_nan_passes_through_clamps_and_pools():
     b, x = sl.Builder(), np.ones((1, 20, 4), np.float32)
     x[0, :, 0] = np.nan

@@ -210,6 +210,17 @@ def test_lora_trains_on_the_file_and_is_exported_beside_its_codes(how, devices, 
     assert all(np.array_equal(after[name], x) for name, x in before.items()) and len(after) == len(before) + 4
 
 
+@pytest.mark.parametrize("how", ["dynamic", "4 bits"])
+def test_an_export_takes_adapters_again(how, tmp_path):
+    path, losses = quantised_file(how, tmp_path), []
+    for round_ in range(2):
+        with training(sl.with_loss(sl.with_lora(path, "first.weight"), "mse")) as session:
+            losses += [session.run(DATA)["loss"] for _ in range(10)]
+            assert len(session.report().trainable) == 2
+            session.export(path := tmp_path / f"{round_}.onnx")
+    assert losses[0] > losses[9] > losses[10] > ((unfused(path, {"x": DATA["x"]}) - DATA["labels"]) ** 2).mean()
+
+
 def test_the_gradient_of_rounding_is_pytorchs():
     b, w, factors = sl.Builder(), torch.tensor(normal(200), requires_grad=True), (np.float32(0.01), np.int8(-20))
     y = b.op.DequantizeLinear(b.op.QuantizeLinear(b.weight("w", normal(200)), *factors), *factors)

@@ -13,7 +13,7 @@ from stageline.frontend.records.attachments import Adapter
 from stageline.frontend.weights.naming import guessed_name
 from stageline.ir import protos
 
-_SUFFIX = re.compile(r"(_quantized|_Q\d|_DQ_Q\d|\.qweight)$")
+_SUFFIX = re.compile(r"((_Transposed)?_quantized|_Q\d|_DQ_Q\d|\.qweight)$")
 
 
 class Product(NamedTuple):

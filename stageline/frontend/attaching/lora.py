@@ -51,14 +51,17 @@ def with_lora(
         chosen |= dict.fromkeys(found)
     if not chosen:
         raise Error("LoRA needs at least one matrix to adapt.")
-    if again := [name for name in chosen if f"{name}/lora_left" in draft.names]:
+    if again := [adapter.weight for adapter in draft.attached.adapters if adapter.weight in chosen]:
         raise Error(f"These matrices already have adapters: {listed(again)}.")
     original = own.union(copy.weight for copy in draft.attached.copies.values())
     draft.roles.update(dict.fromkeys(original.intersection(draft.roles), annotations.FROZEN))
     if rank > (most := max(_USUAL_RANKS, *(size for name in chosen for size in draft.arrays[name].shape))):
         raise Error(f"rank may be at most {most} for these matrices, not {rank}. It should be far below their sizes.")
     for name in chosen:
-        adapter = Adapter(name, f"{name}/lora_left", f"{name}/lora_right", float(alpha or rank) / rank)
+        scope = name
+        while f"{scope}/lora_left" in draft.names:  # an export has kept an earlier adapter beside the matrix
+            scope += "/again"
+        adapter = Adapter(name, f"{scope}/lora_left", f"{scope}/lora_right", float(alpha or rank) / rank)
         if name in quantised:
             _adapt_quantised(draft, adapter, quantised[name], rank, random)
         else:
