@@ -107,7 +107,8 @@ class _Walk:
             packed = self.packing(node, None if whole else self.live.get(node.output)) if alone else None
             selected = self.selection(node)
             # Pooling drops padded tokens, which is worth more than the whole examples that an ignored label drops.
-            if packed and any(isinstance(x, Live) and len(x.rows) > len(packed.result.rows) for x in selected):
+            masks = selected if node.op in ("Mul", "Where") else ()
+            if packed and any(isinstance(x, Live) and len(x.rows) > len(packed.result.rows) for x in masks):
                 packed = None
             if packed:
                 self.found.packed[node] = packed
