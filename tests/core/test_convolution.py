@@ -72,6 +72,24 @@ def test_convolutions(width, transposed, seed):  # noqa: F811
     check(b, results, feeds)
 
 
+@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (3, 2), (5, 2), (7, 1)])
+@pytest.mark.sampled
+def test_depthwise_windows_that_slide(width, taps, stride):  # noqa: F811
+    """Lines with every kind of last segment, and padding up to a window's width."""
+    random, b, feeds, results = np.random.default_rng([taps, stride]), sl.Builder(), {}, {}
+    for channels, *image in [(16, 1), (21, 5, 7), (40, 3, 8), (17, 2, 3, 19), (33, 30), (64, 4, 12)]:
+        rank = len(image)
+        window = [*random.integers(1, 4, rank - 1).tolist(), taps]
+        strides = [*random.integers(1, 3, rank - 1).tolist(), stride]
+        pads = [int(random.integers(size // 2, size + 1)) for size in window]
+        shapes = [(2, channels, *image), (channels, 1, *window), (channels,)]
+        ours, theirs = zip(*(leaf(b, feeds, *shape) for shape in shapes), strict=True)
+        y = b.op.Conv(*ours, group=channels, strides=strides, pads=pads * 2)
+        expected = getattr(F, f"conv{rank}d")(*theirs, groups=channels, stride=strides, padding=pads)
+        results[f"{channels, image}"] = b.op.Relu(b.op.Clip(y, -1.0, 2.0) * 0.5), F.relu(expected.clamp(-1, 2) * 0.5)
+    check(b, results, feeds)
+
+
 @pytest.mark.sampled
 def test_many_windows_and_few(width):  # noqa: F811
     """More than a block of rows, and so few that threads share out the filters."""

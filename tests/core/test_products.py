@@ -132,6 +132,12 @@ def test_transposing_copies_and_accumulations(order):
         assert_close(session.weights()["w"], w - x.sum(0).transpose(np.argsort(order)))
 
 
+def test_an_images_colours_are_moved_last():
+    b, x = sl.Builder(), normal(2, 3, 67, 101)
+    model = b.model({"y": b.input("x", "float32", x.shape).transpose(0, 2, 3, 1)})
+    assert_close(sl.Session(model).run({"x": x})["y"], x.transpose(0, 2, 3, 1), 0)
+
+
 def is_clearing(node):
     return node.op == ASSIGN and node.place.phase is Phase.BEGIN
 

@@ -27,7 +27,8 @@ _CHANNELWISE = {
     MAX_POOL_GRAD: "pool_max_gradient",
 }
 _ARITHMETIC = ("Add", "Sub", "Mul")  # numbered from 1 in c/windows.h
-_TAP_BYTES = 48
+_TAP_BYTES = 160  # in the two lists of taps, and in the lines of c/sliding.c
+_WIDEST_VECTOR = 16
 _BLOCK_BYTES = 4 * (258 * 192 + 256 * 112)  # packed filters, and a slice of windows
 
 
@@ -87,13 +88,25 @@ def _windowed(kernel: Kernel, program: Program, threads: int) -> Call:
     else:
         file, function = "convolution.c", "convolve" if node.op == CONVOLVE else "correlate"
         each = PER_ELEMENT + int(multiply_adds(node)) // capacity(math.prod(grid))
-    source = source_of(FLOAT32, "blas.h", "product.h", "windows.h", file)
+    source = source_of(FLOAT32, "blas.h", "product.h", "windows.h", "sliding.c" if _slides(node) else file)
+    if _slides(node):
+        function = "convolve_sliding"
+        source = f"enum {{ TAPS = {node.attrs['taps'][-1]}, STRIDE = {node.attrs['strides'][-1]} }};\n{source}"
     return Call(source, function, arguments, threads_for(each * math.prod(grid), threads), _workspace(node))
+
+
+def _slides(node: Node) -> bool:
+    """Whether it is a depthwise convolution of one of the usual forms, for which c/sliding.c is compiled."""
+    attrs = node.attrs
+    if node.op != CONVOLVE or not is_channelwise(node) or node.output.shape[-1] < _WIDEST_VECTOR:
+        return False
+    has_phases = attrs["transposed"] and max(attrs["strides"]) > 1
+    return not has_phases and attrs["taps"][-1] in (3, 5, 7) and attrs["strides"][-1] <= 2 and attrs["dilations"][-1] == 1
 
 
 def _workspace(node: Node) -> int:
     rest = 4 * node.output.shape[-1] if is_channelwise(node) else _BLOCK_BYTES
-    return 2 * _TAP_BYTES * math.prod(node.attrs["taps"]) + 64 + rest
+    return _TAP_BYTES * math.prod(node.attrs["taps"]) + 64 + rest
 
 
 def _tiles(kernel: Kernel, program: Program, threads: int) -> Call:

@@ -210,9 +210,9 @@ class _Loop:
             run_start.append(f"{c_type} {v}_run = {_neutral(node)};")
             clauses += f" reduction({_CLAUSES[node.op]}:{v}_run)"
             if node.op != "ReduceSum" and node.output.dtype.kind == "f":  # a vector maximum would pass over NaN
-                run_start.append(f"{c_type} {v}_nan = 0;")
-                clauses += f" reduction(+:{v}_nan)"
-                run_end.append(f"{v}_run += {v}_nan;")
+                run_start.append(f"int32_t {v}_nan = 0;")
+                clauses += f" reduction(|:{v}_nan)"
+                run_end.append(f'if ({v}_nan) {v}_run = __builtin_nan("");')
             run_end.append(_combine(node, f"{v}_total" if self.forms[node] is Form.ROW else f"*{v}_parts", f"{v}_run"))
             if self.forms[node] is Form.ROW:
                 before.append(f"{_carrier(node)} {v}_total = {_neutral(node)};")
@@ -261,7 +261,7 @@ class _Loop:
         if node.op == "ReduceSum":
             return [f"{v}_run += {term};"]
         step = f"{v}_run = {term} {'>' if node.op == 'ReduceMax' else '<'} {v}_run ? {term} : {v}_run;"
-        return [step, f"{v}_nan += {term} != {term} ? {term} : 0;"] if node.output.dtype.kind == "f" else [step]
+        return [step, f"{v}_nan |= -({term} != {term});"] if node.output.dtype.kind == "f" else [step]
 
     def _partial_results(self) -> tuple[list[str], list[str], list[str]]:
         """For reductions across rows: how a thread starts its part, carries it over, and how parts are combined.

@@ -154,7 +154,7 @@ def transposing(kernel: Kernel, program: Program, threads: int) -> Call | None:
     if capacity(node.operands[0].size) < _WORTH_TRANSPOSING or 1 not in reads or 1 not in writes or 0 in writes:
         return None
     column, row = reads.index(1), writes.index(1)
-    if row == column or min(capacity(sizes[row]), capacity(sizes[column])) < 4:
+    if row == column or capacity(sizes[row]) < 3 or capacity(sizes[column]) < 4:
         return None
     batch = [axis for n, axis in enumerate(zip(sizes, reads, writes, strict=True)) if n not in (row, column)]
     arguments: list[Any] = [

@@ -79,7 +79,7 @@ INLINE int reduce_windows(const int how, const Windows *p, Share *share) {
             else reduce_run(how, 1, run);
             for (int r = 0; r < (alike ? NEIGHBOURS : 1); r++, advance(&phase, &w, ++i))
                 if (++waiting == batch || i + 1 == stop || phase_count(p) > 1) {
-                    finish(p, w.output + 1 - waiting, waiting, 0, n);
+                    finish(p, 0, w.output + 1 - waiting, waiting, 0, n);
                     waiting = 0;
                 }
         }

@@ -31,15 +31,22 @@ static __attribute__((noinline)) void gather(const Phase *phase, Window *next, i
     static const float zeros[DEPTH];
     const i64 pixel = phase->p->channels;
     Window w = *next;
-    for (i64 i = 0; i < rows; i++, to += lead, advance(phase, &w, number + i)) {
+    const Walk *line = phase->walks + 2;
+    for (i64 i = 0, alike; i < rows; to += alike * lead) {
         const Tap *tap = phase->taps + c.tap;
+        /* Neighbours that are clear of the padding differ only in where they start. */
+        alike = w.is_inside ? least(rows - i, line->count - w.place[2]) : 1;
+        while (alike > 1 && !fits(phase, 2, w.at[2] + (alike - 1) * line->stride)) alike--;
         for (i64 done = 0, channel = c.channel; done < c.depth; channel = 0) {
             const i64 run = w.is_inside ? tap->run : 1, n = least(run * c.channels - channel, c.depth - done);
             const int real = w.is_inside || in_image(phase->p, &w, tap);
-            copy_floats(to + done, real ? c.x + (w.input + tap->offset) * pixel + channel : zeros, n);
+            const float *from = real ? c.x + (w.input + tap->offset) * pixel + channel : zeros;
+            for (i64 r = 0; r < alike; r++) copy_floats(to + r * lead + done, from + r * line->stride * pixel, n);
             done += n, tap += run;
         }
-        if (outputs) outputs[i] = w.output;
+        for (i64 r = 0; outputs && r < alike; r++) outputs[i + r] = w.output + r * line->step;
+        i += alike;
+        advance_by(phase, &w, alike, number + i);
     }
     *next = w;
 }
@@ -72,18 +79,22 @@ static void block(const Phase *phase, i64 first, i64 stop, Columns c, Panels y, 
     const int plain = is_pointwise(p), apart = phase_count(p) > 1 || phase->walks[2].step > 1;
     float windows[ROWS * WINDOW_LEAD] __attribute__((aligned(64))), sums[ROWS][BLOCK_COLUMNS];
     Window w = window_at(phase, first);
+    const Early early = early_step(p);
+    const int clamps = ends && (early.limits[0] > -__builtin_inff() || early.limits[1] < __builtin_inff());
     for (i64 i = first, outputs[ROWS], rows; i < stop; i += rows) {
         rows = least(plain ? PLAIN_RUN : ROWS, stop - i);
         Matrix x = plain ? (Matrix){(float *)c.x + i * p->channels + c.channel, p->channels} : (Matrix){windows, WINDOW_LEAD};
         Matrix z = apart ? (Matrix){sums[0], BLOCK_COLUMNS} : (Matrix){p->z + i * p->filters + filter, p->filters};
         if (!plain) gather(phase, &w, i, rows, c, windows, WINDOW_LEAD, outputs);
         for (i64 r = 0; apart && adds && r < rows; r++) copy_floats(sums[r], p->z + outputs[r] * p->filters + filter, y.n);
-        packed_product(rows, x, ROWS * x.lead, y, (Start){adds ? z.data : 0, z.lead}, z, &(Ahead){0}, far);
+        Start start = adds ? (Start){z.data, z.lead} : moved((Start){early.bias}, 0, filter);
+        start.limits = clamps ? early.limits : 0;
+        packed_product(rows, x, ROWS * x.lead, y, start, z, &(Ahead){0}, far);
         for (i64 r = 0; apart && r < rows; r++) {
             copy_floats(p->z + outputs[r] * p->filters + filter, sums[r], y.n);
-            if (ends) finish(p, outputs[r], 1, filter, y.n);
+            if (ends) finish(p, early.steps, outputs[r], 1, filter, y.n);
         }
-        if (ends && !apart) finish(p, i, rows, filter, y.n);
+        if (ends && !apart) finish(p, early.steps, i, rows, filter, y.n);
     }
 }
 

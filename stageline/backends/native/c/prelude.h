@@ -49,23 +49,26 @@ INLINE float from_float16(uint16_t x) {
     return as_float((size < 0x400 ? as_bits(size * 0x1p-24f) : usual) | (uint32_t)(x & 0x8000) << 16);
 }
 
-/* exp(x) = 2^n exp(r) for |r| <= ln(2) / 2. The polynomials here are minimax fits to the relative error. */
-INLINE float exp_float(float x) {
-    x = x < -104.f ? -104.f : x;
-    x = x > 89.f ? 89.f : x;
-    float shifted = x * 1.44269504f + 12582912.f, n = shifted - 12582912.f; /* adding 1.5 * 2^23 rounds */
+/* exp(x) = 2^n exp(r) for |r| <= ln(2) / 2. What would be denormal is 0, and NaN stays NaN.
+ * The polynomials here are minimax fits to the relative error. */
+INLINE float exp_of_remainder(float x, float n) {
     float r = x - n * 0.693145752f - n * 1.42860677e-6f;
     float p = 0.49999994f + r * (0.166665196f + r * (0.0416683927f + r * (0.00836878084f + r * 0.00138144661f)));
-    int32_t whole = as_bits(shifted) - as_bits(12582912.f), half = whole >> 1; /* 2^n itself may be out of range */
-    return (1.f + (r + r * r * p)) * as_float((half + 127) << 23) * as_float((whole - half + 127) << 23);
+    return 1.f + (r + r * r * p);
 }
 
-/* The same for x <= 0, where one power of 2 will do. What would be denormal is 0, and NaN stays NaN. */
+/* n is added to the exponent's bits, as 2^n itself may be out of range. */
+INLINE float exp_float(float x) {
+    float shifted = x * 1.44269504f + 12582912.f; /* adding 1.5 * 2^23 rounds */
+    float y = as_float(as_bits(exp_of_remainder(x, shifted - 12582912.f)) + ((uint32_t)as_bits(shifted) << 23));
+    y = x < -87.3365f ? 0.f : y;
+    return x <= 88.7228317f ? y : x + __builtin_inff();
+}
+
+/* The same for x <= 0, in fewer steps. */
 INLINE float exp_of_negative(float x) {
-    float shifted = x * 1.44269504f + 12583039.f, n = shifted - 12583039.f; /* with the exponent's bias added */
-    float r = x - n * 0.693145752f - n * 1.42860677e-6f;
-    float p = 0.49999994f + r * (0.166665196f + r * (0.0416683927f + r * (0.00836878084f + r * 0.00138144661f)));
-    float y = (1.f + (r + r * r * p)) * as_float((uint32_t)as_bits(shifted) << 23);
+    float shifted = x * 1.44269504f + 12583039.f; /* with the exponent's bias added */
+    float y = exp_of_remainder(x, shifted - 12583039.f) * as_float((uint32_t)as_bits(shifted) << 23);
     return x < -87.3f ? 0.f : y;
 }
 

@@ -18,7 +18,7 @@
 #endif
 #endif
 
-enum { ROWS = 6, COLUMNS = LANES * VECTORS, DEPTH = 256, BLOCK_COLUMNS = 192, BLOCK_ROWS = 1026, LINE = 16 };
+enum { ROWS = 6, COLUMNS = LANES * VECTORS, DEPTH = 256, SHALLOW = 64, BLOCK_COLUMNS = 192, BLOCK_ROWS = 1026, LINE = 16 };
 
 /* Half a tile serves a last, narrow panel, if that leaves enough sums to keep the processor busy. */
 enum { NARROW_VECTORS = 2, NARROW_COLUMNS = LANES * NARROW_VECTORS };
@@ -37,8 +37,24 @@ typedef float Four __attribute__((vector_size(16), aligned(4)));
 #endif
 #define UNROLLED _Pragma("GCC unroll 16")
 
-/* What a result starts as: nothing if `data` is null, and otherwise rows that are `lead` apart. */
-typedef struct { const float *data; i64 lead; } Start;
+/* What a result starts as: nothing if `data` is null, and otherwise rows that are `lead` apart.
+ * With `limits`, the sum is then held between those two numbers. */
+typedef struct { const float *data; i64 lead; const float *limits; } Start;
+
+/* NaN stays NaN. */
+INLINE float clamp(float x, float low, float high) {
+    x = x < low ? low : x;
+    return x > high ? high : x;
+}
+
+INLINE Vector clamp_lanes(Vector x, float low, float high) {
+#if defined(__AVX__) && LANES == 8
+    return __builtin_ia32_minps256(high - (Vector){0}, __builtin_ia32_maxps256(low - (Vector){0}, x));
+#else
+    for (int lane = 0; lane < LANES; lane++) x[lane] = clamp(x[lane], low, high);
+    return x;
+#endif
+}
 
 /* Lines to bring closer while a tile is computed: runs of `run` lines, `lead` floats apart. */
 typedef struct { const float *data; i64 lead, run, lines, done; } Ahead;
@@ -68,11 +84,10 @@ INLINE void add_products(const int rows, const int vectors, Sums sums, const flo
 }
 
 INLINE void store_sums(const int rows, const int vectors, Sums sums, Start start, float *z, i64 lead) {
-    UNROLLED for (int i = 0; i < rows; i++)
-        UNROLLED for (int v = 0; v < vectors; v++) {
-            if (start.data) sums[i][v] += ((const Vector *)(start.data + i * start.lead))[v];
-            ((Vector *)(z + i * lead))[v] = sums[i][v];
-        }
+#define EACH_SUM UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int v = 0; v < vectors; v++)
+    if (start.data) EACH_SUM sums[i][v] += ((const Vector *)(start.data + i * start.lead))[v];
+    if (start.limits) EACH_SUM sums[i][v] = clamp_lanes(sums[i][v], start.limits[0], start.limits[1]);
+    EACH_SUM ((Vector *)(z + i * lead))[v] = sums[i][v];
 }
 
 /* z = x panel + start, for `rows` by so many `vectors`. x's element (i, p) is at i * down + p * across. */
@@ -93,12 +108,14 @@ INLINE void tile(const int rows, const int vectors, i64 depth, const float *x, c
 }
 
 static __attribute__((noinline)) void copy_edge(const float *edge, i64 rows, i64 n, Start start, float *z, i64 lead) {
-    for (i64 i = 0; i < rows; i++, edge += COLUMNS, z += lead)
+    for (i64 i = 0; i < rows; i++, edge += COLUMNS, z += lead) {
         for (i64 j = 0; j < n; j++) z[j] = start.data ? edge[j] + start.data[i * start.lead + j] : edge[j];
+        for (i64 j = 0; start.limits && j < n; j++) z[j] = clamp(z[j], start.limits[0], start.limits[1]);
+    }
 }
 
 INLINE Start moved(Start start, i64 row, i64 column) {
-    return (Start){start.data ? start.data + row * start.lead + column : 0, start.lead};
+    return (Start){start.data ? start.data + row * start.lead + column : 0, start.lead, start.limits};
 }
 
 /* Packed panels of `n` columns in all, `stride` apart, of which the first `depth` rows count. */
@@ -122,6 +139,19 @@ INLINE void tiles(const int rows, const float *x, const i64 down, const i64 acro
 /* Panels are a line further apart than they are long, so that they do not all fall into the same sets of the cache. */
 INLINE i64 panel_stride(i64 depth) { return depth * COLUMNS + LINE; }
 
+/* As `tiles`, for whole ones of a short sum. Fetching ahead would cost those a good part of their time. */
+static __attribute__((noinline)) void shallow_tiles(const float *x, i64 down, const Panels *y, const Start *start, float *z, i64 lead) {
+    const float *panel = y->data;
+    for (i64 j = 0; j < y->n; j += COLUMNS, panel += y->stride) {
+        Sums sums = {0};
+        _Pragma("GCC unroll 2") for (i64 p = 0; p < y->depth; p++) add_products(ROWS, VECTORS, sums, x + p, down, panel + p * COLUMNS);
+        __asm__("" : "+r"(z), "+r"(lead)); /* or each row's address is kept on the stack */
+        store_sums(ROWS, VECTORS, sums, moved(*start, 0, j), z + j, lead);
+        UNROLLED for (int i = ROWS; i < 2 * ROWS; i++)
+            UNROLLED for (int c = 0; c < COLUMNS; c += LINE) __builtin_prefetch(z + i * lead + j + c, 1);
+    }
+}
+
 /* z = x y + start. x's runs of ROWS rows are `next` apart. Meanwhile `far` is fetched, and a transposed x's `near`. */
 static __attribute__((noinline)) void packed_product(i64 m, Matrix x, i64 next, Panels y, Start start, Matrix z,
                                                      Ahead *near, Ahead *far) {
@@ -131,6 +161,11 @@ static __attribute__((noinline)) void packed_product(i64 m, Matrix x, i64 next, 
         float *into = z.data + i * z.lead, copy[ROWS][DEPTH + LINE] __attribute__((aligned(64)));
         if (x.transposed) {
             tiles(ROWS, x.data, 1, across, y, moved(start, i, 0), into, z.lead, &first, &second);
+            continue;
+        }
+        if (y.depth <= SHALLOW && y.n % COLUMNS == 0) {
+            const Start own = moved(start, i, 0);
+            shallow_tiles(x.data, down, &y, &own, into, z.lead);
             continue;
         }
         /* Rows that are a multiple of 2 KiB apart would push each other out of the first cache. */

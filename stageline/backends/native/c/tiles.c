@@ -84,7 +84,7 @@ KERNEL(from_tiles) {
                     if (j < columns) *(Vector *)(p->z + (first + i * width + j) * n + c) = result[j];
             }
         }
-        for (i64 i = 0; i < rows; i++) finish(p, first + i * width, columns, 0, n);
+        for (i64 i = 0; i < rows; i++) finish(p, 0, first + i * width, columns, 0, n);
     }
     return 0;
 }

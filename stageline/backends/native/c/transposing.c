@@ -11,6 +11,12 @@ typedef struct {
 
 enum { SIDE = 64 }; /* of a square that stays in the first cache */
 
+/* Too few rows for a square, as an image's colours are. Their elements take turns. */
+INLINE void interleave(const int rows, const float *restrict from, i64 lead, i64 columns, float *restrict to) {
+    for (i64 j = 0; j < columns; j++)
+        UNROLLED for (int i = 0; i < rows; i++) to[j * rows + i] = from[i * lead + j];
+}
+
 KERNEL(transposing) {
     const Transposing *p = (const Transposing *)a;
     i64 down = (p->rows + SIDE - 1) / SIDE, across = (p->columns + SIDE - 1) / SIDE, tasks = down * across;
@@ -23,6 +29,10 @@ KERNEL(transposing) {
         float *to = p->to + column * p->to_lead + row, square[SIDE * SIDE];
         for (i64 axis = p->rank - 1, entry = task / down / across; axis >= 0; entry /= p->batch[axis--].size)
             from += entry % p->batch[axis].size * p->batch[axis].from, to += entry % p->batch[axis].size * p->batch[axis].to;
+        if (p->rows == 3 && p->to_lead == 3 && !p->accumulate) {
+            interleave(3, from, p->from_lead, columns, to);
+            continue;
+        }
         for (i64 i = 0; i < rows; i += 4) {
             i64 j = 0;
             for (; i + 4 <= rows && j + 4 <= columns; j += 4)

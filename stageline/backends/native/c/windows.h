@@ -92,33 +92,43 @@ static __attribute__((noinline)) Window window_at(const Phase *phase, i64 number
     return w;
 }
 
-/* Moves on to the window of this number, which is the next. */
-INLINE void advance(const Phase *phase, Window *w, i64 number) {
+/* Moves on to the window of this number, which is `count` further: in the same line, or the first of the next. */
+INLINE void advance_by(const Phase *phase, Window *w, i64 count, i64 number) {
     const Walk *walk = phase->walks + 2;
-    if (++w->place[2] == walk->count) {
+    if ((w->place[2] += count) == walk->count) {
         *w = window_at(phase, number);
         return;
     }
-    w->at[2] += walk->stride, w->input += walk->stride, w->output += walk->step;
+    w->at[2] += count * walk->stride, w->input += count * walk->stride, w->output += count * walk->step;
     w->is_inside = w->line_is_inside && fits(phase, 2, w->at[2]);
 }
 
-INLINE int in_image(const Windows *p, const Window *w, const Tap *tap) {
-    int inside = 1;
-    UNROLLED for (int axis = 0; axis < 3; axis++) inside &= (uint64_t)(w->at[axis] + tap->away[axis]) < (uint64_t)p->sides[axis].inputs;
-    return inside;
+INLINE void advance(const Phase *phase, Window *w, i64 number) { advance_by(phase, w, 1, number); }
+
+INLINE int is_within(const Windows *p, const Window *w, const Tap *tap, int axis) {
+    return (uint64_t)(w->at[axis] + tap->away[axis]) < (uint64_t)p->sides[axis].inputs;
 }
 
-#define FINISH(formula)                                                 \
-    for (i64 i = 0; i < rows; i++, row += lead, other += step.lead)     \
-        _Pragma("omp simd") for (i64 j = 0; j < n; j++) {               \
-            float sum = formula, raised = sum < low ? low : sum;        \
-            row[j] = raised > high ? high : raised;                     \
-        }
+INLINE int in_image(const Windows *p, const Window *w, const Tap *tap) {
+    return is_within(p, w, tap, 0) & is_within(p, w, tap, 1) & is_within(p, w, tap, 2);
+}
 
-/* Takes the steps on `n` channels from `channel` on, of so many pixels that follow each other in the result. */
-static __attribute__((noinline)) void finish(const Windows *p, i64 pixel, i64 rows, i64 channel, i64 n) {
-    for (i64 number = 0, lead = p->filters; number < p->step_count; number++) {
+/* The first step, if it can be taken while the sums are still in registers: a bias or none, and a clamp. */
+typedef struct { i64 steps; const float *bias; float limits[2]; } Early;
+
+INLINE Early early_step(const Windows *p) {
+    const Step *step = p->steps;
+    if (!p->step_count || step->kind > ADD || step->lead) return (Early){0, 0, {-__builtin_inff(), __builtin_inff()}};
+    return (Early){1, step->data, {step->low, step->high}};
+}
+
+#define FINISH(formula)                                             \
+    for (i64 i = 0; i < rows; i++, row += lead, other += step.lead) \
+        _Pragma("omp simd") for (i64 j = 0; j < n; j++) row[j] = clamp(formula, low, high);
+
+/* Takes the steps but the `done` first, on `n` channels from `channel` on, of pixels that follow each other in the result. */
+static __attribute__((noinline)) void finish(const Windows *p, i64 done, i64 pixel, i64 rows, i64 channel, i64 n) {
+    for (i64 number = done, lead = p->filters; number < p->step_count; number++) {
         const Step step = p->steps[number];
         const float low = step.low, high = step.high, *other = step.data + pixel * step.lead + channel;
         float *row = p->z + pixel * lead + channel;
