@@ -1,20 +1,27 @@
-"""How well plans predict this machine: step time on one and two devices, and resident memory.
+"""How well plans predict this machine: step time on one and two devices, kernels by kind, and resident memory.
 
-python tools/benchmark_planner.py [time] [memory] [--rounds N]
+python tools/benchmark_planner.py [time] [kernels] [memory] [--rounds N]
 """
 
 import argparse
+import collections
+import contextlib
 import ctypes
 import gc
+import logging
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import timeit
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
+from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import stageline as sl
 from stageline import layers
@@ -22,11 +29,21 @@ from stageline.compiler.lowering.simulation import predict
 from stageline.compiler.samples import sample_batches
 from stageline.compiler.targets import cores, cpu
 from stageline.frontend.source import Source
+from stageline.ir.operators import (
+    CONVOLVE,
+    CORRELATE,
+    FROM_TILES,
+    INTEGER_PRODUCT,
+    QUANTISED_PRODUCT,
+    TO_TILES,
+    WINDOWED,
+)
 from stageline.models.catalogue import built_in
+from stageline.ops.convolution import is_channelwise
 from stageline.runtime.calibration import Probes
 
 
-def resnet18(batch, size):
+def resnet18(batch, size, classes=1000):
     b = sl.Builder()
 
     def unit(x, channels, kernel, stride):
@@ -40,7 +57,7 @@ def resnet18(batch, size):
             stride = channels // x.shape[1]
             y = unit(b.op.Relu(unit(x, channels, 3, stride)), channels, 3, 1)
             x = b.op.Relu(y + (x if stride == 1 else unit(x, channels, 1, stride)))
-    loss = b.op.SoftmaxCrossEntropyLoss(layers.dense(x.mean((2, 3)), 1000), b.input("labels", "int64", [batch]))
+    loss = b.op.SoftmaxCrossEntropyLoss(layers.dense(x.mean((2, 3)), classes), b.input("labels", "int64", [batch]))
     return b.model({"loss": loss}), {"images": [batch, 3, size, size], "labels": [batch]}
 
 
@@ -85,6 +102,65 @@ def step_times(rounds):
         kind.close()
 
 
+def mobilenet(batch, size):
+    """The inverted residuals of MobileNetV2."""
+    b = sl.Builder()
+    x = layers.conv2d(b.input("images", "float32", [batch, 3, size, size]), 32, 3, stride=2, padding=1)
+    for n, (channels, stride) in enumerate([(16, 1), (24, 2), (24, 1), (32, 2), (32, 1), (64, 2), (96, 1), (160, 2)]):
+        wide = b.op.Relu(layers.conv2d(x, 6 * x.shape[1], 1)) if n else x
+        filters = b.weight(f"depthwise{n}", np.ones((wide.shape[1], 1, 3, 3), np.float32))
+        wide = b.op.Conv(wide, filters, group=wide.shape[1], pads=[1] * 4, strides=[stride] * 2)
+        x = layers.conv2d(b.op.Relu(wide), channels, 1)
+    return b.model({"loss": x.mean()})
+
+
+def quantised(bits, rows=512):
+    """Frozen feed-forward layers of two widths, as ONNX Runtime's quantisers write them, after one that trains."""
+    b = sl.Builder()
+    x = layers.dense(b.input("x", "float32", [rows, 8]), 384)
+    for n, width in enumerate([384, 1536, 384, 768, 3072, 768]):
+        x = b.op.Relu(
+            x @ b.weight(f"frozen{n}", np.random.default_rng(n).normal(0, 0.05, (x.shape[1], width)).astype("f"))
+        )
+    model = b.model({"loss": x.mean()})
+    kept = [next(node.name for node in model.graph.node if node.op_type == "MatMul")]
+    if bits == 4:
+        (quantiser := MatMulNBitsQuantizer(model, block_size=32, is_symmetric=True, nodes_to_exclude=kept)).process()
+        return quantiser.model.model
+    with tempfile.TemporaryDirectory() as folder:
+        quantize_dynamic(model, f"{folder}/model.onnx", nodes_to_exclude=kept)
+        return onnx.load(f"{folder}/model.onnx")
+
+
+def kind_of(node):
+    if node.op == QUANTISED_PRODUCT:
+        return f"dequantising products, {node.attrs['bits']} bits"
+    if node.op in (CONVOLVE, CORRELATE):
+        return "depthwise convolutions" if is_channelwise(node) else "convolutions"
+    if node.op in (TO_TILES, FROM_TILES):
+        return "Winograd's tiles"
+    return "pools" if node.op in WINDOWED else "integer products" if node.op == INTEGER_PRODUCT else None
+
+
+def kernel_times(rounds):
+    """The sums for each kind, in training steps of models that the calibration has not seen."""
+    logging.disable(logging.WARNING)  # the quantisers'
+    models = [resnet18(4, 224, 4096)[0], mobilenet(4, 224), quantised(8), quantised(4)]
+    print(f"{'kernels':32} threads  predicted   measured  error")
+    for whole in (False, True):
+        with contextlib.closing(Probes(whole)) as known, contextlib.closing(Probes(whole, models)) as new:
+            for _ in range(rounds):
+                known.run()
+                new.run()
+            prices, sums = known.prices(), collections.defaultdict(lambda: np.zeros(2))
+            for kernel, (work, seconds) in new.samples().items():
+                if kind := kind_of(kernel.nodes[0]):
+                    sums[kind] += sum(amount * prices[name] for name, amount in work.items()), seconds
+        for kind, (predicted, measured) in sorted(sums.items()):
+            times = f"{predicted * 1e3:7.1f} ms {measured * 1e3:7.1f} ms {predicted / measured - 1:+6.1%}"
+            print(f"{kind:32} {new.chip.threads:7} {times}", flush=True)
+
+
 def resident():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
 
@@ -108,7 +184,7 @@ def growth(devices, memory):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["time", "memory"])
+    parser.add_argument("parts", nargs="*", default=["time", "kernels", "memory"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--growth", nargs=2, help=argparse.SUPPRESS)
     given = parser.parse_args()
@@ -116,6 +192,8 @@ def main():
         return growth(int(given.growth[0]), given.growth[1] or None)
     if "time" in given.parts:
         step_times(given.rounds)
+    if "kernels" in given.parts:
+        kernel_times(given.rounds)
     if "memory" in given.parts:
         print("BERT base, rows of 8 x 128\ndevices  budget    planned    growth  error", flush=True)
         for layout in (("1", ""), ("2", ""), ("1", "2GB")):  # each in a process of its own

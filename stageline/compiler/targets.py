@@ -47,6 +47,8 @@ class Chip:
             **dict.fromkeys(("attention", "convolution"), single),
             **dict.fromkeys(("operand bytes", "near bytes", "far bytes"), byte),
             **dict.fromkeys(("operations", "strided elements", "rows", "foreign elements", "taps"), operation),
+            "int8": single / 2,
+            "tile elements": 8 * operation,
             "scores": 20 * operation,
             **dict.fromkeys(("kernels", "foreign kernels"), self.launch),
             **self.measured,
@@ -155,6 +157,7 @@ def cpu(one: Mapping[str, float], whole: Mapping[str, float], measured: bool) ->
 # Seconds for a unit of work on one core of a recent server.
 TYPICAL_PRICES = {
     "float32": 1.05e-11,
+    "int8": 7e-12,
     "attention": 1.4e-11,
     "convolution": 1.3e-11,
     "operand bytes": 7e-11,
@@ -164,7 +167,8 @@ TYPICAL_PRICES = {
     "strided elements": 7e-10,
     "rows": 4e-9,
     "foreign elements": 6e-10,
-    "taps": 6e-11,
+    "taps": 4e-11,
+    "tile elements": 2e-10,
     "scores": 1e-9,
     "kernels": 1e-6,
     "foreign kernels": 3e-5,

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
@@ -18,7 +18,7 @@ from stageline.backends.native.toolchain import cache_folder, find_toolchain
 from stageline.builder import layers
 from stageline.builder.builder import Builder, Hollow
 from stageline.compiler.lowering.cost import kernel_work
-from stageline.compiler.plan import Request
+from stageline.compiler.plan import Kernel, Request
 from stageline.compiler.samples import sample_shapes
 from stageline.compiler.targets import TYPICAL_CPU, TYPICAL_PRICES, Target, cores, cpu, read_target
 from stageline.compiler.training.optimizers import AdamW
@@ -32,7 +32,7 @@ from stageline.runtime.runner import Runner, Shared
 from stageline.runtime.variables import Variables
 from stageline.runtime.worker import Stopwatch
 
-_VERSION = 2  # of the probes and of the kinds of work
+_VERSION = 3  # of the probes and of the kinds of work
 _ROUNDS = 7
 _WORDS = 4096
 _MOST_NEIGHBOURS = 4  # single cores that are measured side by side
@@ -97,21 +97,26 @@ def _models() -> Iterator[onnx.ModelProto]:
     yield b.model({"loss": b.op.SoftmaxCrossEntropyLoss(logits, ids.reshape(-1))})
 
     b = Builder(weights=Hollow())
-    x = b.input("images", "float32", [4, 16, 64, 64])
+    x = images = b.input("images", "float32", [4, 16, 64, 64])
     for channels in (32, 96, 256):
         depthwise = b.weight(f"depthwise{channels}", np.ones((x.shape[1], 1, 3, 3), np.float32))
         x = b.op.Conv(x, depthwise, group=x.shape[1], pads=[1] * 4)
         x = layers.max_pool(b.op.Relu(layers.batch_norm(layers.conv2d(x, channels, 3, padding=1))), 2)
-    yield b.model({"loss": x.mean()})
+    for channels, stride in ((96, 1), (256, 2)):
+        y = layers.conv2d(images, channels, 1)
+        depthwise = b.weight(f"wide{channels}", np.ones((channels, 1, 3, 3), np.float32))
+        x = x.mean() + b.op.Conv(y, depthwise, group=channels, pads=[1] * 4, strides=[stride] * 2).mean()
+    codes = b.op.MatMulInteger(b.input("bytes", "uint8", [512, 512]), np.ones((512, 1024), np.int8))
+    yield b.model({"loss": x + codes.astype("float32").mean()})
 
 
 class Probes:
     """The models on a device of all cores, or else on several devices of one core, side by side."""
 
-    def __init__(self, whole: bool) -> None:
+    def __init__(self, whole: bool, models: Iterable[onnx.ModelProto] | None = None) -> None:
         self.chip, self.kind = TYPICAL_CPU.chips[whole], find_backend("native")
         copies = 1 if whole else min(cores(), _MOST_NEIGHBOURS)
-        sources = [Source(model, hollow=True) for model in _models()]
+        sources = [Source(model, hollow=True) for model in models or _models()]
         self.groups = [[self._runner(source) for _ in range(copies)] for source in sources]
         self.watch, self.pool = Stopwatch(), ThreadPoolExecutor(copies)
 
@@ -130,13 +135,15 @@ class Probes:
         for runners in self.groups:
             list(self.pool.map(step, runners))
 
-    def prices(self) -> dict[str, float]:
+    def samples(self) -> dict[Kernel, Sample]:
         """From the runs since it was last asked."""
         plans = [runner.shared.latest for runners in self.groups for runner in runners]
         kernels = [(x, program) for plan in filter(None, plans) for program in plan.programs for x in program.kernels]
         times, self.watch = self.watch.kernels, Stopwatch()
-        samples = [(kernel_work(x, program), float(np.median(np.diff(times[x])))) for x, program in kernels]
-        return _fitted(samples, self.chip.prices)
+        return {x: (kernel_work(x, program), float(np.median(np.diff(times[x])))) for x, program in kernels}
+
+    def prices(self) -> dict[str, float]:
+        return _fitted(list(self.samples().values()), self.chip.prices)
 
     def close(self) -> None:
         self.pool.shutdown()

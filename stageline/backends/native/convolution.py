@@ -101,7 +101,9 @@ def _slides(node: Node) -> bool:
     if node.op != CONVOLVE or not is_channelwise(node) or node.output.shape[-1] < _WIDEST_VECTOR:
         return False
     has_phases = attrs["transposed"] and max(attrs["strides"]) > 1
-    return not has_phases and attrs["taps"][-1] in (3, 5, 7) and attrs["strides"][-1] <= 2 and attrs["dilations"][-1] == 1
+    return (
+        not has_phases and attrs["taps"][-1] in (3, 5, 7) and attrs["strides"][-1] <= 2 and attrs["dilations"][-1] == 1
+    )
 
 
 def _workspace(node: Node) -> int:

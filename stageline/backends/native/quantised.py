@@ -73,7 +73,7 @@ def _dequantising(kernel: Kernel, program: Program, threads: int) -> Call:
     (x, codes, scales, zeros), attrs, width = node.operands, node.attrs, node.output.shape[-1]
     addend = None if last is node else next(each for each in last.operands if each is not node.output)
     arguments: list[Any] = list(map(program.view, node.operands))
-    arguments += [program.view(addend), 0 if addend.size == width else width] if addend else [0, 0]
+    arguments += [program.view(addend), 0 if addend.size == width else width, 0] if addend else [0, 0, 0]
     arguments += [program.view(last.output), math.prod(x.shape[:-1]), codes.shape[0], attrs["columns"]]
     arguments += [attrs["transposed"], attrs["bits"], _flip(codes), codes.shape[1], *attrs["block"]]
     arguments += [scales.shape[1], zeros.size > 1]

@@ -37,6 +37,7 @@ from stageline.ops.tables import MULTIPLY_ADDS, OPERATIONS
 PER_ELEMENT = 10
 _GUESSED_ROWS = 256  # that a weight is applied to, where the data decides the shapes
 _OF_WINDOWS = (CORRELATE, MAX_POOL_GRAD)  # their second input has a pixel for each window
+_TAP_COSTS = {CORRELATE: 1.5, MAX_POOL_GRAD: 3}  # these add to memory, where the others add in registers
 _NEAR = 4 * 2**20  # a result of more bytes than this has left the caches by the time that it is read
 
 
@@ -77,12 +78,12 @@ def node_work(node: Node, kind: Kind) -> dict[str, float]:
             return {half: operations, "operand bytes": 2 * sum(value.size for value in values)}
         product = node.output.dtype.name if node.output.dtype.name in TYPES else "float32"
         return {product: operations, "operand bytes": sum(value.nbytes for value in values)}
-    if node.op in (QUANTISED_PRODUCT, INTEGER_PRODUCT):  # whole numbers go at twice the rate, or more
+    if node.op in (QUANTISED_PRODUCT, INTEGER_PRODUCT):
         packed = 4 * node.operands[0].shape[-1] * node.output.shape[-1]
         moved = packed + node.operands[0].nbytes + node.output.nbytes
-        return {"float32": operations / (1 + (node.op == INTEGER_PRODUCT)), "operand bytes": moved}
+        return {"int8" if node.op == INTEGER_PRODUCT else "float32": operations, "operand bytes": moved}
     if node.op in (TO_TILES, FROM_TILES):
-        return _moved(values) | {"taps": 8 * max(value.size for value in values)}
+        return _moved(values) | {"tile elements": max(value.size for value in values)}
     if node.op in WINDOWED:
         return _windowed_work(node, operations)
     if kind is Kind.FOREIGN or node.op in ("Conv", "MaxPool"):
@@ -119,7 +120,9 @@ def _windowed_work(node: Node, operations: float) -> dict[str, float]:
     )
     taps, work = math.prod(grid.shape[:-1]) * math.prod(node.attrs["taps"]), _moved((*node.operands, *node.outputs))
     if is_channelwise(node):
-        return work | {"taps": taps * node.output.shape[-1] * (1 + (node.op == MAX_POOL_GRAD))}
+        # A transposed convolution walks its result once for each place in a stride.
+        walks = math.prod(node.attrs["strides"]) if node.attrs.get("transposed") else 1
+        return work | {"taps": taps * node.output.shape[-1] * walks * _TAP_COSTS.get(node.op, 1)}
     return work | {
         _narrow_type(node) or "convolution": operations,
         "operand bytes": 4 * taps * node.operands[0].shape[-1],

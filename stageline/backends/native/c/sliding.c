@@ -3,8 +3,9 @@
 
 enum { SEGMENT = 8, SPAN = (SEGMENT - 1) * STRIDE + TAPS };
 
-/* What one line of the kernel meets in a segment of windows: its weights, and each pixel or else zeros. */
-typedef struct { const float *w, *pixels[SPAN]; } Line;
+/* What one line of the kernel meets in a segment of windows: its weights, each pixel or else zeros, and where
+ * the next segment's pixels start. Those are fetched ahead, as the processor cannot foresee a walk across pixels. */
+typedef struct { const float *w, *pixels[SPAN], *next; } Line;
 
 /* `count` windows, of the `windows` that are computed. The weights of a line are `w_step` apart. */
 INLINE void slide(const int windows, i64 count, const Line *lines, i64 line_count, i64 n, i64 w_step, Early early, float *z) {
@@ -14,19 +15,21 @@ INLINE void slide(const int windows, i64 count, const Line *lines, i64 line_coun
         UNROLLED for (int r = 0; r < windows; r++) sums[r] = early.bias ? *(const Vector *)(early.bias + c) : (Vector){0};
         for (const Line *line = lines; line < lines + line_count; line++) {
             UNROLLED for (int t = 0; t < TAPS; t++) weights[t] = *(const Vector *)(line->w + t * w_step + c);
+            UNROLLED for (int j = 0; j < windows * STRIDE * LANES; j += LINE) __builtin_prefetch(line->next + c * windows * STRIDE + j);
             _Pragma("GCC unroll 32") for (int at = 0; at < (windows - 1) * STRIDE + TAPS; at++) {
                 const Vector x = *(const Vector *)(line->pixels[at] + c);
                 UNROLLED for (int r = 0; r < windows; r++)
                     if (0 <= at - r * STRIDE && at - r * STRIDE < TAPS) sums[r] += x * weights[at - r * STRIDE];
             }
         }
+        UNROLLED for (int j = 0; j < windows * LANES; j += LINE) __builtin_prefetch(z + count * n + c * windows + j, 1);
         UNROLLED for (int r = 0; r < windows; r++)
             if (r < count) *(Vector *)(z + r * n + c) = clamp_lanes(sums[r], early.limits[0], early.limits[1]);
     }
 }
 
 /* The kernel's lines that are not in the padding, for the segment that starts at this window. Returns how many. */
-INLINE i64 list_lines(const Phase *phase, const Window *w, const float *zeros, Line *lines) {
+INLINE i64 list_lines(const Phase *phase, const Window *w, i64 windows, const float *zeros, Line *lines) {
     const Windows *p = phase->p;
     const i64 n = p->channels, leftmost = p->transposed ? TAPS - 1 : 0; /* a transposed kernel is walked backwards */
     i64 count = 0;
@@ -35,6 +38,7 @@ INLINE i64 list_lines(const Phase *phase, const Window *w, const float *zeros, L
         const float *x = p->x + (w->input + tap->offset) * n;
         for (i64 at = 0, column = w->at[2] + tap->away[2]; at < SPAN; at++)
             lines[count].pixels[at] = (uint64_t)(column + at) < (uint64_t)p->sides[2].inputs ? x + at * n : zeros;
+        lines[count].next = x + ((windows - 1) * STRIDE + TAPS) * n;
         lines[count++].w = p->w + tap->number * n;
     }
     return count;
@@ -54,7 +58,7 @@ KERNEL(convolve_sliding) {
     i64 number = first / across * length + first % across * width;
     Window w = window_at(&phase, number);
     for (i64 segment = first; segment < stop; segment++) {
-        const i64 count = least(width, length - w.place[2]), line_count = list_lines(&phase, &w, zeros, lines);
+        const i64 count = least(width, length - w.place[2]), line_count = list_lines(&phase, &w, count, zeros, lines);
 #define SLIDE(windows) slide(windows, count, lines, line_count, n, w_step, early, p->z + number * n)
         if (count <= SEGMENT / 2) SLIDE(SEGMENT / 2);
         else if (count < SEGMENT) SLIDE(SEGMENT - 1);
