@@ -122,7 +122,8 @@ def _windowed_work(node: Node, operations: float) -> dict[str, float]:
     if is_channelwise(node):
         # A transposed convolution walks its result once for each place in a stride.
         walks = math.prod(node.attrs["strides"]) if node.attrs.get("transposed") else 1
-        return work | {"taps": taps * node.output.shape[-1] * walks * _TAP_COSTS.get(node.op, 1)}
+        cost = walks * _TAP_COSTS.get(node.op, 1)
+        return work | {"taps": cost * taps * node.output.shape[-1], "rows": cost * math.prod(grid.shape[:-1])}
     return work | {
         _narrow_type(node) or "convolution": operations,
         "operand bytes": 4 * taps * node.operands[0].shape[-1],

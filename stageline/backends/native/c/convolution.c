@@ -110,8 +110,11 @@ static void convolve_part(const Phase *phase, i64 group, i64 first, i64 stop, i6
                 const i64 count = least(wide, filter + n - j), ends = at + deep >= k;
                 Panels y = p->packed ? (Panels){p->w + j * k + at * COLUMNS, c.depth, count, k * COLUMNS}
                                      : pack_filters(phase, c, j, count, panels);
+                const i64 then_j = ends ? j + wide : j, then_at = ends ? 0 : at + deep;
                 Ahead far = {0};
-                if (p->packed && !ends) far = ahead_of((Matrix){(float *)y.data + deep * COLUMNS, y.stride}, count / COLUMNS, least(deep, k - at - deep) * COLUMNS);
+                if (p->packed && then_j < filter + n)
+                    far = ahead_of((Matrix){(float *)p->w + then_j * k + then_at * COLUMNS, y.stride},
+                                   least(wide, filter + n - then_j) / COLUMNS, least(deep, k - then_at) * COLUMNS);
                 block(phase, i, least(i + tall, stop), c, y, j, at > 0, ends, &far);
             }
 }

@@ -20,8 +20,8 @@
 
 enum { ROWS = 6, COLUMNS = LANES * VECTORS, DEPTH = 256, SHALLOW = 64, BLOCK_COLUMNS = 192, BLOCK_ROWS = 1026, LINE = 16 };
 
-/* Half a tile serves a last, narrow panel, if that leaves enough sums to keep the processor busy. */
-enum { NARROW_VECTORS = 2, NARROW_COLUMNS = LANES * NARROW_VECTORS };
+/* Half a tile serves a last, narrow panel. */
+enum { NARROW_VECTORS = VECTORS / 2, NARROW_COLUMNS = LANES * NARROW_VECTORS };
 
 /* Up to so many rows, fetching a weight takes a good part of a product's time. */
 enum { FEW_ROWS = 64 };
@@ -126,7 +126,7 @@ INLINE void tiles(const int rows, const float *x, const i64 down, const i64 acro
                   i64 lead, Ahead *near, Ahead *far) {
     for (i64 j = 0; j < y.n; j += COLUMNS, y.data += y.stride) {
         float edge[ROWS * COLUMNS];
-        int narrow = NARROW_COLUMNS < COLUMNS && y.n - j <= NARROW_COLUMNS;
+        int narrow = y.n - j <= NARROW_COLUMNS;
         int whole = j + (narrow ? NARROW_COLUMNS : COLUMNS) <= y.n;
         Start own = whole ? moved(start, 0, j) : (Start){0};
         float *into = whole ? z + j : edge;

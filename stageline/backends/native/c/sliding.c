@@ -15,7 +15,8 @@ INLINE void slide(const int windows, i64 count, const Line *lines, i64 line_coun
         UNROLLED for (int r = 0; r < windows; r++) sums[r] = early.bias ? *(const Vector *)(early.bias + c) : (Vector){0};
         for (const Line *line = lines; line < lines + line_count; line++) {
             UNROLLED for (int t = 0; t < TAPS; t++) weights[t] = *(const Vector *)(line->w + t * w_step + c);
-            UNROLLED for (int j = 0; j < windows * STRIDE * LANES; j += LINE) __builtin_prefetch(line->next + c * windows * STRIDE + j);
+            if (line + STRIDE >= lines + line_count) /* the results above have read the other lines */
+                UNROLLED for (int j = 0; j < windows * STRIDE * LANES; j += LINE) __builtin_prefetch(line->next + c * windows * STRIDE + j);
             _Pragma("GCC unroll 32") for (int at = 0; at < (windows - 1) * STRIDE + TAPS; at++) {
                 const Vector x = *(const Vector *)(line->pixels[at] + c);
                 UNROLLED for (int r = 0; r < windows; r++)
