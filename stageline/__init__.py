@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from stageline.builder.custom import register_operator
     from stageline.checks.layouts import verify
     from stageline.compiler.plan import grad
+    from stageline.export.training.returning import merge_state
     from stageline.frontend.attaching.lora import with_lora
     from stageline.frontend.attaching.losses import with_loss
     from stageline.ops.tensor import Tensor
@@ -36,6 +37,7 @@ __all__ = [
     "init",
     "layers",
     "losses",
+    "merge_state",
     "optim",
     "plan",
     "predict",
@@ -55,6 +57,7 @@ _HOMES = {
     "Tensor": "ops.tensor",
     "Session": "train.session",
     "grad": "compiler.plan",
+    "merge_state": "export.training.returning",
     "plan": "runtime.dry_run",
     "fine_tune": "tasks.tuning",
     "predict": "tasks.predicting",

@@ -183,6 +183,7 @@ def inference(given):
 PARTS = (
     real_jobs.real,
     real_jobs.quantised,
+    real_jobs.anywhere,
     training,
     exported,
     packed,

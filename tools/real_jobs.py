@@ -1,8 +1,10 @@
 """The part of tools/benchmark.py that has real batches: a published model, and sentences as a tokenizer pads them."""
 
 import functools
+import json
 import logging
 import re
+import tempfile
 import time
 from pathlib import Path
 
@@ -132,6 +134,40 @@ def real(given):
             session = sl.Session(path, padding="skip")
             ours = functools.partial(lambda session, batch: session.run(batch)["last_hidden_state"], session)
             race(title, session, ours, servers(path), data, lambda y, batch: y[batch["attention_mask"] == 1])
+    return None
+
+
+def stock_step(session):
+    """The session's exported step, on ONNX Runtime at its default settings."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = cores(), 3
+    with tempfile.TemporaryDirectory() as folder:
+        session.export_training(folder)
+        manifest = json.loads(Path(folder, "manifest.json").read_text())
+        init, update = (onnxruntime.InferenceSession(f"{folder}/{name}.onnx", options) for name in ("init", "step"))
+    state = dict(zip(manifest["state"], init.run(list(manifest["state"]), {}), strict=True))
+    print(f"The state is {len(state)} arrays, of {sum(x.nbytes for x in state.values()) / 1e6:,.1f} MB.")
+
+    def step(batch):
+        loss, *new = update.run([manifest["loss"], *manifest["state"].values()], batch | state)
+        state.update(zip(manifest["state"], new, strict=True))
+        return loss
+
+    return step
+
+
+def anywhere(given):
+    """Fine-tuning by the exported step, beside the session that it came from."""
+    if not given.text:
+        return print("anywhere: give --text, a file of WikiText")
+    path, texts = hf_hub_download(FILE, "onnx/model.onnx"), sentences(given.text)
+    for rows, adapted in ((16, []), (4, []), (16, ["*query.weight", "*value.weight"])):
+        data = [x | {"labels": x["input_ids"][:, 1] % CLASSES} for x in batches(texts, rows, 8 * given.rounds, False)]
+        session, ours = our_training(sl.with_lora(path, adapted) if adapted else path)
+        others = {"Exported step": stock_step(session)} | ({} if adapted else {"PyTorch eager": torch_training()})
+        race(
+            f"{'LoRA' if adapted else 'Fine-tune'} {rows} at a time", session, ours, others, data, lambda loss, _: loss
+        )
     return None
 
 

@@ -20,7 +20,7 @@ _COMMANDS = {
     "generate": "go on from a prompt, with a decoder",
     "split": "cut an ONNX file into one standard file for each stage of a pipeline",
     "plan": "fit a model to devices with fixed memory, and predict its step time",
-    "export": "write a model and its placement for PopART, at opset 11",
+    "export": "write a training step as plain ONNX, or a model and its placement for PopART",
     "verify": "compare a layout with one device, and name the first tensor that differs",
     "demo": "pretrain a small packed BERT on two devices, with no download and no data file",
     "bert": "BERT and its relatives: prepare, pretrain, export, squad, fill-mask and warmup",

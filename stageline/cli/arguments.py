@@ -9,6 +9,8 @@ from stageline.data.hub import could_name_a_model
 _FOR_TASKS = {".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".feather", ".xlsx"}
 _FOR_TASKS |= {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"}
 
+_SHAPES = "a typical shape, such as ids=8,128 (default: 1 for a dynamic first axis, and 64 for any other)"
+
 PUBLISHED = "an .onnx file, or a folder or hub name with one or with the weights of a family of ours"
 
 
@@ -40,8 +42,7 @@ def is_arrays(data: str) -> bool:
     return path.suffix.lower() in (".npy", ".npz") or not (path.is_dir() or endings & _FOR_TASKS)
 
 
-def add_shapes(parser: argparse.ArgumentParser) -> None:
-    about = "a typical shape, such as ids=8,128 (default: 1 for a dynamic first axis, and 64 for any other)"
+def add_shapes(parser: argparse.ArgumentParser, about: str = _SHAPES) -> None:
     parser.add_argument("--shape", type=_shape, action="append", default=[], metavar="INPUT=SIZES", help=about)
 
 

@@ -121,5 +121,17 @@ def given(parsed: argparse.Namespace, kind: type[Settings]) -> dict[str, Any]:
     return {name: value for name in kind.options() if (value := getattr(parsed, name, None)) is not None}
 
 
+def training_values(parsed: argparse.Namespace, kind: type[Settings]) -> dict[str, Any]:
+    """What --config and the flags over it say of fine-tuning."""
+    flags = kind.read(given(parsed, kind))
+    if {"epochs", "training_steps"} <= flags.keys():
+        raise Error("--epochs and --steps contradict each other. Give one of them.")
+    kind.check_exclusive(flags)
+    values = kind.layered(kind.read_file(parsed.config) if parsed.config else {}, flags)
+    if not values.get("lora") and values.keys() & {"lora_rank", "lora_alpha"}:
+        raise Error("--lora-rank and --lora-alpha need --lora, which says what matrices get adapters.")
+    return values
+
+
 def show(settings: Mapping[str, Any]) -> None:
     say("\n".join(f"{name}: {json.dumps(value)}" for name, value in settings.items() if value is not None))

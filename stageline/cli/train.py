@@ -36,13 +36,7 @@ def main(arguments: Sequence[str]) -> None:
     options.add_options(parser, Settings)
     parser.epilog = "A glob matches any name that `stageline inspect` shows. Repeat a flag to give several."
     given = options.parse(parser, arguments)
-    flags = Settings.read(options.given(given, Settings))
-    if {"epochs", "training_steps"} <= flags.keys():
-        raise Error("--epochs and --steps contradict each other. Give one of them.")
-    Settings.check_exclusive(flags)
-    values = Settings.layered(Settings.read_file(given.config) if given.config else {}, flags)
-    if not values.get("lora") and values.keys() & {"lora_rank", "lora_alpha"}:
-        raise Error("--lora-rank and --lora-alpha need --lora, which says what matrices get adapters.")
+    values = options.training_values(given, Settings)
     if "task" in values:
         decided = {name: x for name, x in vars(Settings(**values)).items() if name in values or name not in BY_TASK}
         return options.show(decided) if given.dry_run else _for_task(given, values)

@@ -130,11 +130,12 @@ class Request:
     serves_only: bool = False  # whether it is for a session that has no optimizer
     packs: bool = False  # whether this very build may skip rows
     rehearses: bool = False  # whether, with no optimizer, it is to compute what the next update's forward pass will
+    as_served: bool = False  # whether, with an optimizer, the gradients are to be those of the model in inference
 
     @property
     def in_training_mode(self) -> bool:
         """Whether dropout is on, and batch norm takes the batch's own statistics."""
-        return bool(self.optimizer) or self.rehearses
+        return (bool(self.optimizer) and not self.as_served) or self.rehearses
 
 
 @dataclass(eq=False)

@@ -86,7 +86,7 @@ class Downgrader(Emitter):
             return [x.value for x in ([results] if isinstance(results, Tensor) else results)][: len(node.outputs)]
         if self.target < 8 and node.op in ("Max", "Min", "Mean") and len({x.shape for x in node.operands}) > 1:
             raise Error("it does not broadcast.")
-        _respell(node, self.graph.opset, self.target)
+        respell(node, self.graph.opset, self.target)
         infer(node, len(node.outputs), self.target)  # ONNX checks the inputs, the attributes and the types
         return super()._append(node)
 
@@ -102,7 +102,7 @@ class Downgrader(Emitter):
         return [tensors[output.name] for output in body.output]
 
 
-def _respell(node: Node, opset: int, target: int) -> None:
+def respell(node: Node, opset: int, target: int) -> None:
     """Inputs that used to be attributes become so again, and attributes that are newer must have their defaults."""
     new: Any = onnx.defs.get_schema(node.op, opset)
     old: Any = onnx.defs.get_schema(node.op, target)

@@ -15,6 +15,7 @@ from onnx import numpy_helper
 from stageline.export.grafting import with_head
 from stageline.frontend import modes
 from stageline.frontend.attaching.beside import add_beside, quantised_products
+from stageline.frontend.attaching.draft import Draft
 from stageline.frontend.dialects.classical import write_coefficients
 from stageline.frontend.records import attachments, forms
 from stageline.frontend.records.attachments import Attachments
@@ -63,6 +64,24 @@ def export_model(
     _declare_stored(model, arrays)
     read = _prune(model.graph, arrays, all_inputs=names is None)
     save_model(model, [header for header in headers if header.name in read], arrays, path, external_data)
+
+
+def write_source(source: Source, weights: Mapping[str, np.ndarray], path: Path) -> None:
+    """The model with these weights and all that is attached to it, to be read again."""
+    draft = Draft(source)
+    draft.arrays |= {name: weights[name].astype(x.dtype, copy=False) for name, x in source.weights.items()}
+    save_model(draft.hollow(), list(map(forms.plain, draft.stored())), draft.arrays, path)
+
+
+def with_own_head(source: Source) -> list[str] | None:
+    """The outputs to write, if a head with weights of its own has some that need no labels."""
+    if not source.attached or not head_weights(source):
+        return None
+    graph = source.attached.original.graph
+    inputs, outputs = {x.name for x in graph.input}, [x.name for x in graph.output]
+    added = [name for name in source.outputs if name not in outputs and inputs.issuperset(source.feeds_for([name]))]
+    added = [name for name in added if source.declared_shapes.get(name) != ()]
+    return [*outputs, *added] if added else None
 
 
 def head_weights(source: Source) -> list[str]:

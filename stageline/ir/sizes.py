@@ -22,6 +22,8 @@ import numpy as np
 Monomial = tuple[int, ...]  # the numbers of its factors, in order. A factor is an axis, or a function of sizes.
 Terms = dict[Monomial, int]
 
+_LARGEST = 2**30  # that an axis with no bound is taken to reach
+
 
 class Closed(Exception):
     """An axis has just been tied to a number, or to other axes. `node` is the one that needed that."""
@@ -30,9 +32,13 @@ class Closed(Exception):
 
 
 class OpenAxes:
-    """Those of one plan, with all that its compile has assumed about them."""
+    """Those of one plan, with all that its compile has assumed about them.
 
-    def __init__(self) -> None:
+    Unless it `is_bounded`, no memory is laid out for them, and they may exceed their capacities.
+    """
+
+    def __init__(self, is_bounded: bool = True) -> None:
+        self.is_bounded = is_bounded
         self.names: dict[int, str] = {}  # of the factors that are axes
         self.functions: dict[int, tuple[Callable[..., int], tuple[Any, ...]]] = {}  # of the others, with arguments
         self.example, self.capacity = Sizes(self, {}), Sizes(self, {})
@@ -267,13 +273,18 @@ def _is_natural(size: Any) -> bool:
     guard = size if answer else -size - 1
     signs = {count > 0 for monomial, count in guard.terms.items() if monomial}
     monotonic = len(signs) == 1 and all(number in owner.names for monomial in guard.terms for number in monomial)
-    if not monotonic or min(sum(guard.terms.values()), owner.capacity(guard)) < 0:
+    largest = owner.capacity if owner.is_bounded else Sizes(owner, dict.fromkeys(owner.names, _LARGEST))
+    if not monotonic or min(sum(guard.terms.values()), largest(guard)) < 0:
         owner.guards.add(guard)
     return answer
 
 
 def is_open(shape: Iterable[Any]) -> bool:
     return Size in map(type, shape)
+
+
+def is_unbounded(size: Any) -> bool:
+    return isinstance(size, Size) and not size.owner.is_bounded
 
 
 def is_known(shape: Iterable[Any]) -> bool:
@@ -294,6 +305,8 @@ def room(size: Any) -> int:
     """The most that the size will be, for laying out memory. A guard makes that true even of one such as 512 - n."""
     if not isinstance(size, Size):
         return size
+    if is_unbounded(size):
+        fix([size])
     most = max(capacity(size), example(size))
     _is_natural(most - size)
     return most
@@ -319,6 +332,9 @@ def same(a: Any, b: Any) -> bool:
     if a == b or example(a) != example(b):
         return a == b
     difference = a - b
+    for axis in difference.owner.names:  # batch * m equals batch * n only if m equals n
+        if quotient := _exact_quotient(difference.terms, {(axis,): 1}):
+            difference = difference.like(quotient) if quotient.keys() - {()} else difference
     for monomial, count in sorted(difference.terms.items(), reverse=True):
         rest = difference.like({x: n for x, n in difference.terms.items() if x != monomial})
         alone = len(monomial) == 1 and monomial[0] in difference.owner.names and abs(count) == 1

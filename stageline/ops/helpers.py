@@ -9,7 +9,7 @@ import numpy as np
 
 from stageline.ir.dtypes import INT64
 from stageline.ir.graph import Node
-from stageline.ir.sizes import Size, room
+from stageline.ir.sizes import Size, is_unbounded, room
 from stageline.ops.tables import Unsupported
 from stageline.ops.tensor import Tensor, as_shape
 
@@ -41,6 +41,8 @@ def full(like: Tensor, content: Any) -> Tensor:
 
 def counting(beside: Tensor, count: Any, dtype: np.dtype = INT64) -> Tensor:
     """0, 1, 2 and so on. An open count takes the start of a constant that is long enough for any."""
+    if is_unbounded(count):
+        return beside.op.Range(*(beside.builder.constant(x, INT64) for x in (0, count, 1))).astype(dtype)
     numbers = beside.builder.constant(_numbers(room(count), dtype))
     return numbers[:count] if isinstance(count, Size) else numbers
 

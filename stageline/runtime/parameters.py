@@ -60,11 +60,26 @@ class Parameters:
         for weight, slot, content in ((x, *pair) for x in state for pair in state[x].items()):
             if (name := state_name(weight, slot)) not in known:
                 raise Error(f"The optimizer keeps no {slot!r} for {weight!r}.")
-            blank = known[name].blank
-            arrays[name] = checked_array("state", content, name, blank.dtype)
-            if arrays[name].shape != blank.shape:
-                raise Error(f"The {slot} of {weight!r} must have shape {list(blank.shape)}.")
+            arrays[name] = self._checked_slot(known[name], name, content)
         self._write(arrays)
+
+    def load(self, optimizer: Optimizer | None, arrays: Mapping[str, Any]) -> None:
+        """Weights and state together, named as in a checkpoint. With no optimizer, the state is passed over."""
+        checked = self._checked({name: arrays[name] for name in arrays if not str(name).startswith(_OURS)})
+        if not checked:
+            raise Error("The state holds no weights.")
+        known = self._slots(optimizer)
+        for name in (name for name in arrays if name not in checked and optimizer):
+            if name not in known:
+                raise Error(f"The state is of another optimizer: {type(optimizer).__name__} keeps no {name!r}.")
+            checked[name] = self._checked_slot(known[name], name, arrays[name])
+        self._write(checked)
+
+    def _checked_slot(self, slot: _Slot, name: str, content: Any) -> np.ndarray:
+        array = checked_array("state", content, name, slot.blank.dtype)
+        if array.shape != slot.blank.shape:
+            raise Error(f"The {slot.name} of {slot.weight!r} must have shape {list(slot.blank.shape)}.")
+        return array
 
     def saved(self, optimizer: Optimizer | None) -> Iterator[tuple[str, np.ndarray]]:
         """The tensors that a checkpoint holds. All ranks must read them together."""

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -15,15 +16,18 @@ from stageline.compiler.feed_values import NoFeeds
 from stageline.compiler.hyperparameters import Optimizer
 from stageline.compiler.plan import Plan
 from stageline.compiler.planning.planner import compile_plan
+from stageline.compiler.samples import sample_shapes
 from stageline.compiler.targets import Cpu
 from stageline.export.model import export_model
+from stageline.export.training.folder import Snapshot, export_gradients
 from stageline.frontend.scores import doubtful_scores
 from stageline.frontend.source import Model, as_source
 from stageline.ir.dtypes import OBJECT
-from stageline.ir.errors import Error, printable, whole_number
-from stageline.ir.files import PathLike
+from stageline.ir.errors import Error, as_names, printable, whole_number
+from stageline.ir.files import PathLike, as_path
 from stageline.ir.graph import Shape
 from stageline.ir.limits import MOST_MICRO_BATCHES
+from stageline.ir.sizes import example
 from stageline.runtime import feeds as checks
 from stageline.runtime.arrangement import Count, Meshes, Rules, arrangement, fixed
 from stageline.runtime.calibration import find_target, is_cuda
@@ -31,7 +35,7 @@ from stageline.runtime.checkpoint import Progress, save_checkpoint
 from stageline.runtime.distributed.world import world
 from stageline.runtime.loss_scaling import fixed_scale
 from stageline.runtime.options import Names, Size, check_training, fingerprints, layout_fields, purpose
-from stageline.runtime.outputs import Mode, presented, read_modes
+from stageline.runtime.outputs import Mode, presented, read_modes, tensor_of
 from stageline.runtime.parameters import Parameters
 from stageline.runtime.pipeline import Pipeline
 from stageline.runtime.reports.report import Report, make_report
@@ -268,11 +272,40 @@ class BareSession:
     def export(self, path: PathLike, outputs: Sequence[str] | None = None, *, external_data: bool = False) -> None:
         """Writes the model with today's weights and no dropout. With `outputs`, only what those need is kept.
 
-        Weights go in a file beside it if `external_data` is set, or if they come to 2 GB.
+        They may be gradients of the loss. Weights go in a file beside it if `external_data` is set, or come to 2 GB.
         """
+        names = [] if outputs is None else as_names("outputs", outputs)
+        if any(tensor_of(name, self._source) != name for name in names):
+            self._export_gradients(as_path(path), names, external_data)
+            return
         with self._reading("export"):
             weights = self._parameters.weights(copy=False)
             self._world.alone(lambda: export_model(self._source, weights, path, outputs, external_data))
+
+    def _export_gradients(self, path: Path, outputs: Sequence[str], external_data: bool) -> None:
+        if not self._loss:
+            raise Error("A gradient is that of the session's loss. Open the session with loss=.")
+        tensors = {name: tensor_of(name, self._source) for name in read_modes(outputs, self._source, 1, training=True)}
+        request = replace(
+            self._main.request,
+            outputs=[name for name, tensor in tensors.items() if name == tensor],
+            gradients=[tensor for name, tensor in tensors.items() if name != tensor],
+            loss=self._loss,
+        )
+        with self._reading("export"):
+            now = self._snapshot(None)
+            self._world.alone(lambda: export_gradients(request, outputs, now, path, external_data))
+
+    def _snapshot(self, shapes: Mapping[str, Sequence[int]] | None) -> Snapshot:
+        """The shapes at which it last ran stand in for those that are not given."""
+        plan, progress = self._shared.latest, self._shared.progress
+        latest = {name: tuple(map(example, shape)) for name, shape in plan.shapes.items()} if plan else {}
+        sample_shapes(self._source, shapes)  # which checks them
+        known = {name: tuple(shape) for name, shape in shapes.items()} if shapes else latest
+        checks.check_shapes(known, self._source.feeds)
+        return Snapshot(
+            dict(self._parameters.saved(self.optimizer)), progress.step, progress.skipped, progress.seed, known
+        )
 
     def save(self, folder: PathLike, extra: Mapping[str, Any] | None = None) -> None:
         """Writes the weights, the optimizer's state, the step and seed, and any JSON data in `extra`."""

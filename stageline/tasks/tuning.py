@@ -53,19 +53,11 @@ def fine_tune(
 def tune_for_task(name: PathLike, data: Any, validation: Any, output: Path, values: Mapping[str, Any]) -> Tuned:
     """`values` are the settings that were given. The task, the model and the data decide some of the others."""
     s = TaskSettings(**values)
-    if misplaced := [key for key in OF_ARRAYS if key in values]:
-        raise Error(
-            f"--{misplaced[0].replace('_', '-')} is for training on arrays. A task has its own loss and scores."
-        )
+    check_for_task(values)
     table, others = Table(data), None if validation is None else Table(validation)
-    model, kind = Published(name), TASKS[str(s.task)]
+    model = Published(name)
     check_folder(output, [model.folder, *table.files, *(others.files if others else ())], s.checkpoint_dir)
-    encoder, source = model.graphs(masked_words=s.task == "mlm")
-    if encoder:
-        raise Error(
-            f"{model.name} has both an encoder and a decoder, which no task tunes. See `stageline t5 finetune`."
-        )
-    task = kind(model, heads.making_room(source, kind.new_names(source)), s, {})
+    task = opened_task(model, s)
     task.learn(table)
     training, notes = _examples(task, table)
     if others:
@@ -76,8 +68,7 @@ def tune_for_task(name: PathLike, data: Any, validation: Any, output: Path, valu
     facts = _facts(task, training, held_out)
     say("\n".join(facts))
 
-    base = adapted(task.source, s)
-    source = task.fed(after(base, with_loss(base, lambda b, tensors: task.head(b, heads.Tensors(b, base, tensors)))))
+    source = with_head(task)
     s = replace(s, **{key: x for key, x in _defaults(task, source, training).items() if key not in values})
     rows, scored = Examples(task, training, training=True), Examples(task, held_out or training[:_MOST_HELD_OUT])
     scores: list[Mapping[str, float]] = []
@@ -95,10 +86,37 @@ def tune_for_task(name: PathLike, data: Any, validation: Any, output: Path, valu
         origin=lambda: origin_of(model.files, rows, scored, s),
         write=write,
         score=lambda session, size: task.score(session, scored, size),
-        faster={f"{HEAD}/*": _HEAD_FACTOR} if "learning_rate" not in values and source.matching(f"{HEAD}/*") else {},
+        faster=faster_head(source, values),
     )
     losses = tune(tuning, output, s, say)
     return Tuned(output, scores[0], scores[1], losses)
+
+
+def check_for_task(values: Mapping[str, Any]) -> None:
+    if misplaced := [key for key in OF_ARRAYS if key in values]:
+        raise Error(
+            f"--{misplaced[0].replace('_', '-')} is for training on arrays. A task has its own loss and scores."
+        )
+
+
+def opened_task(model: Published, s: TaskSettings) -> Task:
+    kind, (encoder, source) = TASKS[str(s.task)], model.graphs(masked_words=s.task == "mlm")
+    if encoder:
+        raise Error(
+            f"{model.name} has both an encoder and a decoder, which no task tunes. See `stageline t5 finetune`."
+        )
+    return kind(model, heads.making_room(source, kind.new_names(source)), s, {})
+
+
+def with_head(task: Task) -> Source:
+    """The task's model with its adapters, its head and its loss."""
+    base = adapted(task.source, task.s)
+    return task.fed(after(base, with_loss(base, lambda b, tensors: task.head(b, heads.Tensors(b, base, tensors)))))
+
+
+def faster_head(source: Source, values: Mapping[str, Any]) -> dict[str, float]:
+    """The factor on the rate of a new head, unless the user chose the rate."""
+    return {f"{HEAD}/*": _HEAD_FACTOR} if "learning_rate" not in values and source.matching(f"{HEAD}/*") else {}
 
 
 def _examples(task: Task, table: Table) -> tuple[list[Example], list[str]]:
@@ -133,7 +151,7 @@ def _facts(task: Task, training: Sequence[Example], held_out: Sequence[Example])
     return lines
 
 
-def _defaults(task: Task, source: Source, training: Sequence[Example]) -> dict[str, Any]:
+def usual_rate(task: Task, source: Source) -> float:
     """Wide models want a low rate, and so does a task that adds no head, as it must not undo what is known."""
     s, has_head = task.s, bool(source.matching(f"{HEAD}/*"))
     if isinstance(task.inputs, Images):
@@ -142,10 +160,15 @@ def _defaults(task: Task, source: Source, training: Sequence[Example]) -> dict[s
         width = _width(source)
         rate = min(max(2e-4 * (384 / width) ** 2, 1e-5), 5e-4)
         rate = rate if has_head or s.task != "embed" else rate / 5
+    return 5e-4 if s.lora else rate
+
+
+def _defaults(task: Task, source: Source, training: Sequence[Example]) -> dict[str, Any]:
+    s, has_head = task.s, bool(source.matching(f"{HEAD}/*"))
     size = 8 if s.task == "lm" else 16 if s.task == "mlm" else 32
     updates = math.ceil(len(training) / (s.batch_size if s.batch_size != TaskSettings.batch_size else size))
     epochs = min(max(s.epochs, math.ceil(_FEWEST_UPDATES / updates)), _MOST_EPOCHS) if has_head else s.epochs
-    return {"learning_rate": 5e-4 if s.lora else rate, "batch_size": size, "epochs": epochs}
+    return {"learning_rate": usual_rate(task, source), "batch_size": size, "epochs": epochs}
 
 
 def _width(source: Source) -> int:

@@ -1,13 +1,19 @@
 """The session that users open: the runtime's, with methods for whole data sets."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from stageline.export.training.folder import export_training, read_manifest
+from stageline.export.training.returning import State, read_state
+from stageline.export.training.settings import SKIPPED, STEP
 from stageline.ir.errors import Error, whole_number
-from stageline.ir.files import PathLike
+from stageline.ir.files import PathLike, as_path
 from stageline.runtime.interrupts import cleaning_up_first
 from stageline.runtime.outputs import read_modes
 from stageline.runtime.runner import Runner
@@ -114,6 +120,43 @@ class Session(BareSession):
         size = self._batch_size(batch_size, runner)
         return scoring.predict(self, runner, self._data(data), size, chosen=outputs is not None)
 
+    def export_training(self, folder: PathLike, *, shapes: Mapping[str, Sequence[int]] | None = None) -> None:
+        """Writes one update as standard ONNX, to go on from where the session is.
+
+        `shapes` are those of some feeds, for a model that runs only at certain sizes. Dynamic axes stay so if they can.
+        """
+        self._export_training(as_path(folder), shapes)
+
+    def _export_training(
+        self,
+        folder: Path,
+        shapes: Mapping[str, Sequence[int]] | None,
+        predicted: Sequence[str] = (),
+        notes: Mapping[str, Any] | None = None,
+    ) -> list[str]:
+        """Returns the names of the weights that the step changes."""
+        if not self._shared.optimizer:
+            raise Error("export_training needs a session with a loss and an optimizer.")
+        request = self._main.request
+        outputs = list(dict.fromkeys([str(self._loss), *request.outputs]))
+        request = replace(request, outputs=outputs, optimizer=self._shared.optimizer)
+        predicted = predicted or self._tensors(or_scalars=True)
+        with self._reading("export_training"):
+            now = self._snapshot(shapes)
+            self._world.alone(lambda: export_training(request, predicted, now, folder, notes or {}))
+        return [name for name in read_manifest(folder)["state"] if name in self._source.weights]
+
+    def load_state(self, state: State) -> None:
+        """Goes on from the state of an exported training step: a dict of arrays, or a safetensors file."""
+        arrays = dict(read_state(state))
+        counts = {name: np.ravel(arrays.pop(name)).tolist() for name in (STEP, SKIPPED) if name in arrays}
+        numbers = {name: whole_number(name, x[0] if len(x) == 1 else x, least=0) for name, x in counts.items()}
+        with self._in_use():
+            self._parameters.load(self._shared.optimizer, arrays)
+            progress = self._shared.progress
+            progress.step = numbers.get(STEP, progress.step)
+            progress.skipped = min(numbers.get(SKIPPED, progress.skipped), progress.step)
+
     def _scalars(self) -> list[str]:
         """The loss, and the outputs that may be scalars."""
         shapes = self._source.declared_shapes
@@ -122,12 +165,12 @@ class Session(BareSession):
             raise Error("The model has no scalar output to evaluate. Attach a loss and metrics with sl.with_loss.")
         return list(dict.fromkeys(names))
 
-    def _tensors(self) -> list[str]:
+    def _tensors(self, or_scalars: bool = False) -> list[str]:
         candidates = (self._main.request.outputs, self._source.outputs)
         found = (
             [x for x in each if x != self._loss and self._source.declared_shapes.get(x) != ()] for each in candidates
         )
-        if not (names := next(filter(None, found), None)):
+        if not (names := next(filter(None, found), self._source.outputs if or_scalars else None)):
             raise Error("The model's outputs are all scalars. Name the tensors to predict in `outputs`.")
         return names
 

@@ -17,6 +17,7 @@ from stageline.ir.operators import (
     DROP,
     MAX_POOL,
     QUANTISED_PRODUCT,
+    RECUR,
     ROUND_THROUGH,
     SUM_POOL,
     TAP,
@@ -65,7 +66,7 @@ def test_every_rule_has_a_case(monkeypatch):
         session_for(case, "onnxruntime").close()
     # PyTorch cannot replay our masks, and only the compiler's own nodes reach the other rules. Each has its own test.
     own = {TAP, WITH_GRADIENT, "Split", CONVOLVE, SUM_POOL, MAX_POOL, QUANTISED_PRODUCT, ROUND_THROUGH}
-    assert {*GRADIENTS, *DECOMPOSITIONS} - seen == {DROP, *own}
+    assert {*GRADIENTS, *DECOMPOSITIONS} - seen == {DROP, RECUR, *own}
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

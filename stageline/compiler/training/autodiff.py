@@ -54,6 +54,16 @@ def differentiate(plan: Plan, request: Request) -> None:
     drop_dead_nodes(graph)
 
 
+def pulled_back(graph: Graph, seeds: Sequence[tuple[Tensor, Tensor]], wanted: Sequence[Tensor]) -> list[Value]:
+    """The gradients of the `wanted`, given pairs of a result and its gradient."""
+    walk, forward = _Walk(graph, [], [x.value for x in wanted]), list(graph.nodes)
+    for result, gradient in seeds:
+        walk.add(result.value, walk.b.tensor(gradient.value))
+    walk.reverse(forward)
+    assert not walk.unsupported, walk.unsupported
+    return [(walk.totals[x.value] if x.value in walk.totals else full(x, 0)).value for x in wanted]
+
+
 class _Walk:
     def __init__(self, graph: Graph, trainable: Sequence[Value], wanted: Sequence[Value]) -> None:
         self.graph, self.b = graph, Rewriter(graph, SIMPLIFY)

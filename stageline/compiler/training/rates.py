@@ -1,8 +1,12 @@
-"""Hyperparameters that change: each function here gives one from the number of updates so far to a value."""
+"""Hyperparameters that change: each function here gives one from the number of updates so far to a value.
+
+They use NumPy's functions and not math's, which an exported training step could not follow.
+"""
 
 import bisect
-import math
 from collections.abc import Callable, Mapping
+
+import numpy as np
 
 from stageline.ir.errors import Error, whole_number
 
@@ -16,7 +20,7 @@ def linear_decay(peak: float, steps: int, *, warmup: int = 0, start: float = 0.0
 
 def cosine_decay(peak: float, steps: int, *, warmup: int = 0, start: float = 0.0, end: float = 0.0) -> Rate:
     """As `linear_decay`, but it falls along half a period of a cosine."""
-    return _warm_then(lambda done: (1 + math.cos(math.pi * done)) / 2, peak, steps, warmup, start, end)
+    return _warm_then(lambda done: (1 + np.cos(np.pi * done)) / 2, peak, steps, warmup, start, end)
 
 
 def stable_decay(

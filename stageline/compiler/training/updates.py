@@ -24,18 +24,18 @@ from stageline.ops.helpers import full
 from stageline.ops.tables import SIMPLIFY
 from stageline.ops.tensor import Tensor
 
-_MAX_NORM = "stageline/max_grad_norm"
+MAX_NORM = "stageline/max_grad_norm"
 
 
 def state_name(weight: str, slot: str) -> str:
     return f"stageline/{slot}/{weight}"
 
 
-def _coefficient_name(globs: tuple[str, ...], name: str) -> str:
+def coefficient_name(globs: tuple[str, ...], name: str) -> str:
     return f"stageline/optimizer{list(globs)}/{name}"
 
 
-def _kept_name(momentum: float) -> str:
+def kept_name(momentum: float) -> str:
     return f"stageline/kept/{momentum}"
 
 
@@ -57,17 +57,17 @@ def settings(
         SEED: loss_scale / (1 if plan.reduction == "sum" else micro_batches),
         MICRO_BATCHES: micro_batches,
         UNSCALE: 1 / loss_scale,
-        _MAX_NORM: common.max_grad_norm or math.inf,
+        MAX_NORM: common.max_grad_norm or math.inf,
     }
     values |= {total_name(name): known[name].sum(0, np.float64) for name in plan.counts}
     for name in plan.sparse:
         values |= row_settings(plan.graph, name, known[rows_name(name)])
     for momentum in {statistic.momentum for statistic in plan.statistics}:
         counts = [len(range(replica, micro_batches, plan.replicas)) for replica in range(plan.replicas)]
-        values[_kept_name(momentum)] = np.mean(momentum ** np.array(counts))
+        values[kept_name(momentum)] = np.mean(momentum ** np.array(counts))
     for globs in plan.groups:
         coefficients = optimizer.coefficients(optimizer.settings(step, globs), applied + 1)
-        values.update({_coefficient_name(globs, name): number for name, number in coefficients.items()})
+        values.update({coefficient_name(globs, name): number for name, number in coefficients.items()})
     return values
 
 
@@ -151,7 +151,7 @@ class _Update:
 
     def scalars(self, globs: tuple[str, ...], dtype: np.dtype) -> SimpleNamespace:
         names = self.coefficient_names
-        return SimpleNamespace(**{x: setting(self.b, _coefficient_name(globs, x)).astype(dtype) for x in names})
+        return SimpleNamespace(**{x: setting(self.b, coefficient_name(globs, x)).astype(dtype) for x in names})
 
     def joint_norm(self, names: list[str]) -> list[tuple[str, Tensor]]:
         squares, members = [], set(names)
@@ -170,7 +170,7 @@ class _Update:
         b, optimizer, names = self.b, self.optimizer, self.owned[device]
         with self.at(device, Phase.UPDATE, "clip"):
             finite = norm < math.inf
-            factor = b.op.Min(setting(b, _MAX_NORM) / (norm + 1e-6), 1) * setting(b, UNSCALE)
+            factor = b.op.Min(setting(b, MAX_NORM) / (norm + 1e-6), 1) * setting(b, UNSCALE)
             # Scalars come first, so that each weight's step is one loop over its elements.
             scalars = {
                 (globs, dtype): self.scalars(globs, dtype)
@@ -213,7 +213,7 @@ class _Update:
             with b.at(Place(stage, phase=Phase.BACKWARD), name):
                 b.emit(ASSIGN, [taken, taken * kept + b.tensor(moment).astype(taken.dtype) * (1 - kept)], {})
             with self.at(device, Phase.UPDATE, name):
-                left = setting(b, _kept_name(kept)).astype(running.dtype)
+                left = setting(b, kept_name(kept)).astype(running.dtype)
                 latest[name] = latest.get(name, running) * left + taken * (1 / self.plan.replicas)
         for name, new in latest.items():
             with self.at(device, Phase.UPDATE, name):

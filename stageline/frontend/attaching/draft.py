@@ -46,6 +46,8 @@ class Draft:
         graph = self.graph = self.model.graph
         graph.ClearField("input")
         graph.input.extend(value for value in source.skeleton.graph.input if value.name in source.feeds)
+        declared = {value.name for value in graph.input}
+        graph.input.extend(protos.value_info(name, x) for name, x in source.feeds.items() if name not in declared)
         graph.ClearField("node")
         graph.node.extend(source.nodes)
         notes = {node.output[0]: node.metadata_props for node in source.skeleton.graph.node}
@@ -58,14 +60,24 @@ class Draft:
         self.arrays[name], self.roles[name] = array, annotations.WEIGHT
 
     def finish(self) -> onnx.ModelProto:
+        for header in self.stored():
+            tensor = self.graph.initializer.add()
+            tensor.CopyFrom(numpy_helper.from_array(self.arrays[header.name]))
+            tensor.MergeFrom(header)
+        return self.hollow()
+
+    def stored(self) -> list[onnx.TensorProto]:
+        """The header of each initializer."""
         read = {name for node in self.graph.node for name in protos.names_read(node)}
         kept = read.union(self.headers, self.roles)  # export needs each of the user's, read or not
-        for name, array in self.arrays.items():
-            if name in kept:
-                tensor = self.graph.initializer.add()
-                tensor.CopyFrom(numpy_helper.from_array(array, name))
-                tensor.MergeFrom(self.headers.get(name, onnx.TensorProto()))
-                annotations.write_role(tensor, self.roles.get(name, annotations.CONSTANT))
+        headers = [onnx.TensorProto(name=name) for name in self.arrays if name in kept]
+        for header in headers:
+            header.MergeFrom(self.headers.get(header.name, onnx.TensorProto()))
+            annotations.write_role(header, self.roles.get(header.name, annotations.CONSTANT))
+        return headers
+
+    def hollow(self) -> onnx.ModelProto:
+        """The model, with no more initializers than it has been given."""
         annotations.declare_devices(self.model)
         write_sharding(self.model, self.source.sharding)
         attachments.write(self.model, self.attached)

@@ -24,6 +24,12 @@ class Classes(Task):
     def labels(self) -> list[str]:
         return self.record["labels"]
 
+    def assume(self, classes: Sequence[str]) -> None:
+        labels = list(classes) or own_labels(self.model.config)
+        if len(set(labels)) < max(len(labels), 2):
+            raise Error(f"The task {self.s.task} needs two different labels or more. Give --classes, or some data.")
+        self.record |= {"labels": labels, "multi_label": bool(self.s.multi_label)}
+
     def choose_labels(self, table: Table, found: Sequence[str]) -> None:
         """In the model's own order, if it has just these."""
         labels, own = in_order(found), own_labels(self.model.config)

@@ -47,6 +47,11 @@ class Regress(Task):
             table.note(at, "no number to predict", value=table.rows[at].get(taken[0]) or None)
         return joined(self.inputs.read(table, self.input_columns(table, taken)), targets)
 
+    def assume(self, classes: Sequence[str]) -> None:
+        super().assume(classes)
+        count = len(self.s.label_column) or 1
+        self.record |= {"mean": [0.0] * count, "deviation": [1.0] * count}
+
     def head(self, b: Builder, tensors: heads.Tensors) -> dict[str, Tensor]:
         mean, deviation = (np.array(self.record[name], np.float32) for name in ("mean", "deviation"))
         standard = self.dense(b, self.pooled(tensors, heads.find_ends(self.source).features), len(mean))

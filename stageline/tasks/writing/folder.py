@@ -49,13 +49,17 @@ def write_folder(folder: Path, task: Task, session: Session, report: str) -> Non
     folder = folder.resolve()
     draft = folder.with_name(f".{folder.name}.new")
     world().alone(lambda: shutil.rmtree(draft, ignore_errors=True))
-    kept = [name for name in task.source.outputs if _stays(name, task)]
     try:
-        session.export(draft / MODEL, [task.result, *kept] if task.result == "logits" else [*kept, task.result])
+        session.export(draft / MODEL, model_outputs(task))
         world().alone(lambda: _finish(folder, draft, task, report))
     finally:
         if not world().rank:
             shutil.rmtree(draft, ignore_errors=True)
+
+
+def model_outputs(task: Task) -> list[str]:
+    kept = [name for name in task.source.outputs if _stays(name, task)]
+    return [task.result, *kept] if task.result == "logits" else [*kept, task.result]
 
 
 def _stays(output: str, task: Task) -> bool:

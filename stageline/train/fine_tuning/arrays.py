@@ -6,7 +6,7 @@ from typing import Any
 import onnx
 
 from stageline.data.datasets import Arrays
-from stageline.export.model import head_weights
+from stageline.export.model import with_own_head
 from stageline.frontend.attaching.feeding import self_fed
 from stageline.frontend.attaching.lora import with_lora
 from stageline.frontend.attaching.losses import KINDS, LOSS, with_loss
@@ -30,8 +30,8 @@ def fine_tune(
 ) -> list[float]:
     """Trains, writes `output`, and returns the loss of each update. It takes the weights out of the source."""
     files = source.files
-    source, loss = _prepared(source, s)
-    outputs = _with_head(source)
+    source, loss = prepared(source, s)
+    outputs = with_own_head(source)
     source = self_fed(source, arrays)
     feeds = source.feeds_for([loss])
     arrays, validation = paired(arrays, feeds), paired(validation, feeds)
@@ -47,18 +47,7 @@ def fine_tune(
     return tune(tuning, output, s, say)
 
 
-def _with_head(source: Source) -> list[str] | None:
-    """The outputs to write, if a head with weights of its own has some that need no labels."""
-    if not source.attached or not head_weights(source):
-        return None
-    graph = source.attached.original.graph
-    inputs, outputs = {x.name for x in graph.input}, [x.name for x in graph.output]
-    added = [name for name in source.outputs if name not in outputs and inputs.issuperset(source.feeds_for([name]))]
-    added = [name for name in added if source.declared_shapes.get(name) != ()]
-    return [*outputs, *added] if added else None
-
-
-def _prepared(source: Source, s: FineTuningSettings) -> tuple[Source, str]:
+def prepared(source: Source, s: FineTuningSettings) -> tuple[Source, str]:
     """The model with all that the settings attach, and the name of its loss."""
     names = source.names
     loss = s.loss or (LOSS if LOSS in names else KINDS[0])

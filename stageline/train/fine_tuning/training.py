@@ -79,9 +79,9 @@ def tune(job: Tuning, output: PathLike, s: FineTuningSettings, say: Callable[[st
         session = Session(
             source,
             loss=loss,
-            optimizer=make_optimizer(schedules, tables=_tables(source), faster=job.faster),
+            optimizer=make_optimizer(schedules, tables=tables(source), faster=job.faster),
             outputs=job.scalars,
-            trainable=_trainable(source, s),
+            trainable=trainable(source, s),
             freeze=s.freeze,
             accumulation=accumulation,
             seed=s.seed,
@@ -129,13 +129,13 @@ def _has_diverged(session: Session, loss: str, rows: Dataset, size: int) -> bool
     return False
 
 
-def _tables(source: Source) -> list[str]:
+def tables(source: Source) -> list[str]:
     """Globs of the weights whose rows are looked up."""
     read = {node.input[0] for node in source.nodes if node.op_type == "Gather"}
     return [glob.escape(name) for name in source.weights if name in read]
 
 
-def _trainable(source: Source, s: FineTuningSettings) -> list[str] | None:
+def trainable(source: Source, s: FineTuningSettings) -> list[str] | None:
     """With adapters, what is named trains as well as they do."""
     usual = source.chosen(None, "trainable") if s.lora or not s.trainable else []
     chosen = [*usual, *source.chosen(s.trainable, "trainable")]

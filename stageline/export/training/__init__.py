@@ -1,0 +1,1 @@
+"""A training step, or a model's gradients, as standard ONNX that any runtime runs."""

@@ -1,0 +1,132 @@
+"""The compiler's own passes, up to the updates, on feeds whose dynamic axes are all open and have no capacity."""
+
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import TypeVar
+
+from stageline.compiler.feed_values import FeedValues, NoFeeds
+from stageline.compiler.passes import no_collection
+from stageline.compiler.plan import Request
+from stageline.compiler.samples import other_shapes, sample_shapes
+from stageline.compiler.targets import TYPICAL_CPU
+from stageline.frontend.source import Source
+from stageline.ir.errors import Error, printable
+from stageline.ir.graph import Shape
+from stageline.ir.meshes import Constraints
+from stageline.ir.sizes import Closed, OpenAxes, Size, Sizes, fix
+
+Made = TypeVar("Made")
+Axis = tuple[str, int]  # a feed, and the number of one of its axes
+
+_BATCH, _FEW_TOKENS = 2, 8
+
+
+def with_open_axes(request: Request, known: Mapping[str, Shape], make: Callable[[Request], Made]) -> Made:
+    """What `make` gives for one device. `known` has shapes at which the model runs, of some feeds or of none.
+
+    An axis that some node needs as a number is fixed at its known size, with a warning. Without one it is refused.
+    """
+    wanted = [*request.outputs, *request.gradients, *filter(None, [request.loss])]
+    feeds, failures = request.source.feeds_for(wanted), []
+    request = replace(request, target=TYPICAL_CPU, constraints=Constraints(), checkpoints=(), held_here=False)
+    for shapes in _examples(request.source, known):
+        example = {name: shapes[name] for name in feeds}
+        try:
+            made, closed = _compiled(replace(request, shapes=example, values=FeedValues()), make)
+        except NoFeeds as error:
+            raise Error(f"{str(error).partition(', so')[0]}, which a step with gradients cannot leave open.") from None
+        except Error as error:
+            failures.append(error)
+            continue
+        if any(name in known and known[name][number] != example[name][number] for name, number in closed):
+            continue
+        lines = [f"  axis {n} of {name!r} must be fixed for {node}" for (name, n), node in closed.items()]
+        if any(name not in known for name, _ in closed):
+            advice = "Say what sizes to fix them at, with shapes= or --shape."
+            raise Error("\n".join(["These axes cannot stay dynamic:", *lines, advice]))
+        if closed:
+            warnings.warn(printable("\n".join(["These axes now have a fixed size:", *lines])), stacklevel=2)
+        return made
+    raise failures[0]
+
+
+def _examples(source: Source, known: Mapping[str, Shape]) -> Iterator[dict[str, Shape]]:
+    """A size of 1 may broadcast, so it is not tried first. Tokens start few, to stay within any table of positions."""
+    first = sample_shapes(source, known, _BATCH)
+    dynamic = [
+        (name, number)
+        for name, shape in first.items()
+        for number, size in enumerate(shape)
+        if source.feeds[name].shape[number : number + 1] != (size,)
+    ]
+
+    def changed(sizes: Mapping[Axis, int]) -> dict[str, Shape]:
+        return {name: tuple(sizes.get((name, n), x) for n, x in enumerate(shape)) for name, shape in first.items()}
+
+    def short(size: int) -> dict[str, Shape]:
+        return changed({(name, n): size for name, n in dynamic if n and name not in known})
+
+    if not known and not _has_floats(source):
+        yield short(_FEW_TOKENS)
+    yield changed({(name, n): max(first[name][n], _BATCH) for name, n in dynamic})
+    yield first
+    yield from map(short, (_FEW_TOKENS, _BATCH))
+    for shapes in other_shapes(source, known):
+        yield changed({(name, n): shapes[name][n] for name, n in dynamic if n})
+
+
+def _has_floats(source: Source) -> bool:
+    return any(feed.dtype.kind == "f" and len(feed.shape) > 2 for feed in source.feeds.values())
+
+
+def _compiled(request: Request, make: Callable[[Request], Made]) -> tuple[Made, dict[Axis, str]]:
+    """Also gives the node for which each axis was closed."""
+    axes, opened, formulas = OpenAxes(is_bounded=False), dict[object, Size](), dict[Axis, Size]()
+    for name, shape in request.shapes.items():
+        feed = request.source.feeds[name]
+        for number, (label, size) in enumerate(zip(feed.shape or [None] * len(shape), shape, strict=True)):
+            if not isinstance(label, int) and size:
+                key = label or (name if number else None, number), size
+                if key not in opened:
+                    is_new = label and label not in axes.names.values()
+                    opened[key] = axes.open(str(label) if is_new else f"{name}_{number}", size, size)
+                formulas[name, number] = opened[key]
+    closed: dict[Axis, str] = {}
+    while True:
+        tied = {
+            name: tuple(axes.tied(formulas.get((name, n), size)) for n, size in enumerate(shape))
+            for name, shape in request.shapes.items()
+        }
+        ties = len(axes.ties)
+        axes.guards.clear()
+        axes.fixed.clear()
+        try:
+            with no_collection():
+                made = make(replace(request, shapes=tied, open=axes))
+            if len(axes.ties) > ties:  # a library has swallowed the exception
+                raise Closed
+            if pinned := [x for x in axes.names if x not in axes.ties and _is_pinned(axes, x)]:
+                fix(Size(axes, {(x,): 1}) for x in pinned)
+            return made, closed
+        except Exception as error:
+            if len(axes.ties) == ties:
+                raise
+            node = getattr(error, "node", "") or "this model"
+            closed |= {axis: node for axis, size in formulas.items() if size.axes & {*axes.fixed}}
+
+
+def _is_pinned(axes: OpenAxes, axis: int) -> bool:
+    """Whether its guards leave it no other size than the example's, even if all axes of that size change with it."""
+    own = axes.example.axes
+
+    def is_served(size: int, changing: Collection[int]) -> bool:
+        sizes = Sizes(axes, own | dict.fromkeys(changing, size))
+        with suppress(ZeroDivisionError):
+            return all(sizes(guard) >= 0 for guard in axes.guards)
+        return False
+
+    others = [size for size in range(1, 2 * own[axis] + 1) if size != own[axis]]
+    alike = [each for each, size in own.items() if size == own[axis]]
+    return not any(is_served(size, changing) for changing in ([axis], alike) for size in others)
