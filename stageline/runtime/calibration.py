@@ -106,8 +106,10 @@ def _models() -> Iterator[onnx.ModelProto]:
         y = layers.conv2d(images, channels, 1)
         depthwise = b.weight(f"wide{channels}", np.ones((channels, 1, 3, 3), np.float32))
         x = x.mean() + b.op.Conv(y, depthwise, group=channels, pads=[1] * 4, strides=[stride] * 2).mean()
-    codes = b.op.MatMulInteger(b.input("bytes", "uint8", [512, 512]), np.ones((512, 1024), np.int8))
-    yield b.model({"loss": x + codes.astype("float32").mean()})
+    for depth, width in ((512, 1024), (1024, 2560)):
+        codes = b.op.MatMulInteger(b.input(f"bytes{depth}", "uint8", [512, depth]), np.ones((depth, width), np.int8))
+        x = x + codes.astype("float32").mean()
+    yield b.model({"loss": x})
 
 
 class Probes:

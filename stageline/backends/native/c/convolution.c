@@ -12,9 +12,14 @@ INLINE void copy_floats(float *restrict to, const float *restrict from, i64 n) {
         *(Vector *)(to + n - LANES) = *(const Vector *)(from + n - LANES);
         return;
     }
-    i64 j = 0;
-    for (; j + 4 <= n; j += 4) *(Four *)(to + j) = *(const Four *)(from + j);
-    UNROLLED for (int rest = 0; rest < 3; rest++) if (j + rest < n) to[j + rest] = from[j + rest];
+    /* A piece from each end covers any count up to twice its own. */
+#define BY_ENDS(piece)                                                                  \
+    if (piece < LANES && n >= piece) {                                                  \
+        __builtin_memcpy(to, from, piece * sizeof(float));                              \
+        __builtin_memcpy(to + n - piece, from + n - piece, piece * sizeof(float));      \
+        return;                                                                         \
+    }
+    BY_ENDS(8) BY_ENDS(4) BY_ENDS(2) BY_ENDS(1)
 }
 
 /* So many columns of the left matrix, from this channel of this tap on. `x` is at the group's first channel. */
@@ -125,7 +130,8 @@ KERNEL(convolve) {
     const i64 thread = share->thread, threads = share->threads, n = p->filters / p->groups;
     for (i64 number = 0; number < phase_count(p); number++) {
         const Phase phase = open_phase(p, number, workspace(share, thread));
-        const int by_rows = phase.pixels >= least(n, 96 * threads);
+        const int uneven = n < 2 * COLUMNS * threads && n % (COLUMNS * threads); /* too few panels to share out fairly */
+        const int by_rows = phase.pixels >= least(n, (uneven ? 3 * ROWS : 96) * threads);
         const i64 length = by_rows ? phase.pixels : n, grain = by_rows ? ROWS : COLUMNS;
         const i64 begin = border(length, grain, thread, threads), end = border(length, grain, thread + 1, threads);
         for (i64 group = 0; group < p->groups && begin < end; group++)

@@ -20,7 +20,7 @@
 
 enum { ROWS = 6, COLUMNS = LANES * VECTORS, DEPTH = 256, SHALLOW = 64, BLOCK_COLUMNS = 192, BLOCK_ROWS = 1026, LINE = 16 };
 
-/* Half a tile serves a last, narrow panel. */
+/* Half a tile serves a last, narrow panel, and one vector a still narrower one. */
 enum { NARROW_VECTORS = VECTORS / 2, NARROW_COLUMNS = LANES * NARROW_VECTORS };
 
 /* Up to so many rows, fetching a weight takes a good part of a product's time. */
@@ -48,11 +48,17 @@ INLINE float clamp(float x, float low, float high) {
 }
 
 INLINE Vector clamp_lanes(Vector x, float low, float high) {
-#if defined(__AVX__) && LANES == 8
-    return __builtin_ia32_minps256(high - (Vector){0}, __builtin_ia32_maxps256(low - (Vector){0}, x));
-#else
-    for (int lane = 0; lane < LANES; lane++) x[lane] = clamp(x[lane], low, high);
+    const Vector lows = low - (Vector){0}, highs = high - (Vector){0};
+#if (defined(__AVX__) && LANES == 8) || (defined(__AVX512F__) && LANES == 16)
+    __asm__("vmaxps %0, %1, %0" : "+v"(x) : "v"(lows)); /* compilers make a comparison and a choice of each */
+    __asm__("vminps %0, %1, %0" : "+v"(x) : "v"(highs));
     return x;
+#else
+    typedef int32_t Mask __attribute__((vector_size(4 * LANES)));
+    const Mask below = x < lows;
+    x = (Vector)((below & (Mask)lows) | (~below & (Mask)x));
+    const Mask above = x > highs;
+    return (Vector)((above & (Mask)highs) | (~above & (Mask)x));
 #endif
 }
 
@@ -98,7 +104,7 @@ INLINE void tile(const int rows, const int vectors, i64 depth, const float *x, c
         UNROLLED for (int j = 0; j < vectors * LANES; j += LINE) __builtin_prefetch(z + i * lead + j, 1);
         __builtin_prefetch(z + i * lead + vectors * LANES - 1, 1);
     }
-    for (; rows == ROWS && vectors == VECTORS && depth >= LINE; depth -= LINE) {
+    for (; rows == ROWS && vectors > 1 && depth >= LINE; depth -= LINE) {
         fetch_next(near), fetch_next(far);
         _Pragma("GCC unroll 4") for (int p = 0; p < LINE; p++, x += across, panel += COLUMNS)
             add_products(rows, vectors, sums, x, down, panel);
@@ -108,10 +114,16 @@ INLINE void tile(const int rows, const int vectors, i64 depth, const float *x, c
 }
 
 static __attribute__((noinline)) void copy_edge(const float *edge, i64 rows, i64 n, Start start, float *z, i64 lead) {
-    for (i64 i = 0; i < rows; i++, edge += COLUMNS, z += lead) {
-        for (i64 j = 0; j < n; j++) z[j] = start.data ? edge[j] + start.data[i * start.lead + j] : edge[j];
-        for (i64 j = 0; start.limits && j < n; j++) z[j] = clamp(z[j], start.limits[0], start.limits[1]);
-    }
+    i64 j = 0;
+#define COPY_AS(Type)                                                                                      \
+    for (; j + (i64)(sizeof(Type) / sizeof(float)) <= n; j += sizeof(Type) / sizeof(float))                \
+        for (i64 i = 0; i < rows; i++) {                                                                   \
+            const Type sum = *(const Type *)(edge + i * COLUMNS + j);                                      \
+            *(Type *)(z + i * lead + j) = start.data ? sum + *(const Type *)(start.data + i * start.lead + j) : sum; \
+        }
+    COPY_AS(Vector) COPY_AS(Four) COPY_AS(float)
+    for (i64 i = 0; start.limits && i < rows; i++, z += lead)
+        for (j = 0; j < n; j++) z[j] = clamp(z[j], start.limits[0], start.limits[1]);
 }
 
 INLINE Start moved(Start start, i64 row, i64 column) {
@@ -126,11 +138,12 @@ INLINE void tiles(const int rows, const float *x, const i64 down, const i64 acro
                   i64 lead, Ahead *near, Ahead *far) {
     for (i64 j = 0; j < y.n; j += COLUMNS, y.data += y.stride) {
         float edge[ROWS * COLUMNS];
-        int narrow = y.n - j <= NARROW_COLUMNS;
-        int whole = j + (narrow ? NARROW_COLUMNS : COLUMNS) <= y.n;
+        int narrow = y.n - j <= NARROW_COLUMNS, single = NARROW_VECTORS > 1 && rows == ROWS && y.n - j <= LANES;
+        int whole = j + (single ? LANES : narrow ? NARROW_COLUMNS : COLUMNS) <= y.n;
         Start own = whole ? moved(start, 0, j) : (Start){0};
         float *into = whole ? z + j : edge;
-        if (narrow) tile(rows, NARROW_VECTORS, y.depth, x, down, across, y.data, own, into, whole ? lead : COLUMNS, near, far);
+        if (single) tile(rows, 1, y.depth, x, down, across, y.data, own, into, whole ? lead : COLUMNS, near, far);
+        else if (narrow) tile(rows, NARROW_VECTORS, y.depth, x, down, across, y.data, own, into, whole ? lead : COLUMNS, near, far);
         else tile(rows, VECTORS, y.depth, x, down, across, y.data, own, into, whole ? lead : COLUMNS, near, far);
         if (!whole) copy_edge(edge, rows, y.n - j, moved(start, 0, j), z + j, lead);
     }
@@ -139,17 +152,25 @@ INLINE void tiles(const int rows, const float *x, const i64 down, const i64 acro
 /* Panels are a line further apart than they are long, so that they do not all fall into the same sets of the cache. */
 INLINE i64 panel_stride(i64 depth) { return depth * COLUMNS + LINE; }
 
-/* As `tiles`, for whole ones of a short sum. Fetching ahead would cost those a good part of their time. */
+/* As `tile`, for a short sum. Fetching its inputs ahead would cost that a good part of its time. */
+INLINE void shallow_tile(const int vectors, i64 depth, const float *x, i64 down, const float *panel, Start start, float *z, i64 lead) {
+    Sums sums = {0};
+    _Pragma("GCC unroll 2") for (i64 p = 0; p < depth; p++) add_products(ROWS, vectors, sums, x + p, down, panel + p * COLUMNS);
+    __asm__("" : "+r"(z), "+r"(lead)); /* or each row's address is kept on the stack */
+    store_sums(ROWS, vectors, sums, start, z, lead);
+    UNROLLED for (int i = ROWS; i < 2 * ROWS; i++)
+        UNROLLED for (int c = 0; c < vectors * LANES; c += LINE) __builtin_prefetch(z + i * lead + c, 1);
+}
+
+/* As `tiles`, for whole vectors. */
 static __attribute__((noinline)) void shallow_tiles(const float *x, i64 down, const Panels *y, const Start *start, float *z, i64 lead) {
     const float *panel = y->data;
-    for (i64 j = 0; j < y->n; j += COLUMNS, panel += y->stride) {
-        Sums sums = {0};
-        _Pragma("GCC unroll 2") for (i64 p = 0; p < y->depth; p++) add_products(ROWS, VECTORS, sums, x + p, down, panel + p * COLUMNS);
-        __asm__("" : "+r"(z), "+r"(lead)); /* or each row's address is kept on the stack */
-        store_sums(ROWS, VECTORS, sums, moved(*start, 0, j), z + j, lead);
-        UNROLLED for (int i = ROWS; i < 2 * ROWS; i++)
-            UNROLLED for (int c = 0; c < COLUMNS; c += LINE) __builtin_prefetch(z + i * lead + j + c, 1);
-    }
+    i64 j = 0;
+    for (; j + COLUMNS <= y->n; j += COLUMNS, panel += y->stride)
+        shallow_tile(VECTORS, y->depth, x, down, panel, moved(*start, 0, j), z + j, lead);
+#define LAST(vectors) \
+    if (vectors < VECTORS && y->n - j == vectors * LANES) shallow_tile(vectors, y->depth, x, down, panel, moved(*start, 0, j), z + j, lead);
+    LAST(1) LAST(2) LAST(3)
 }
 
 /* z = x y + start. x's runs of ROWS rows are `next` apart. Meanwhile `far` is fetched, and a transposed x's `near`. */
@@ -163,7 +184,7 @@ static __attribute__((noinline)) void packed_product(i64 m, Matrix x, i64 next, 
             tiles(ROWS, x.data, 1, across, y, moved(start, i, 0), into, z.lead, &first, &second);
             continue;
         }
-        if (y.depth <= SHALLOW && y.n % COLUMNS == 0) {
+        if (y.depth <= SHALLOW && y.n % LANES == 0) {
             const Start own = moved(start, i, 0);
             shallow_tiles(x.data, down, &y, &own, into, z.lead);
             continue;
