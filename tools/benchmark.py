@@ -60,9 +60,9 @@ def show(title, times, work=0.0):
         print(f"{title:22} {name:44} {np.median(each) * 1e3:9,.1f} ms {ratio} {rate}", flush=True)
 
 
-def session_step(model, data, micro_batch, replicas=1, loss="mlm_loss"):
+def session_step(model, data, micro_batch, replicas=1, loss="mlm_loss", **options):
     count = len(next(iter(data.values()))) // micro_batch
-    layout = {"accumulation": count // replicas, "replicas": replicas, "shard_optimizer": True}
+    layout = {"accumulation": count // replicas, "replicas": replicas, "shard_optimizer": True, **options}
     session = sl.Session(model, loss=loss, outputs=[loss], optimizer=sl.optim.AdamW(1e-4), **layout)
     return functools.partial(
         session.run, {name: x.reshape(count, micro_batch, *x.shape[1:]) for name, x in data.items()}
@@ -122,6 +122,13 @@ def exported(given, micro_batch=8):
                 torch.onnx.export(TorchBert(config), example, path, verbose=False, **names, **options)
                 steps[name] = session_step(path, data, micro_batch, loss="loss")
         show(f"exported {size}", in_turns(steps, 3 * given.rounds))
+
+
+def precision(given, micro_batch=8):
+    for size in given.sizes:
+        model, data = bert.pretraining_model(bert.PRESETS[size], packed=False), batch(2 * micro_batch)
+        steps = {name: session_step(model, data, micro_batch, precision=name) for name in ("bfloat16", "float32")}
+        show(size, in_turns(steps, given.rounds))
 
 
 def packed(given, rows=16, length=512):
@@ -186,6 +193,7 @@ PARTS = (
     real_jobs.anywhere,
     training,
     exported,
+    precision,
     packed,
     models,
     convolutions,

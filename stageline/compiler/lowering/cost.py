@@ -18,6 +18,7 @@ from stageline.ir.operators import (
     EFFECTS,
     FROM_TILES,
     INTEGER_PRODUCT,
+    MAX_POOL,
     MAX_POOL_GRAD,
     PUT,
     QUANTISED_PRODUCT,
@@ -37,7 +38,8 @@ from stageline.ops.tables import MULTIPLY_ADDS, OPERATIONS
 PER_ELEMENT = 10
 _GUESSED_ROWS = 256  # that a weight is applied to, where the data decides the shapes
 _OF_WINDOWS = (CORRELATE, MAX_POOL_GRAD)  # their second input has a pixel for each window
-_TAP_COSTS = {CORRELATE: 1.5, MAX_POOL_GRAD: 3}  # these add to memory, where the others add in registers
+# Beside a depthwise convolution, whose neighbouring windows share their loads. The gradients also add to memory.
+_TAP_COSTS = {MAX_POOL: 3, CORRELATE: 3, MAX_POOL_GRAD: 8}
 _NEAR = 4 * 2**20  # a result of more bytes than this has left the caches by the time that it is read
 
 

@@ -2,8 +2,6 @@
 
 enum { WEIGHTED, SUM, LARGEST, TOGETHER = 4, NEIGHBOURS = 3, CHUNK = 64 };
 
-typedef int32_t Mask __attribute__((vector_size(4 * LANES)));
-
 INLINE Vector larger(Vector a, Vector b) {
     Mask first = (a > b) | (a != a);
     return (Vector)(((Mask)a & first) | ((Mask)b & ~first));

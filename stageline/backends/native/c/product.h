@@ -29,6 +29,7 @@ enum { FEW_ROWS = 64 };
 const i64 panel_width = COLUMNS;
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef int32_t Mask __attribute__((vector_size(4 * LANES))); /* what comparing two vectors gives */
 typedef float Four __attribute__((vector_size(16), aligned(4)));
 #if defined(__clang__)
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
@@ -54,7 +55,6 @@ INLINE Vector clamp_lanes(Vector x, float low, float high) {
     __asm__("vminps %0, %1, %0" : "+v"(x) : "v"(highs));
     return x;
 #else
-    typedef int32_t Mask __attribute__((vector_size(4 * LANES)));
     const Mask below = x < lows;
     x = (Vector)((below & (Mask)lows) | (~below & (Mask)x));
     const Mask above = x > highs;
