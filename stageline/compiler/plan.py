@@ -73,6 +73,9 @@ class Lowering:
     takes_open_sizes: bool = False
     takes_packed_rows: bool = False  # whether its attention does
     takes_windows: bool = False  # likewise. Otherwise a window becomes a bias.
+    fills_rows: bool = (
+        False  # whether each number of live rows costs it so much that they are filled up to one of a few
+    )
     overwrites: bool = False  # whether it runs an Accumulate that `overwrites`
     panel_width: Callable[[], int] | None = None  # if its products read weights that are stored in `Panels`
 
@@ -322,12 +325,14 @@ class Packing:
     """A feed that the host makes: the places of the rows for which the prelude's output `live` is true.
 
     They count among all rows, or among those for which its output `among` is. Their number is an open axis.
+    If they are `filled`, the last place is repeated until there are as many as the next of a few capacities.
     """
 
     feed: str
     axis: int
     live: str
     among: str | None
+    filled: bool
 
 
 @dataclass(frozen=True)

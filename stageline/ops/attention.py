@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from stageline.ir.dtypes import FLOAT32, UINT32, is_float, widened
+from stageline.ir.dtypes import FLOAT32, INT64, UINT32, is_float, widened
 from stageline.ir.errors import Error, whole_number
 from stageline.ir.graph import Node, Shape, Value
 from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, DROP, PUT, TAKE, agree, stretches
@@ -43,7 +43,8 @@ def attention_signature(
     whose gradient needs them, it `saves` so many numbers for each softmax, such as the logarithm of its total.
 
     Packed, q, k and v are one row of live tokens. Their `places` count through a batch that is `padded` to so many
-    rows, queries and keys. The bias and dropout's mask are those of the padded batch.
+    rows, queries and keys. The bias and dropout's mask are those of the padded batch. If they are `filled`, the last
+    place may repeat. Such copies are no keys, have their original's result, and have no gradient.
     """
     whole_number("heads", heads)
     whole_number("window", window, least=0, most=2**31 - 1)
@@ -90,7 +91,7 @@ class AttentionInputs(NamedTuple):
 def attention_inputs(node: Node) -> AttentionInputs:
     """Of attention, or of its gradient, less what that takes before and after them."""
     inputs = node.inputs[node.op == ATTENTION_GRAD :]
-    return AttentionInputs(*inputs[: 7 if node.attrs.get("saves") else None])
+    return AttentionInputs(*inputs[: len(AttentionInputs._fields)])
 
 
 QUERIES, KEYS = 0, 1
@@ -113,6 +114,7 @@ class AttentionParts:
         *,
         heads: int,
         padded: tuple[int, ...] = (),
+        filled: int = 0,
         causal: int = 0,
         window: int = 0,
         scale: float | None = None,
@@ -122,7 +124,7 @@ class AttentionParts:
         op = q.op
         self.heads, self.key, self.numbers, self.ratio, self.stream = heads, key, numbers, ratio, stream
         self.scale = attention_scale(q.shape[2], heads, scale)
-        self.places, self.padded = (query_places, key_places), padded
+        self.places, self.padded, self.filled = (query_places, key_places), padded, filled
         self.q, self.k, self.v = self.split(q), self.split(k, KEYS), self.split(v, KEYS)
         scores = self.q @ self.k.swapaxes(2, 3) * self.scale
         if window:
@@ -142,12 +144,17 @@ class AttentionParts:
     def split(self, x: Tensor, side: int = QUERIES) -> Tensor:
         if self.padded:
             batch, length = self.padded[0], self.padded[1 + side]
-            x = x.builder.call(PUT, x, self.places[side], size=batch * length).reshape(batch, length, x.shape[2])
+            x = x.builder.call(PUT, self.real(x, side), self.places[side], size=batch * length)
+            x = x.reshape(batch, length, x.shape[2])
         return x.reshape(0, 0, self.heads, x.shape[2] // self.heads).swapaxes(1, 2)
 
     def join(self, x: Tensor, side: int = QUERIES) -> Tensor:
         x = x.swapaxes(1, 2).reshape(0, 0, self.heads * x.shape[3])
         return x.builder.call(TAKE, x.reshape(1, -1, x.shape[2]), self.places[side], wrap=0) if self.padded else x
+
+    def real(self, x: Tensor, side: int) -> Tensor:
+        places = self.places[side]
+        return without_filling(x, places) if self.filled and places is not None else x
 
     def drop(self, x: Tensor) -> Tensor:
         if self.key is None:
@@ -161,6 +168,16 @@ class AttentionParts:
     def score_gradient(self, dy: Tensor) -> Tensor:
         d_weights = self.drop(self.split(dy) @ self.v.swapaxes(2, 3))
         return self.weights * (d_weights - (d_weights * self.weights).sum(-1, keepdims=True))
+
+
+def real_count(places: Tensor) -> Tensor:
+    """How many of these rising places there are, less the repeats of the last."""
+    return (places < places.max(1, keepdims=True)).astype(INT64).sum(1, keepdims=True) + 1
+
+
+def without_filling(rows: Tensor, places: Tensor) -> Tensor:
+    """`rows`, [1, count, width], with zeros for the repeats of the last place."""
+    return rows.op.Where((counting(places, places.shape[1]) < real_count(places))[..., None], rows, 0)
 
 
 def within_window(bias: Tensor | None, q: Tensor, k: Tensor, window: int) -> Tensor:
@@ -186,7 +203,8 @@ def attention_grad(dy: Tensor, *inputs: Any, **attrs: Any) -> tuple[Tensor, ...]
     parts = AttentionParts(*inputs, **attrs)
     d_scores = parts.score_gradient(dy) * parts.scale
     dv = parts.drop(parts.weights).swapaxes(2, 3) @ parts.split(dy)
-    return parts.join(d_scores @ parts.k), parts.join(d_scores.swapaxes(2, 3) @ parts.q, KEYS), parts.join(dv, KEYS)
+    gradients = (d_scores @ parts.k, QUERIES), (d_scores.swapaxes(2, 3) @ parts.q, KEYS), (dv, KEYS)
+    return tuple(parts.real(parts.join(x, side), side) for x, side in gradients)
 
 
 @gradient(ATTENTION)

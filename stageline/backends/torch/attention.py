@@ -17,8 +17,8 @@ from stageline.compiler.views import View
 from stageline.ir.dtypes import FLOAT32, HALF_FLOATS
 from stageline.ir.graph import Graph, Node, Value
 from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, VIEWS
-from stageline.ops.attention import attention_inputs, attention_scale
-from stageline.ops.helpers import expand
+from stageline.ops.attention import AttentionInputs, attention_inputs, attention_scale
+from stageline.ops.helpers import counting, expand
 from stageline.ops.tensor import Tensor
 
 
@@ -66,10 +66,10 @@ def _name(node: Node) -> Hashable:
 
 
 def _cpu_takes(node: Node) -> bool:
-    """PyTorch's kernel for the CPU has no dropout."""
+    """PyTorch's kernel for the CPU has no dropout, and takes no packed rows."""
     q, k, v, _, _, key, *_ = attention_inputs(node)
     even = q.dtype in (FLOAT32, *HALF_FLOATS) and q.shape[2] == v.shape[2] and q.size * k.size > 0
-    return even and not (key and node.attrs.get("ratio"))
+    return even and not (key and node.attrs.get("ratio")) and not node.attrs.get("padded")
 
 
 def _reads(node: Node, position: int, view: View) -> bool:
@@ -88,7 +88,7 @@ def _saving(b: Emitter, node: Node) -> tuple[Any, ...]:
 
 def _gradient(b: Emitter, node: Node, y: Tensor, totals: Tensor, mask: Tensor | None, blind: Tensor | None) -> Any:
     dy, q, k, v = map(b.tensor, node.operands[:4])
-    inputs = _blinded(dy, blind, node), q, k, v, mask, None, None, None, y, totals
+    inputs = _blinded(dy, blind, node), *AttentionInputs(q, k, v, mask), y, totals
     return b.call(ATTENTION_GRAD, *inputs, **_attributes(node, mask))
 
 
@@ -111,7 +111,7 @@ def _mask(q: Tensor, k: Tensor, bias: Any, segments: Any, causal: int) -> tuple[
     if segments is not None:
         mask = op.Where(segments[:, None, :, None] == segments[:, None, None, :], mask, -math.inf)
     if causal:
-        rows, columns = (q.builder.constant(np.arange(x.shape[1])) for x in (q, k))
+        rows, columns = (counting(q, x.shape[1]) for x in (q, k))
         mask = op.Where(rows[:, None] >= columns, mask, -math.inf)
     if bias is not None:  # only a bias can hide every key from a query
         top = mask.max(-1, keepdims=True)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stageline.backends.base import Array, in_turn
+from stageline.backends.base import Array, Storage, in_turn
 from stageline.backends.torch.arrays import DeviceArray, host_array, host_tensor
 from stageline.backends.torch.backend import Binder, TorchBackend
 from stageline.backends.torch.triton.launches import Launches
@@ -106,14 +106,25 @@ class CudaBackend(TorchBackend):
             return super().binder(kernel, program)
         return functools.partial(Launches, launches(kernel, program, self.lookup_number), device=self.device)
 
-    def joined(self, calls: list[Callable[[], Any]]) -> Callable[[], None]:
+    def bind(self, program: Program, storage: Storage) -> Callable[[], None]:
+        queue = super().bind(program, storage)
+
+        def run() -> None:
+            queue()
+            self._queued.append(self._stream.record_event())
+            if len(self._queued) > _LEAD:
+                self._queued.popleft().synchronize()
+
+        return queue if self._index is None else run
+
+    def joined(self, calls: list[Callable[[], Any]], lasting: bool = True) -> Callable[[], None]:
         """The first run compiles. The second is captured as a CUDA graph, which all later ones replay."""
         launch = in_turn(calls)
-        if self._index is None:
+        if self._index is None or not calls:
             return launch
 
         def run() -> None:
-            steady = self._steady.setdefault(weakref.ref(launch), _Steady())
+            steady = self._steady.setdefault(weakref.ref(launch), _Steady()) if lasting else _Steady()
             if steady.graph or threading.get_ident() in steady.threads:
                 steady.graph = steady.graph or self._captured(launch)
                 steady.graph.replay()
@@ -122,9 +133,6 @@ class CudaBackend(TorchBackend):
                     self._compile(calls)
                     launch()
                 steady.threads.add(threading.get_ident())
-            self._queued.append(self._stream.record_event())
-            if len(self._queued) > _LEAD:
-                self._queued.popleft().synchronize()
 
         return run
 
@@ -146,8 +154,9 @@ class CudaBackend(TorchBackend):
             with torch.cuda.device(self.device):
                 job()
 
-        with ThreadPoolExecutor(min(cores(), 16), "stageline-compile") as pool:
-            list(pool.map(compile_one, jobs.values()))
+        if len(jobs) > 1:
+            with ThreadPoolExecutor(min(cores(), 16), "stageline-compile") as pool:
+                list(pool.map(compile_one, jobs.values()))
 
     def _captured(self, launch: Callable[[], None]) -> Any:
         """Nothing that a graph allocates outlives it, so all of a device's graphs share one pool."""

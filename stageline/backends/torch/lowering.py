@@ -6,7 +6,7 @@ from typing import Any
 from stageline.backends.looping import LOOP_RULES, decomposed, is_settled, reduces_in_a_loop
 from stageline.backends.torch.attention import Fused, use_fused_kernels
 from stageline.backends.torch.loops import can_compute, has_formula
-from stageline.backends.torch.templates import TEMPLATES, absorbs, backward_ranges, takes_conv
+from stageline.backends.torch.templates import TEMPLATES, absorbs, runs_backwards, takes_conv
 from stageline.compiler.graph.rewriting import defined
 from stageline.compiler.lowering.fusion import REDUCTIONS
 from stageline.compiler.plan import Kernel, Kind, Lowering
@@ -51,7 +51,7 @@ def lookup_without_rows(y: Tensor, *inputs: Any, **attrs: Any) -> Tensor | None:
 def kind(node: Node) -> Kind:
     if any(x.dtype.hasobject or not is_addressable(x.dtype) for x in (*node.operands, *node.outputs)):
         return Kind.FOREIGN
-    if node.op in VIEWS and (node.op != "Slice" or (is_settled(node) and not backward_ranges(node))):
+    if node.op in VIEWS and (node.op != "Slice" or (is_settled(node) and not runs_backwards(node))):
         return Kind.VIEW
     if node.op in TEMPLATES:
         return Kind.TEMPLATE if TEMPLATES[node.op].takes(node) else Kind.FOREIGN
@@ -80,4 +80,5 @@ def lowering(fused: Fused) -> Lowering:
     own = (ATTENTION, ATTENTION_GRAD, TAKE, PUT, RANDOM_BITS, "Log1p", "Expm1")
     rules = [SIMPLIFY, LOOP_RULES, RULES, defined(*(op for op in DEFINITIONS if op not in own))]
     prepare = functools.partial(use_fused_kernels, fused=fused)
-    return Lowering(rules, kind, reads, absorbs, temporaries, takes_half_floats, prepare)
+    sizes: dict[str, Any] = {"takes_open_sizes": True, "takes_packed_rows": True, "fills_rows": True}
+    return Lowering(rules, kind, reads, absorbs, temporaries, takes_half_floats, prepare, **sizes)

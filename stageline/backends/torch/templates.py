@@ -103,15 +103,14 @@ def _has_rows(node: Node) -> bool:
     return all(x.size for x in (*node.operands, *node.outputs))
 
 
-def backward_ranges(node: Node) -> dict[int, range] | None:
-    """Of a Slice that runs backwards along some axis, which no strides of PyTorch's can say."""
-    ranges = {axis: x.positions() for axis, x in slice_ranges(node.operands[0].shape, node.inputs[1:]).items()}
-    return ranges if any(taken.step < 0 for taken in ranges.values()) else None
+def runs_backwards(node: Node) -> bool:
+    """Whether a Slice does along some axis, which no strides of PyTorch's can say."""
+    return any(taken.step < 0 for taken in slice_ranges(node.operands[0].shape, node.inputs[1:]).values())
 
 
 def _slice(g: Calls, node: Node, x: Any, *_: Any) -> Any:
-    for axis, taken in (backward_ranges(node) or {}).items():
-        rising = taken[:: 1 if taken.step > 0 else -1]
+    for axis, taken in slice_ranges(node.operands[0].shape, node.inputs[1:]).items():
+        rising = taken.positions()[:: 1 if taken.step > 0 else -1]
         x = g.slice(x, axis, rising[0], rising[-1] + 1, min(rising.step, rising[-1] + 1))
         x = x if taken.step > 0 else g.flip(x, [axis])
     return x

@@ -3,6 +3,9 @@
 Rows are gathered before the first product that is worth it, and stay packed for as long as nodes treat each on its own.
 Whoever reads the padded form gets zeros in the dead rows. The prelude works out which rows are live in a micro-batch,
 and the host feeds their places. Their number is one more open size.
+
+For some backends it is filled up with copies of the last live row. A copy is as finite as its original. It is dropped
+where rows are put back in place, so its gradient is zero all the way.
 """
 
 import functools
@@ -23,12 +26,13 @@ from stageline.ir.graph import Graph, Node, Place, Role, Shape, Value, ancestors
 from stageline.ir.operators import ATTENTION, DROP, MATRIX_PRODUCTS, PUT, TAKE
 from stageline.ir.sizes import capacity, example, room
 from stageline.ir.slices import slice_ranges
-from stageline.ops.attention import AttentionInputs
+from stageline.ops.attention import AttentionInputs, without_filling
 from stageline.ops.helpers import counting, expand
 from stageline.ops.tables import SIMPLIFY
 from stageline.ops.tensor import Tensor
 
 _WORTHWHILE = 2**20  # multiply-adds of a product. A smaller one takes less time than finding its live rows.
+_ON_A_GPU = 256  # times as many, for a backend that fills rows up
 
 Conditions = frozenset[Condition]
 
@@ -39,7 +43,9 @@ def pack_rows(plan: Plan, request: Request) -> None:
         return
     liveness = find_live_rows(plan.graph, request.gradients)
     plan.padding = verdict(liveness, advising=request.padding != "skip")
-    packer = _Packer(plan, liveness, 0 if request.padding == "skip" else _WORTHWHILE)
+    fills = request.lowering.fills_rows
+    worthwhile = 0 if request.padding == "skip" else _WORTHWHILE * (_ON_A_GPU if fills else 1)
+    packer = _Packer(plan, liveness, worthwhile, fills)
     small = all(multiply_adds(node) < packer.worthwhile for node in plan.graph.nodes if node.op in MATRIX_PRODUCTS)
     packer.run()
     if plan.padding == SKIPPED and (left := [node for node in liveness.masked if node not in packer.done]):
@@ -50,8 +56,9 @@ def pack_rows(plan: Plan, request: Request) -> None:
 
 
 class _Packer:
-    def __init__(self, plan: Plan, liveness: Liveness, worthwhile: int) -> None:
+    def __init__(self, plan: Plan, liveness: Liveness, worthwhile: int, fills: bool) -> None:
         assert plan.open
+        self.fills = fills
         self.plan, self.axes, self.liveness, self.worthwhile = plan, plan.open, liveness, worthwhile
         self.b = Rewriter(plan.graph, SIMPLIFY)
         self.packed: dict[Value, tuple[Tensor, Live]] = {}  # results that now exist only in this form
@@ -124,7 +131,8 @@ class _Packer:
         qkv = (x.reshape(1, -1, x.shape[2]) for x in inputs[:3])
         places = {"query_places": self.places(sides[0]), "key_places": self.places(sides[1])}
         named = AttentionInputs._make([*qkv, *AttentionInputs(*inputs)[3:]])._replace(**places)
-        y = self.b.call(ATTENTION, *named, **node.attrs, padded=packed.mask.padded)
+        attrs: dict[str, Any] = node.attrs | {"padded": packed.mask.padded} | ({"filled": 1} if self.fills else {})
+        y = self.b.call(ATTENTION, *named, **attrs)
         return y.reshape(self.shape(node.output.shape, packed.result))
 
     def element_numbers(self, shape: Shape, live: Live) -> Tensor:
@@ -196,6 +204,7 @@ class _Packer:
             others, count = [parts[axis] for axis in order[len(live.rows) :]], self.count(live)
             rows = present.reshape(*others[:at], count, *others[at:])
             rows = rows.transpose(at, *range(at), *range(at + 1, rows.ndim)).reshape(1, count, math.prod(others))
+            rows = without_filling(rows, self.places(live)) if self.fills else rows
             table = self.b.call(PUT, rows, self.places(live), size=row_count(live.rows))
             whole = table.reshape([parts[axis] for axis in order]).transpose(np.argsort(order).tolist())
             self.forms[key] = whole.reshape(x.shape)
@@ -260,7 +269,8 @@ class _Prelude:
                 self.graph.outputs[name] = any_of(self.of, conditions | checks if for_keys else conditions).value
         for (conditions, among), feed in packer.feeds.items():
             axis = packer.sizes[conditions].axis
-            self.plan.packings.append(Packing(feed.name, axis, names[conditions], (among and names[among]) or None))
+            others = (among and names[among]) or None
+            self.plan.packings.append(Packing(feed.name, axis, names[conditions], others, packer.fills))
         merge_equal_nodes(self.graph)
         drop_dead_nodes(self.graph)
         drop_dead_nodes(self.plan.graph)

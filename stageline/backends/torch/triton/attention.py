@@ -13,13 +13,15 @@ from stageline.builder.emitter import Emitter
 from stageline.compiler.plan import Program
 from stageline.compiler.views import View
 from stageline.ir.dtypes import FLOAT32, HALF_FLOATS, INT32, INT64, UINT32
-from stageline.ir.graph import Node, Value
+from stageline.ir.graph import Node, Shape, Value
 from stageline.ir.operators import ATTENTION, ATTENTION_GRAD
-from stageline.ops.attention import attention_inputs, attention_scale
+from stageline.ops.attention import attention_inputs, attention_scale, real_count
+from stageline.ops.helpers import counting
 from stageline.ops.random import drop_threshold
 from stageline.ops.tensor import Tensor
 
 _MOST_BYTES = 512  # of one head of one token. Tiles of wider ones do not fit in every GPU's shared memory.
+_FILLERS = 128  # programs that share out the rows which fill packed ones up
 _BIAS = 3  # its position among the inputs
 
 
@@ -57,8 +59,12 @@ def reads(node: Node, position: int, view: View) -> bool:
 
 
 def _saving(b: Emitter, node: Node) -> tuple[Any, ...]:
-    q, k, v, bias, segments, key, numbers, *_ = (x and b.tensor(x) for x in attention_inputs(node))
-    given = bias, None if segments is None else _spans(segments), key, numbers
+    q, k, v, bias, segments, key, numbers, *places = (x and b.tensor(x) for x in attention_inputs(node))
+    if padded := node.attrs.get("padded"):
+        asking = _with_starts(places[0], *padded[:2])
+        alike = places[0].value is places[1].value and padded[1] == padded[2]
+        places = [asking, asking if alike else _with_starts(places[1], *padded[::2])]
+    given = bias, None if segments is None else _spans(segments), key, numbers, *places
     return *b.call(ATTENTION, q, k, v, *given, **node.attrs, saves=2), *given
 
 
@@ -70,12 +76,15 @@ def _gradient(b: Emitter, node: Node, y: Tensor, tops: Tensor, shares: Tensor, *
 def _spans(segments: Tensor) -> Tensor:
     """Names for the same segments that say where each lies: its first place, plus 2^32 times its last."""
     op, length = segments.op, segments.shape[1]
-    same, places = (
-        segments[:, :, None] == segments[:, None, :],
-        segments.builder.constant(np.arange(length, dtype=INT32)),
-    )
-    first, last = op.Where(same, places, length).min(-1), op.Where(same, places, 0).max(-1)
+    same, places = segments[:, :, None] == segments[:, None, :], counting(segments, length, INT32)
+    first, last = op.Where(same, places, 2**31 - 1).min(-1), op.Where(same, places, 0).max(-1)
     return first.astype(INT64) + last.astype(INT64) * 2**32
+
+
+def _with_starts(places: Tensor, batch: int, length: int) -> Tensor:
+    """Where each row of the padded batch starts among the packed tokens, where the last ends, and then the places."""
+    starts = (places < counting(places, batch + 1)[:, None] * length).astype(INT64).sum(1, keepdims=True)
+    return places.op.Concat(places.op.Min(starts.reshape(1, batch + 1), real_count(places)), places, axis=1)
 
 
 FUSED = Fused(takes, _saving, _gradient, reads)
@@ -86,34 +95,51 @@ def attention_workspace(node: Node) -> int:
 
 
 def attention_launches(node: Node, program: Program) -> list[Launch]:
-    heads, (q, k, v, *_) = node.attrs["heads"], attention_inputs(node)
+    heads, (q, k, v, *_, query_places, key_places) = node.attrs["heads"], attention_inputs(node)
+    batch, queries, keys = _padded(node)
     tilings = TILINGS[min(size for size in TILINGS if size >= _head_bytes(node))]
 
     def rows(x: Value) -> Rows:
         width, (batch_stride, stride, _) = x.shape[2] // heads, program.view(x).strides
-        return Rows(x, batch_stride, stride, tl.constexpr(width), tl.constexpr(max(power_of_two(width), 16)))
+        widths = tl.constexpr(width), tl.constexpr(max(power_of_two(width), 16))
+        return Rows(x, 0 if query_places else batch_stride, stride, *widths)
 
-    def launch(function: Any, tiling: Tiling, own: Value, wide: tuple[Value, ...], *saved: Any) -> Launch:
-        programs = q.shape[0] * heads * tiles(own.shape[1], tiling.BLOCK)
+    def filling(x: Value, places: Value | None) -> list[Launch]:
+        """A result's is copies of its last real row, and a gradient's is zeros."""
+        options = {"COPY": node.op == ATTENTION, "WIDTH": power_of_two(x.shape[2])}
+        return [Launch(kernels.fill, _FILLERS, (x, places, batch, *x.shape[1:]), options)] if places else []
+
+    def launch(function: Any, tiling: Tiling, length: int, wide: tuple[Value, ...], *saved: Any) -> Launch:
+        programs = batch * heads * tiles(length, tiling.BLOCK)
         arguments = *map(rows, wide), *saved, _scores(node, program, max(tiling.BLOCK, tiling.STEP))
         return Launch(function, programs, arguments, tiling._asdict())
 
     if node.op == ATTENTION:
-        return [launch(kernels.forward, tilings[0], q, (q, k, v, node.outputs[0]), *node.outputs[1:])]
+        y, *saved = node.outputs
+        return [launch(kernels.forward, tilings[0], queries, (q, k, v, y), *saved), *filling(y, query_places)]
     dy, (y, tops, shares), (dq, dk, dv) = node.operands[0], node.operands[-3:], node.outputs
-    saved = tops, shares, Scratch(tops.shape, FLOAT32)
+    kept = tops, shares, Scratch(tops.shape, FLOAT32)
     return [
-        launch(kernels.queries_gradient, tilings[1], q, (q, k, v, y, dy, dq), *saved),
-        launch(kernels.keys_gradient, tilings[2], k, (q, k, v, dy, dk, dv), *saved),
+        launch(kernels.queries_gradient, tilings[1], queries, (q, k, v, y, dy, dq), *kept),
+        launch(kernels.keys_gradient, tilings[2], keys, (q, k, v, dy, dk, dv), *kept),
+        *filling(dq, query_places),
+        *filling(dk, key_places),
+        *filling(dv, key_places),
     ]
 
 
+def _padded(node: Node) -> Shape:
+    q, k, *_ = attention_inputs(node)
+    return node.attrs.get("padded") or (*q.shape[:2], k.shape[1])
+
+
 def _scores(node: Node, program: Program, block: int) -> Scores:
-    q, k, _, bias, spans, key, numbers, *_ = attention_inputs(node)
-    attrs, (batch, queries, width), keys = node.attrs, q.shape, k.shape[1]
+    q, _, _, bias, spans, key, numbers, query_places, key_places = attention_inputs(node)
+    attrs, (batch, queries, keys), width = node.attrs, _padded(node), q.shape[2]
     strides = program.view(bias).broadcast((batch, attrs["heads"], queries, keys)).strides if bias else (0,) * 4
     ratio = attrs.get("ratio", 0.0) if key else 0.0
     return Scores(
+        batch=batch,
         heads=attrs["heads"],
         queries=queries,
         keys=keys,
@@ -128,6 +154,9 @@ def _scores(node: Node, program: Program, block: int) -> Scores:
         stream=np.array([attrs["stream"], drop_threshold(ratio)], UINT32) if ratio else None,
         gain=1 / (1 - ratio),
         numbers=numbers,
+        query_places=query_places,
+        key_places=key_places,
         CAUSAL=tl.constexpr(bool(attrs.get("causal"))),
-        RAGGED=tl.constexpr(bool(queries % block or keys % block)),
+        RAGGED=tl.constexpr(bool(queries % block or keys % block or query_places)),
+        IN_STEP=tl.constexpr(query_places is key_places),
     )

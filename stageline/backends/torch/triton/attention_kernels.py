@@ -2,6 +2,8 @@
 
 The forward kernel saves each query's greatest score and the reciprocal of its softmax's total. A logarithm of both
 together would lose the total beside a bias such as float32's lowest number. Dropout's mask is the compiler's own hash.
+
+Packed tokens keep the programs of their padded batch. Each finds its row's tokens among them, and ends if it has none.
 """
 
 from typing import Any, NamedTuple
@@ -27,6 +29,7 @@ class Rows(NamedTuple):
 class Scores(NamedTuple):
     """All but the queries and keys that decides the weights. What a node does not have is None."""
 
+    batch: Any
     heads: Any
     queries: Any
     keys: Any
@@ -41,8 +44,11 @@ class Scores(NamedTuple):
     stream: Any  # the stream's number, then the least bits with which a weight is kept
     gain: Any  # of the weights that are kept
     numbers: Any
+    query_places: Any  # if packed: where each row of the batch starts and the last ends, and then each token's place
+    key_places: Any
     CAUSAL: Any
     RAGGED: Any  # whether a block can reach beyond the queries or the keys
+    IN_STEP: Any  # whether a query and a key of the same number have the same position
 
 
 @triton.jit
@@ -54,21 +60,43 @@ def _block(length: tl.tensor, heads: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _places(x: Rows, batch: tl.tensor, head: tl.tensor, at: tl.tensor) -> tl.tuple:
-    columns = tl.arange(0, x.PADDED)[None, :]
-    return x.data + batch * x.batch_stride + head * x.WIDTH + (at[:, None] * x.stride + columns), columns < x.WIDTH
+def _tokens(places: tl.tensor, batch: tl.tensor, length: tl.tensor) -> tl.tuple:
+    """Where a row's tokens start, and how many it has."""
+    start, count = tl.zeros([], tl.int32), tl.zeros([], tl.int32) + length
+    if places is not None:
+        start = tl.load(places + batch).to(tl.int32)
+        count = tl.load(places + batch + 1).to(tl.int32) - start
+    return start, count
 
 
 @triton.jit
-def _load(x: Rows, batch: tl.tensor, head: tl.tensor, at: tl.tensor, length: tl.tensor, s: Scores) -> tl.tensor:
-    places, inside = _places(x, batch, head, at)
-    return tl.load(places, inside & (at[:, None] < length), 0) if s.RAGGED or x.WIDTH != x.PADDED else tl.load(places)
+def _positions(
+    places: tl.tensor, s: Scores, batch: tl.tensor, at: tl.tensor, tokens: tl.tuple, length: tl.tensor
+) -> tl.tensor:
+    """Those of a row's tokens in its padded form. Beyond its last token they are out of range."""
+    if places is not None:
+        found = tl.load(places + s.batch + 1 + tokens[0] + at, at < tokens[1], 0) - batch * length
+        at = tl.where(at < tokens[1], found.to(tl.int32), length)
+    return at
 
 
 @triton.jit
-def _store(x: Rows, batch: tl.tensor, head: tl.tensor, at: tl.tensor, length: tl.tensor, tile: tl.tensor) -> None:
-    places, inside = _places(x, batch, head, at)
-    tl.store(places, tile, inside & (at[:, None] < length))
+def _addresses(x: Rows, batch: tl.tensor, head: tl.tensor, at: tl.tensor, tokens: tl.tuple) -> tl.tuple:
+    """And which of them are inside."""
+    start, columns = x.data + batch * x.batch_stride + head * x.WIDTH + tokens[0] * x.stride, tl.arange(0, x.PADDED)
+    return start + (at[:, None] * x.stride + columns[None, :]), (columns[None, :] < x.WIDTH) & (at[:, None] < tokens[1])
+
+
+@triton.jit
+def _load(x: Rows, batch: tl.tensor, head: tl.tensor, at: tl.tensor, tokens: tl.tuple, s: Scores) -> tl.tensor:
+    addresses, inside = _addresses(x, batch, head, at, tokens)
+    return tl.load(addresses, inside, 0) if s.RAGGED or x.WIDTH != x.PADDED else tl.load(addresses)
+
+
+@triton.jit
+def _store(x: Rows, batch: tl.tensor, head: tl.tensor, at: tl.tensor, tokens: tl.tuple, tile: tl.tensor) -> None:
+    addresses, inside = _addresses(x, batch, head, at, tokens)
+    tl.store(addresses, tile, inside)
 
 
 @triton.jit
@@ -94,7 +122,7 @@ def _reach(s: Scores, batch: tl.tensor, at: tl.tensor, length: tl.tensor, others
 
 @triton.jit
 def _scores(products: tl.tensor, s: Scores, batch: tl.tensor, head: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tensor:
-    """i numbers the queries along one axis of the tile, and j the keys along the other."""
+    """i has the queries' positions along one axis of the tile, and j the keys' along the other."""
     x = products * s.scale
     if s.bias is not None:
         bias = s.bias + batch * s.bias_batch_stride + head.to(tl.int64) * s.bias_head_stride
@@ -148,10 +176,14 @@ def forward(
     STEP: tl.constexpr,
 ) -> None:
     batch, head, first = _block(s.queries, s.heads, BLOCK)
+    asking, asked = _tokens(s.query_places, batch, s.queries), _tokens(s.key_places, batch, s.keys)
+    if first >= asking[1]:
+        return
     i, draw = first + tl.arange(0, BLOCK), _draw(s, batch, head)
-    queries = _load(q, batch, head, i, s.queries, s)
-    begin, end = _reach(s, batch, i, s.queries, s.keys)
-    if s.CAUSAL:
+    here = _positions(s.query_places, s, batch, i, asking, s.queries)[:, None]
+    queries = _load(q, batch, head, i, asking, s)
+    begin, end = _reach(s, batch, i, s.queries, asked[1])
+    if s.CAUSAL and s.IN_STEP:
         end = tl.minimum(end, first + BLOCK)
 
     # The greatest score so far starts finite, so that a hidden key's weight is 0 and never NaN.
@@ -159,16 +191,17 @@ def forward(
     total, result = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK, v.PADDED], tl.float32)
     for start in range(begin // STEP * STEP, end, STEP):
         j = tl.multiple_of(start, STEP) + tl.arange(0, STEP)
-        products = _product(queries, tl.trans(_load(k, batch, head, j, s.keys, s)), None)
-        scores = _scores(products, s, batch, head, i[:, None], j[None, :])
+        there = _positions(s.key_places, s, batch, j, asked, s.keys)[None, :]
+        products = _product(queries, tl.trans(_load(k, batch, head, j, asked, s)), None)
+        scores = _scores(products, s, batch, head, here, there)
         higher = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp2((scores - higher[:, None]) * _LOG2_E), tl.exp2((top - higher) * _LOG2_E)
         top, total = higher, total * fade + tl.sum(weights, 1)
-        weights = _dropped(weights, s, draw, i[:, None], j[None, :])
-        result = _product(weights, _load(v, batch, head, j, s.keys, s), result * fade[:, None])
+        weights = _dropped(weights, s, draw, here, there)
+        result = _product(weights, _load(v, batch, head, j, asked, s), result * fade[:, None])
 
     share = tl.where(total == 0, 0, 1 / total)  # a query that sees no key gives zeros
-    _store(y, batch, head, i, s.queries, result * (share * s.gain)[:, None])
+    _store(y, batch, head, i, asking, result * (share * s.gain)[:, None])
     saved = (batch * s.heads + head) * s.queries + i
     tl.store(tops + saved, top, i < s.queries)
     tl.store(shares + saved, share, i < s.queries)
@@ -191,27 +224,32 @@ def queries_gradient(
 ) -> None:
     """It also leaves in `means` each query's weighted mean of its weights' gradients, less dropout's gain."""
     batch, head, first = _block(s.queries, s.heads, BLOCK)
+    asking, asked = _tokens(s.query_places, batch, s.queries), _tokens(s.key_places, batch, s.keys)
+    if first >= asking[1]:
+        return
     i, draw = first + tl.arange(0, BLOCK), _draw(s, batch, head)
-    queries, d_results = _load(q, batch, head, i, s.queries, s), _load(dy, batch, head, i, s.queries, s)
+    here = _positions(s.query_places, s, batch, i, asking, s.queries)[:, None]
+    queries, d_results = _load(q, batch, head, i, asking, s), _load(dy, batch, head, i, asking, s)
     saved = (batch * s.heads + head) * s.queries
-    top, share = _entries(tops + saved, i, s.queries, s), _entries(shares + saved, i, s.queries, s)
-    mean = tl.sum(_load(y, batch, head, i, s.queries, s).to(tl.float32) * d_results.to(tl.float32), 1) / s.gain
+    top, share = _entries(tops + saved, i, asking[1], s), _entries(shares + saved, i, asking[1], s)
+    mean = tl.sum(_load(y, batch, head, i, asking, s).to(tl.float32) * d_results.to(tl.float32), 1) / s.gain
     tl.store(means + saved + i, mean, i < s.queries)
-    begin, end = _reach(s, batch, i, s.queries, s.keys)
-    if s.CAUSAL:
+    begin, end = _reach(s, batch, i, s.queries, asked[1])
+    if s.CAUSAL and s.IN_STEP:
         end = tl.minimum(end, first + BLOCK)
 
     result = tl.zeros([BLOCK, q.PADDED], tl.float32)
     for start in range(begin // STEP * STEP, end, STEP):
         j = tl.multiple_of(start, STEP) + tl.arange(0, STEP)
-        keys = _load(k, batch, head, j, s.keys, s)
+        there = _positions(s.key_places, s, batch, j, asked, s.keys)[None, :]
+        keys = _load(k, batch, head, j, asked, s)
         products = _product(queries, tl.trans(keys), None)
-        d_weights = _product(d_results, tl.trans(_load(v, batch, head, j, s.keys, s)), None)
-        scores = _scores(products, s, batch, head, i[:, None], j[None, :])
+        d_weights = _product(d_results, tl.trans(_load(v, batch, head, j, asked, s)), None)
+        scores = _scores(products, s, batch, head, here, there)
         weights = tl.exp2((scores - top[:, None]) * _LOG2_E) * share[:, None]
-        d_scores = weights * (_dropped(d_weights, s, draw, i[:, None], j[None, :]) - mean[:, None])
+        d_scores = weights * (_dropped(d_weights, s, draw, here, there) - mean[:, None])
         result = _product(d_scores, keys, result)
-    _store(dq, batch, head, i, s.queries, result * (s.scale * s.gain))
+    _store(dq, batch, head, i, asking, result * (s.scale * s.gain))
 
 
 @triton.jit
@@ -231,25 +269,47 @@ def keys_gradient(
 ) -> None:
     """And that of the values. Its tiles have a row for each key."""
     batch, head, first = _block(s.keys, s.heads, BLOCK)
+    asking, asked = _tokens(s.query_places, batch, s.queries), _tokens(s.key_places, batch, s.keys)
+    if first >= asked[1]:
+        return
     j, draw = first + tl.arange(0, BLOCK), _draw(s, batch, head)
-    keys, values = _load(k, batch, head, j, s.keys, s), _load(v, batch, head, j, s.keys, s)
+    here = _positions(s.key_places, s, batch, j, asked, s.keys)[:, None]
+    keys, values = _load(k, batch, head, j, asked, s), _load(v, batch, head, j, asked, s)
     saved = (batch * s.heads + head) * s.queries
-    begin, end = _reach(s, batch, j, s.keys, s.queries)
-    if s.CAUSAL:
+    begin, end = _reach(s, batch, j, s.keys, asking[1])
+    if s.CAUSAL and s.IN_STEP:
         begin = tl.maximum(begin, first)
 
     d_keys, d_values = tl.zeros([BLOCK, k.PADDED], tl.float32), tl.zeros([BLOCK, v.PADDED], tl.float32)
     for start in range(begin // STEP * STEP, end, STEP):
         i = tl.multiple_of(start, STEP) + tl.arange(0, STEP)
-        queries, d_results = _load(q, batch, head, i, s.queries, s), _load(dy, batch, head, i, s.queries, s)
-        top, share = _entries(tops + saved, i, s.queries, s), _entries(shares + saved, i, s.queries, s)
-        mean = _entries(means + saved, i, s.queries, s)
+        there = _positions(s.query_places, s, batch, i, asking, s.queries)[None, :]
+        queries, d_results = _load(q, batch, head, i, asking, s), _load(dy, batch, head, i, asking, s)
+        top, share = _entries(tops + saved, i, asking[1], s), _entries(shares + saved, i, asking[1], s)
+        mean = _entries(means + saved, i, asking[1], s)
         products = _product(keys, tl.trans(queries), None)
         d_weights = _product(values, tl.trans(d_results), None)
-        scores = _scores(products, s, batch, head, i[None, :], j[:, None])
+        scores = _scores(products, s, batch, head, there, here)
         weights = tl.exp2((scores - top[None, :]) * _LOG2_E) * share[None, :]
-        kept = _dropped(weights, s, draw, i[None, :], j[:, None])
+        kept = _dropped(weights, s, draw, there, here)
         d_values = _product(kept, d_results, d_values)
         d_keys = _product(kept * d_weights - weights * mean[None, :], queries, d_keys)
-    _store(dk, batch, head, j, s.keys, d_keys * (s.scale * s.gain))
-    _store(dv, batch, head, j, s.keys, d_values * s.gain)
+    _store(dk, batch, head, j, asked, d_keys * (s.scale * s.gain))
+    _store(dv, batch, head, j, asked, d_values * s.gain)
+
+
+@triton.jit
+def fill(
+    x: tl.tensor,
+    places: tl.tensor,
+    batch: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    COPY: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Writes the packed rows that follow the real ones, which the other kernels leave out."""
+    real, j = tl.load(places + batch).to(tl.int32), tl.arange(0, WIDTH)
+    content = tl.load(x + (real - 1) * width + j, j < width) if COPY else tl.zeros([WIDTH], x.dtype.element_ty)
+    for row in range(real + tl.program_id(0), count, tl.num_programs(0)):
+        tl.store(x + row * width + j, content, j < width)

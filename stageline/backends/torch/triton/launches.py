@@ -114,4 +114,4 @@ def tiles(size: int, side: int) -> int:
 
 def is_huge(*counts: int) -> bool:
     """Whether an offset among so many elements, or a tile past their end, might not fit in 32 bits."""
-    return max(counts) >= 2**30
+    return any(count >= 2**30 for count in counts)

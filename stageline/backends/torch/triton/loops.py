@@ -22,12 +22,13 @@ from triton.language.extra import libdevice
 from stageline.backends.torch.triton import expressions
 from stageline.backends.torch.triton.expressions import ATTRIBUTES, EXPRESSIONS, computed_in, converted
 from stageline.backends.torch.triton.launches import Launch, Scratch, is_huge, power_of_two, tiles
-from stageline.compiler.lowering.fusion import REDUCTIONS, Form, domain, form
+from stageline.compiler.lowering.fusion import REDUCTIONS, Form, domain, form, widest_domain
 from stageline.compiler.plan import Kernel, Program
 from stageline.compiler.views import coalesce
 from stageline.ir.dtypes import BOOL, FLOAT32, HALF_FLOATS, UINT32
 from stageline.ir.graph import Node, Value
 from stageline.ir.operators import ASSIGN, EFFECTS, RANDOM_BITS
+from stageline.ir.sizes import capacity, is_open, room
 
 _TILE, _PER_WARP = 1024, 256  # elements
 _LONGEST_ROW = 8192  # that stays in registers
@@ -46,7 +47,9 @@ def loop_workspace(kernel: Kernel) -> int:
     across = [node for node in kernel.nodes if form(node) in (Form.COLUMN, Form.TOTAL)]
     if not any(form(node) is Form.COLUMN for node in across):
         return 8 * _MOST_PROGRAMS * len(across)
-    *rows, columns = max(map(domain, kernel.nodes), key=math.prod)
+    *rows, columns = map(room, shape := widest_domain(kernel.nodes))
+    if is_open(shape):  # fewer rows or columns may leave more parts
+        return 8 * len(across) * max(min(math.prod(rows), _MOST_PARTS) * columns, _MOST_PROGRAMS)
     tiling = _tiling(math.prod(rows), columns, _has_whole_rows(kernel), across=True)
     return sum(_parts(node, tiling, columns).nbytes for node in across)
 
@@ -159,7 +162,7 @@ class _Loop:
             self.sizes, strides = coalesce(self.shape[:-1], [each[:-1] for each in full])
         self.strides, self.steps = dict(zip(addressed, strides, strict=True)), dict(zip(addressed, steps, strict=True))
         self.rows = math.prod(self.sizes)
-        self.huge = is_huge(self.rows * self.columns, *(program.base(value).size for value in addressed))
+        self.huge = is_huge(self.rows * self.columns, *(capacity(program.base(value).size) for value in addressed))
 
         self.tiling = self._choose_tiling(kernel, strided=any(step > 1 for step in steps))
         self.walks = self.tiling.width * self.tiling.along < self.columns  # whether a program takes a row in steps
