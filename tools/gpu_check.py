@@ -84,6 +84,36 @@ def check_dropout(rehearsing):
     return f"dropout of 0.1 keeps {shares[0]:.4f}, and {shares[1]:.4f} twice", shares, np.array([0.9, 0.81]), 5e-3
 
 
+def on_both(rehearsing, model, batches, **options):
+    """What the updates change, with CUDA and on the CPU. Sizes recur, so their graphs are captured and replayed."""
+    changes = []
+    for where in (hardware(rehearsing), {}):
+        how = {"loss": "loss", "outputs": ["loss"], "optimizer": sl.optim.SGD(0.05), **options, **where}
+        with sl.Session(model, **how) as session:
+            before = session.weights()
+            for feeds in batches[:1] + batches * 3:
+                session.run(feeds)
+            changes.append(np.concatenate([(x - before[name]).ravel() for name, x in session.weights().items()]))
+    return changes
+
+
+def check_sizes(rehearsing):
+    config = replace(SMALL, vocab_size=512)
+    batches = [generated(config, False, length).rows(0, rows) for rows, length in ((4, 64), (3, 40), (5, 23))]
+    model = bert.pretraining_model(config, packed=False)
+    return "changing sizes, with padding skipped", *on_both(rehearsing, model, batches, padding="skip"), 1e-4
+
+
+def check_images(rehearsing):
+    b, random = sl.Builder(), np.random.default_rng(0)
+    x = b.input("images", "float32", ["batch", 3, 16, 16])
+    for filters in (8, 16):
+        x = sl.layers.max_pool(b.op.Tanh(sl.layers.batch_norm(sl.layers.conv2d(x, filters, 3, padding=1))), 2)
+    model = b.model({"loss": (sl.layers.dense(sl.layers.flatten(x), 4) ** 2).mean()})
+    batches = [{"images": random.normal(size=(rows, 3, 16, 16))} for rows in (8, 5)]
+    return "convolutions, with a shorter last batch", *on_both(rehearsing, model, batches), 1e-3
+
+
 def verdict(check, *arguments):
     name, found, expected, tolerance = check(*arguments)
     error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
@@ -93,16 +123,14 @@ def verdict(check, *arguments):
     )
 
 
-def our_step(rehearsing, config, length, rows, count, packed):
-    options = {"precision": "bfloat16", **hardware(rehearsing)}
+def our_step(rehearsing, config, length, rows, count, kind):
+    options = {"precision": "bfloat16", "padding": {"padded": "compute", "skipping": "skip"}.get(kind)}
+    options, packed = options | hardware(rehearsing), kind == "packed"
     session, feeds = pretraining(config, packed, length, rows, count, sl.optim.AdamW(1e-4), **options)
     seconds = timed(lambda: session.run(feeds))
     if not rehearsing:
         held, planned = torch.cuda.max_memory_allocated(), session.report().devices[0].peak_bytes
-        print(
-            f"{'Packed' if packed else 'Padded'}, it holds {held / 1e9:.2f} GB, and the plan says {planned / 1e9:.2f}.",
-            flush=True,
-        )
+        print(f"{kind.title()}, it holds {held / 1e9:.2f} GB, and the plan says {planned / 1e9:.2f}.", flush=True)
     return seconds
 
 
@@ -177,8 +205,7 @@ def race(name, config, sizes, rehearsing, deadline):
     """Returns whether all finished. Work is counted as in docs/performance.md, and all rows' places count."""
     common, side = (rehearsing, config, *sizes), 256 if rehearsing else 8192
     contenders = {
-        "Stageline, padded": Contender(our_step, *common, False),
-        "Stageline, packed": Contender(our_step, *common, True),
+        **{f"Stageline, {kind}": Contender(our_step, *common, kind) for kind in ("padded", "packed", "skipping")},
         "PyTorch eager": Contender(torch_step, *common, False),
         **({} if rehearsing else {"torch.compile": Contender(torch_step, *common, True)}),
         "product": Contender(product_step, rehearsing, side),
@@ -195,8 +222,8 @@ def race(name, config, sizes, rehearsing, deadline):
         layers = length * config.layers * (12 * width**2 + 2 * length * width)
         work = 6 * rows * count * (layers + data.predictions * width * (width + config.vocab_size))
         rates[label] = data.efficiency * rows * count * length / seconds
-        share = f"{work / seconds / peak:4.0%} of that rate"
-        print(f"  {label:18} {seconds * 1e3:8.1f} ms {rates[label]:12,.0f} real tokens/s  {share}")
+        share = f"{work / seconds / peak:4.0%} of that rate" * ("skipping" not in label)
+        print(f"  {label:19} {seconds * 1e3:8.1f} ms {rates[label]:12,.0f} real tokens/s  {share}")
     for label in (label for label in rates if "Stageline" in label and "torch.compile" in rates):
         print(f"  {label} is {rates[label] / rates['torch.compile']:.2f} times as fast as torch.compile")
     sys.stdout.flush()
@@ -211,7 +238,7 @@ def main():
         sys.exit("PyTorch finds no GPU. To try this script on the CPU, add --rehearse.")
     print("The CPU" if rehearsing else torch.cuda.get_device_name(), f"with PyTorch {torch.__version__}", flush=True)
     checks = [Contender(verdict, check_layout, rehearsing, layout) for layout in LAYOUTS]
-    for check in (*checks, Contender(verdict, check_dropout, rehearsing)):
+    for check in (*checks, *[Contender(verdict, x, rehearsing) for x in (check_sizes, check_dropout, check_images)]):
         agrees, line = check.ask() if check.is_ready("A check", start + DEADLINES["checks"]) else (False, "")
         print(line, flush=True)
         check.close()

@@ -3,7 +3,8 @@
     python tools/gpu_compile.py [--preset base] [--precision bfloat16] [--packed] [--capability 90]
 
 It fails if a kernel does not compile, needs more shared memory than such a GPU has, or allocates more than the plan
-counts for it. It prints each kernel's registers, and the bytes of them that spill.
+counts for it. Unless the rows are packed, their padding is skipped. It prints each kernel's registers, and
+the bytes of them that spill.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from triton.backends.compiler import GPUTarget
 
 import stageline as sl
 from stageline.backends.torch.arrays import torch_type
+from stageline.backends.torch.sizing import at_sizes
 from stageline.backends.torch.triton.launches import Launches
 from stageline.backends.torch.triton.lowering import is_triton, launches, workspace
 from stageline.models import bert
@@ -73,7 +75,8 @@ def check(plan, capability):
     """Returns whether all is well."""
     seen, well = set(), True
     for kernel, program in ((x, each) for each in plan.programs for x in each.kernels if is_triton(x)):
-        ready, ops = bound(kernel, program), " ".join(x.op.split(".")[-1] for x in kernel.nodes)
+        ready = bound(*at_sizes(kernel, program, plan.open.capacity)) if plan.open else bound(kernel, program)
+        ops = " ".join(x.op.split(".")[-1] for x in kernel.nodes)
         if ready.scratch_bytes > workspace(kernel):
             print(f"ALLOCATES {ready.scratch_bytes} bytes, where the plan has {workspace(kernel)}: {ops}")
             well = False

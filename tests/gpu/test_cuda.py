@@ -188,4 +188,4 @@ def test_packed_attention_with_dropout_holds_no_scores_and_no_mask(gpu, options)
 def test_the_gpu_check_runs_in_small_on_the_cpu():
     script = Path(__file__).parents[2] / "tools" / "gpu_check.py"
     text = subprocess.run([sys.executable, script, "--rehearse"], capture_output=True, text=True, check=True).stdout
-    assert text.count("agrees") == 6 and text.count("real tokens/s") == 3
+    assert text.count("agrees") == 8 and text.count("real tokens/s") == 4

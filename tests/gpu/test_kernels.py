@@ -192,7 +192,9 @@ def test_attention_never_reads_the_blocks_of_other_segments():
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_the_kernels_of_bert_compile_for_an_h100():
+@pytest.mark.parametrize("flags", [["--packed"], []], ids=["packed", "skipping"])
+def test_the_kernels_of_bert_compile_for_an_h100(flags):
     script = Path(__file__).parents[2] / "tools" / "gpu_compile.py"
-    text = subprocess.run([sys.executable, script, "--packed"], capture_output=True, text=True, check=True).stdout
+    text = subprocess.run([sys.executable, script, *flags], capture_output=True, text=True, check=True).stdout
     assert all(f" {name}: " in text for name in ("loop", "look_up", "forward", "queries_gradient", "keys_gradient"))
+    assert flags or " fill: " in text

@@ -138,6 +138,27 @@ def test_gloo_carries_the_torch_backends_tensors(tmp_path):
         assert_all_close(dict(np.load(path)), expected, 1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [{"backend": "torch", "devices": 2}, {"devices": 2}, {"replicas": 2}])
+def test_ranks_skip_padding_at_any_size(tmp_path, layout):
+    text = f"""
+        from sizes.test_padding import batch, model_of
+        how = dict(loss="loss", outputs="loss", padding="skip", **{layout} if launched else dict())
+        how["accumulation"] = 2 // how.get("replicas", 1)
+        model, random = model_of(["attention", "dense", "causal"], "labels"), np.random.default_rng(0)
+        with sl.Session(model, optimizer=sl.optim.SGD(0.1), **how) as session:
+            for size in ((2, 9), (3, 30), (4, 17), (1, 5)):
+                parts = [batch(random, *size, "right") for _ in range(2)]
+                session.run({{name: np.stack([x[name] for x in parts]) for name in parts[0]}})
+            assert (session.report().padding, session.report().compiles) == ("skipped", 2)
+            np.savez(f"{{launched}}.npz", **session.weights())
+    """
+    for ranks in (0, 2):
+        result = script(tmp_path, ranks, text)
+        assert result.returncode == 0, result.stderr
+    assert_all_close(*(dict(np.load(tmp_path / f"{name}.npz")) for name in (0, None)), 1e-4)
+
+
 SPY = """
     import json, random, threading
     from torch import distributed

@@ -128,7 +128,7 @@ def test_one_plan_trains_on_images_of_any_size(op):
 @pytest.mark.sampled
 def test_shards_leave_open_the_axes_that_they_do_not_divide(layout, compiles):
     shapes = [(2, 5, 4), (4, 3, 4), (4, 7, 4), (3, 2, 4), (2, 9, 4)]
-    assert compare(model_of(["dense", "dense", "norm"]), shapes, **layout) == compiles
+    assert compare(model_of(["dense", "dropout", "dense", "attention", "norm"]), shapes, **layout) == compiles
 
 
 def test_a_wide_product_is_cut_into_pieces_at_any_size():

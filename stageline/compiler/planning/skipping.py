@@ -6,7 +6,6 @@ from stageline.compiler.passes import Dump, build
 from stageline.compiler.plan import Layout, Plan, Request
 from stageline.compiler.planning.shortfall import fits
 from stageline.compiler.rows.liveness import find_live_rows
-from stageline.compiler.targets import Cpu, Gpus
 from stageline.ir.sizes import Closed, OpenAxes
 
 
@@ -44,7 +43,7 @@ def _obstacle(request: Request) -> str:
         return "asked"
     if not request.lowering.takes_packed_rows:
         return "this backend does not skip it"
-    if not isinstance(request.target, Cpu | Gpus):
+    if request.target.name not in ("cpu", "cuda"):
         return "only the targets 'cpu' and 'cuda' skip it"
     return (
         "devices are split into shards" if any(size > 1 for x in request.target.meshes for size in x.values()) else ""

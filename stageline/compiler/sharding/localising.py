@@ -30,6 +30,7 @@ from stageline.ir.operators import (
     TAKE,
 )
 from stageline.ir.parts import BROADCAST, PARTIAL, Sharing, Split, local_shape
+from stageline.ops.helpers import counting
 from stageline.ops.rules import Rules
 from stageline.ops.tensor import Tensor, as_shape
 
@@ -108,10 +109,12 @@ class Shard:
 
     def numbers(self, shape: Sequence[int], split: Split) -> Tensor:
         """The number of each of the shard's elements in the whole tensor."""
-        sizes = local_shape(tuple(shape), split)
-        rows = np.arange(math.prod(shape[:-1])).reshape(*shape[:-1], 1)[tuple(map(slice, sizes[:-1]))] * shape[-1]
+        *sizes, width = local_shape(tuple(shape), split)
         first = (self.coordinate() * (split.chunk * math.prod(shape[split.dim + 1 :]))).astype(UINT32)
-        return first + rows.astype(UINT32) + np.arange(sizes[-1], dtype=UINT32)
+        rows = self.b.constant(0, INT64)
+        for axis, size in enumerate(sizes):
+            rows = rows[..., None] + counting(first, size) * math.prod(shape[axis + 1 :])
+        return first + rows.astype(UINT32)[..., None] + counting(first, width, UINT32)
 
     def apply(self, node: Node, signature: Signature, *inputs: Any, **changes: Any) -> Sequence[Tensor]:
         """The node itself, on these inputs. A sum over a split dimension must not include padding."""
