@@ -236,17 +236,18 @@ def main():
     rehearsing, start, passed = parser.parse_args().rehearse, time.monotonic(), []
     if not rehearsing and not torch.cuda.is_available():
         sys.exit("PyTorch finds no GPU. To try this script on the CPU, add --rehearse.")
+    deadlines = {part: start + seconds * (3 if rehearsing else 1) for part, seconds in DEADLINES.items()}
     print("The CPU" if rehearsing else torch.cuda.get_device_name(), f"with PyTorch {torch.__version__}", flush=True)
     checks = [Contender(verdict, check_layout, rehearsing, layout) for layout in LAYOUTS]
     for check in (*checks, *[Contender(verdict, x, rehearsing) for x in (check_sizes, check_dropout, check_images)]):
-        agrees, line = check.ask() if check.is_ready("A check", start + DEADLINES["checks"]) else (False, "")
+        agrees, line = check.ask() if check.is_ready("A check", deadlines["checks"]) else (False, "")
         print(line, flush=True)
         check.close()
         passed.append(agrees)
     for name in ("base",) if rehearsing else ("base", "large"):
         config, sizes = (SMALL, (64, 2, 2)) if rehearsing else (bert.PRESETS[name], (512, 12, 8))
         print(f"\n{config.describe()}", flush=True)
-        passed.append(race(name, config, sizes, rehearsing, start + DEADLINES[name]))
+        passed.append(race(name, config, sizes, rehearsing, deadlines[name]))
     print(f"\nThat took {time.monotonic() - start:.0f} seconds.")
     sys.exit(0 if all(passed) else 1)
 

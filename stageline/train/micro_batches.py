@@ -77,7 +77,7 @@ class Updater:
         return None
 
     def takes(self, batch: Arrays, parts: int) -> bool:
-        """Most models that declare a batch size compile for another. Some backends need micro-batches to be equal."""
+        """Most models that declare a batch size compile for another. A fixed axis needs equal micro-batches."""
         if (key := (size_of(batch), parts)) not in self.refused:
             try:
                 self.runner.prepare(in_parts(batch, parts, self.runner.feeds), parts)

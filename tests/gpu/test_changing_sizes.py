@@ -131,3 +131,13 @@ def test_sizes_beyond_those_that_are_kept_run_with_no_graph(monkeypatch):
     model, batches = sizes.model_of(["dense"]), of_shapes((2, 3), (3, 5), (3, 5), (3, 5), (2, 4), (3, 5))
     with pretending(monkeypatch, interpret_loops=False):
         follow(model, batches, target="cuda")
+
+
+def test_a_constant_is_uploaded_once_for_all_sizes(monkeypatch):
+    b, table, uploads, host_tensor = sl.Builder(), normal(50, 4), [], backend.host_tensor
+    monkeypatch.setattr(backend, "host_tensor", lambda x, dtype: uploads.append(np.size(x)) or host_tensor(x, dtype))
+    model = b.model({"y": b.constant(table)[b.input("ids", "int64", ["length"])]})
+    with pretending(monkeypatch), sl.Session(model, target="cuda") as session:
+        for length in range(2, 9):
+            assert_close(session.run({"ids": np.arange(length)})["y"], table[:length])
+    assert 1 <= uploads.count(table.size) <= session.report().compiles <= 3

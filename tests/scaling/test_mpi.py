@@ -139,8 +139,10 @@ def test_gloo_carries_the_torch_backends_tensors(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", [{"backend": "torch", "devices": 2}, {"devices": 2}, {"replicas": 2}])
-def test_ranks_skip_padding_at_any_size(tmp_path, layout):
+@pytest.mark.parametrize(
+    "layout", [{"backend": "torch", "devices": 2}, {"backend": "torch", "shards": 2}, {"devices": 2}, {"replicas": 2}]
+)
+def test_ranks_take_any_size_and_skip_padding_unless_they_are_shards(tmp_path, layout):
     text = f"""
         from sizes.test_padding import batch, model_of
         how = dict(loss="loss", outputs="loss", padding="skip", **{layout} if launched else dict())
@@ -150,7 +152,7 @@ def test_ranks_skip_padding_at_any_size(tmp_path, layout):
             for size in ((2, 9), (3, 30), (4, 17), (1, 5)):
                 parts = [batch(random, *size, "right") for _ in range(2)]
                 session.run({{name: np.stack([x[name] for x in parts]) for name in parts[0]}})
-            assert (session.report().padding, session.report().compiles) == ("skipped", 2)
+            assert (session.report().padding == "skipped", session.report().compiles) == ("shards" not in how, 2)
             np.savez(f"{{launched}}.npz", **session.weights())
     """
     for ranks in (0, 2):

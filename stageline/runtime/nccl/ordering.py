@@ -24,6 +24,7 @@ from stageline.compiler.lowering.cost import kernel_work, priced
 from stageline.compiler.plan import Instruction, Kind, Plan, Program, Recv, Run, Send, Share
 from stageline.ir.errors import Error
 from stageline.ir.graph import Shape, Value
+from stageline.ir.sizes import capacity
 from stageline.runtime.distributed.transport import Address, Link, Routes, Transport, addresses
 from stageline.runtime.variables import Variables
 from stageline.runtime.worker import Stopwatch, Streams, Worker
@@ -80,6 +81,11 @@ class _Blank:
         return replace(self, shape=(sum(x.size for x in arguments[0]),)) if function is np.concatenate else self
 
 
+def _blank(value: Value) -> _Blank:
+    """An open size changes only how long a message is, and not which are sent."""
+    return _Blank(tuple(map(capacity, value.shape)), value.dtype)
+
+
 class _Note(NamedTuple):
     sends: bool  # or else it receives
     transfer: Transfer
@@ -119,13 +125,13 @@ class _StandIn(Worker):
         for kernel in instruction.program.kernels if isinstance(instruction, Run) else ():
             if kernel.kind is Kind.EXCHANGE:
                 (node,) = kernel.nodes
-                self._exchange(node, *(_Blank(x.shape, x.dtype) for x in (node.operands[0], node.output)))
+                self._exchange(node, *map(_blank, (node.operands[0], node.output)))
             else:
                 self._notebook.computed += priced(kernel_work(kernel, instruction.program), self._chip)
         return None
 
     def _array(self, program: Program, micro: int, value: Value) -> Array:
-        return _Blank(value.shape, value.dtype)
+        return _blank(value)
 
 
 class _Play:

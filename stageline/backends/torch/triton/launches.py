@@ -39,9 +39,12 @@ class Launches:
     """Those of one kernel, on a device's tensors. Calling it queues them on the thread's stream."""
 
     def __init__(self, launches: list[Launch], tensor: Callable[[Argument], torch.Tensor], device: Any) -> None:
+        self._sources: list[torch.Tensor] = []  # a device shares a constant only while its first tensor is held
+
         def bound(x: Any) -> Any:
             if isinstance(x, Value | np.ndarray):
-                return _typed(tensor(x), x.dtype)
+                self._sources.append(tensor(x))
+                return _typed(self._sources[-1], x.dtype)
             return tensor(x) if isinstance(x, str) else x
 
         self._launches = [(x, _mapped(bound, x.arguments)) for x in launches]
