@@ -8,6 +8,7 @@ from stageline.cli.arguments import PUBLISHED, add_shapes, model_file, model_par
 from stageline.cli.destinations import reserved
 from stageline.cli.layout import layout_parser, subject
 from stageline.compat.popart.exporting import OPSET, export
+from stageline.export.training.folder import read_manifest
 from stageline.export.training.returning import merge_state
 from stageline.frontend.source import Source
 from stageline.ir.errors import Error
@@ -55,6 +56,7 @@ def _training(arguments: Sequence[str]) -> None:
     parser.add_argument("--config", metavar="FILE", help="a JSON file of settings; flags override it")
     add_shapes(parser, "sizes at which the model runs, such as image=8,3,224,224. Axes stay dynamic if they can")
     options.add_options(parser, settings := exporting.StepSettings, exporting.OF_A_STEP)
+    parser.usage = "%(prog)s MODEL [DATA ...] --training -o FOLDER [options]"
     given = options.parse(parser, arguments)
     values = options.training_values(given, settings)
     folder, shapes = as_path(given.output), dict(given.shape)
@@ -73,7 +75,14 @@ def _state(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="stageline export", description=about, allow_abbrev=False)
     parser.add_argument("folder", metavar="FOLDER", help="what `stageline export --training` wrote")
     parser.add_argument("--state", required=True, metavar="FILE", help="the step's state, as safetensors")
-    parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the .onnx file to write")
+    about = "the .onnx file to write. For a --task's step, any other name is a folder with its tokenizer and labels too"
+    parser.add_argument("-o", "--output", required=True, metavar="NAME", help=about)
     given = options.parse(parser, arguments)
-    merge_state(given.folder, given.state, given.output)
+    folder, state, output = map(as_path, (given.folder, given.state, given.output))
+    if "task" in read_manifest(folder) and output.suffix.lower() != ".onnx":
+        from stageline.tasks import exporting
+
+        exporting.merge_for_task(folder, state, output)
+    else:
+        merge_state(folder, state, output)
     say(f"Wrote {given.output}.")

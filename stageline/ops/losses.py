@@ -54,7 +54,9 @@ def softmax_cross_entropy(
     y: Tensor, scores: Tensor, labels: Tensor, weights: Tensor | None = None, **attrs: Any
 ) -> tuple[Tensor, Tensor]:
     labels, ignore = labels.astype(INT64), attrs.get("ignore_index")
-    losses, *_ = y.builder.call(CROSS_ENTROPY, _classes_last(scores), labels, ignore=ignore)
+    logits = _classes_last(scores)
+    alike = labels if labels.shape == logits.shape[:-1] else labels.reshape(logits.shape[:-1])  # as n and n // 2 * 2
+    losses, *_ = y.builder.call(CROSS_ENTROPY, logits, alike, ignore=ignore)
     return _reduce_losses(losses.reshape(labels.shape), labels, weights, **attrs), y.op.LogSoftmax(scores, axis=1)
 
 

@@ -1,11 +1,14 @@
 """`stageline export --training`: what `stageline train` would train, written as one step of plain ONNX."""
 
+import shutil
+import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from stageline.export.training.folder import check_folder
+from stageline.export.training.folder import BESIDE, check_folder
+from stageline.export.training.returning import merge_state
 from stageline.frontend import decoders
 from stageline.frontend.attaching.feeding import self_fed
 from stageline.frontend.source import Source
@@ -15,7 +18,8 @@ from stageline.tasks.reading.published import Published
 from stageline.tasks.reading.table import Table
 from stageline.tasks.settings import TaskSettings
 from stageline.tasks.tuning import check_for_task, faster_head, opened_task, usual_rate, with_head
-from stageline.tasks.writing.folder import model_outputs
+from stageline.tasks.writing import folder as tuned_folder
+from stageline.tasks.writing.folder import files_beside, model_outputs
 from stageline.train.fine_tuning.arrays import prepared
 from stageline.train.fine_tuning.training import tables, trainable
 from stageline.train.options.optimizer import NEVER, Schedules, make_optimizer
@@ -66,7 +70,20 @@ def export_for_task(
     source = with_head(task)
     s = replace(s, learning_rate=values.get("learning_rate") or usual_rate(task, source))
     with _session(source, [LOSS], s, values, faster_head(source, values)) as session:
-        return session._export_training(folder, shapes, [task.result], _notes(task))
+        return session._export_training(folder, shapes, [task.result], _notes(task), files_beside(task))
+
+
+def merge_for_task(folder: Path, state: Path, tuned: Path) -> None:
+    """Writes the folder that `stageline train --task` would, less its report."""
+    tuned_folder.check_folder(tuned, [folder, state], None)
+
+    def describe(draft: Path) -> None:
+        try:
+            shutil.unpack_archive(folder / BESIDE, draft)
+        except (OSError, zipfile.BadZipFile) as error:
+            raise Error(f"Cannot read {folder / BESIDE}: {error}. Name an .onnx file to get the model alone.") from None
+
+    tuned_folder.assemble(tuned, lambda path: merge_state(folder, state, path), describe)
 
 
 def _classes(given: Sequence[str]) -> list[str]:

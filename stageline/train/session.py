@@ -133,6 +133,7 @@ class Session(BareSession):
         shapes: Mapping[str, Sequence[int]] | None,
         predicted: Sequence[str] = (),
         notes: Mapping[str, Any] | None = None,
+        beside: Mapping[str, bytes] | None = None,
     ) -> list[str]:
         """Returns the names of the weights that the step changes."""
         if not self._shared.optimizer:
@@ -143,14 +144,13 @@ class Session(BareSession):
         predicted = predicted or self._tensors(or_scalars=True)
         with self._reading("export_training"):
             now = self._snapshot(shapes)
-            self._world.alone(lambda: export_training(request, predicted, now, folder, notes or {}))
+            self._world.alone(lambda: export_training(request, predicted, now, folder, notes or {}, beside or {}))
         return [name for name in read_manifest(folder)["state"] if name in self._source.weights]
 
     def load_state(self, state: State) -> None:
         """Goes on from the state of an exported training step: a dict of arrays, or a safetensors file."""
         arrays = dict(read_state(state))
-        counts = {name: np.ravel(arrays.pop(name)).tolist() for name in (STEP, SKIPPED) if name in arrays}
-        numbers = {name: whole_number(name, x[0] if len(x) == 1 else x, least=0) for name, x in counts.items()}
+        numbers = {name: _count(name, arrays.pop(name)) for name in (STEP, SKIPPED) if name in arrays}
         with self._in_use():
             self._parameters.load(self._shared.optimizer, arrays)
             progress = self._shared.progress
@@ -187,3 +187,9 @@ class Session(BareSession):
     def _batch_size(self, given: int | None, runner: Runner, micro_batches: int = 1) -> int:
         usual = (fixed_size(runner.feeds) or -(-_BATCH_SIZE // micro_batches)) * micro_batches
         return usual if given is None else whole_number("batch_size", given)
+
+
+def _count(name: str, content: Any) -> int:
+    """Averaging states makes floats of their counts."""
+    number = np.squeeze(content).tolist()
+    return whole_number(name, int(number) if isinstance(number, float) and number.is_integer() else number, least=0)

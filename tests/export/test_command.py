@@ -1,5 +1,7 @@
 """`stageline export --training`, and `--state` for the way back."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -80,7 +82,12 @@ def test_tasks(export, tmp_path, options, labels):
     result = "sentence_embedding" if "embed" in options else "logits"
     stock, merged = trained_and_merged(export, tmp_path, feeds, result)
     assert_close(merged(texts), stock.predict(feeds)[result], 1e-4)
+    export("step --state state.safetensors -o tuned")
+    assert (tmp_path / "tuned/model.onnx").read_bytes() == (tmp_path / "tuned.onnx").read_bytes()
+    (tmp_path / "new.csv").write_text("text\nthe [MASK] purrs\n")
+    assert not main(["run", "tuned", "new.csv", "-o", "found.jsonl"])
     if "csv" in options:
+        assert json.loads((tmp_path / "found.jsonl").read_text())["prediction"] in stock.manifest["labels"]
         assert stock.manifest["labels"] == ["bird", "cat", "dog"]
         assert all("lora" in name or "new_head" in name for name in stock.manifest["predict"]["state"])
 

@@ -10,7 +10,7 @@ from core.test_gradients import session_for
 from core.test_quantised import DATA, quantised_file
 from export.stock import Stock, follow
 from gradient_cases import CASES
-from oracles import assert_all_close, assert_close, exported_mlp, mlp, normal, parsed, stock_onnxruntime
+from oracles import assert_all_close, assert_close, exported_mlp, mlp, mlp_feeds, normal, parsed, stock_onnxruntime
 from safetensors.numpy import save_file
 
 import stageline as sl
@@ -306,3 +306,41 @@ def test_a_model_that_gives_gradients(tmp_path):
         assert_all_close(found, dict(zip(found, [dx, energy, dw.T], strict=True)))
     with pytest.raises(sl.Error, match="loss="):
         sl.Session(model).export(tmp_path / "forces.onnx", outputs=[sl.grad("x")])
+
+
+def test_the_gradient_of_an_output_that_only_names_a_tensor(tmp_path):
+    b, x = sl.Builder(), normal(3, 4)
+    y = b.input("x", "float32", ["batch", 4]) * b.weight("w", np.float32(3))
+    with sl.Session(
+        b.model({"y": y, "loss": (y * y).sum()}), loss="loss", optimizer=sl.optim.SGD(0), outputs=[sl.grad("y")]
+    ) as session:
+        session.export(tmp_path / "gradient.onnx", outputs=[sl.grad("y")])
+        for found in (session.run({"x": x}), stock_onnxruntime(tmp_path / "gradient.onnx", {"x": x})):
+            assert_close(found[sl.grad("y")], 6 * x)
+
+
+def test_labels_whose_size_is_that_of_the_scores_only_when_it_is_even(tmp_path):
+    b = sl.Builder()
+    x, labels = b.input("x", "float32", ["batch", 2, "n"]), b.input("labels", "int64", ["batch", "n"])
+    halved = b.op.MaxPool(x, kernel_shape=[2], strides=[2])
+    scores = b.op.ConvTranspose(halved, b.weight("w", normal(2, 3, 2)), strides=[2])
+    model = b.model({"loss": b.op.SoftmaxCrossEntropyLoss(scores, labels)})
+    batches = [
+        {"x": normal(rows, 2, n), "labels": np.arange(rows * n).reshape(rows, n) % 3} for rows, n in ((2, 4), (1, 10))
+    ]
+    with sl.Session(model, loss="loss", optimizer=sl.optim.SGD(0.1)) as session:
+        assert follow(session, tmp_path, batches).manifest["feeds"]["x"]["shape"] == ["batch", 2, "n"]
+
+
+def test_a_state_may_be_averaged_but_must_have_the_inputs_names(tmp_path):
+    with sl.Session(mlp(), loss="loss", optimizer=sl.optim.SGD(0.1)) as session:
+        stock = follow(session, tmp_path, [{name: x[0] for name, x in mlp_feeds(1).items()}] * 2)
+        session.step = 0
+        session.load_state({name: np.mean([x, x], 0) for name, x in stock.state.items()})
+        assert session.step == 2
+        for wrong, message in (
+            ({stock.manifest["state"][name]: x for name, x in stock.state.items()}, "is an output of the step"),
+            (list(stock.state.values()), "not a list"),
+        ):
+            with pytest.raises(sl.Error, match=message):
+                session.load_state(wrong)

@@ -6,6 +6,7 @@ import itertools
 import zlib
 from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,8 @@ def import_model(plan: Plan, request: Request) -> None:
 def _import(plan: Plan, request: Request) -> None:
     source, plan.statistics = request.source, []
     # Until a gradient is there to be fetched, its tensor stands in for it.
-    wanted = {name: name for name in request.outputs} | {grad(name): name for name in request.gradients}
+    origins = {grad(name): _origin(source.nodes, name) for name in request.gradients}
+    wanted = {name: name for name in request.outputs} | origins
     wanted |= {LOSS: request.loss} if request.loss else {}
     needed = protos.nodes_needed(source.nodes, wanted.values())
     nodes = [protos.copied(node) for _, node in needed]
@@ -71,7 +73,10 @@ def _import(plan: Plan, request: Request) -> None:
         modes.use_running_statistics(nodes, source.statistics, wanted.values())
 
     plan.graph = Graph(source.opset, domains=source.domains, held_here=request.held_here)
-    importer, names = _Importer(plan, request), Counter(node.name for node in source.nodes)
+    importer, names = (
+        _Importer(plan, replace(request, gradients=[*origins.values()])),
+        Counter(node.name for node in source.nodes),
+    )
     for node, (number, _) in zip(nodes, needed, strict=True):
         first = next(name for name in node.output if name)
         name = node.name if node.name and names[node.name] == 1 else first
@@ -84,6 +89,12 @@ def _import(plan: Plan, request: Request) -> None:
         with importer.b.at(Place(), name):
             plan.graph.outputs[output] = as_tensor(importer.b, importer.find(name)).value
     importer.settle_selections()
+
+
+def _origin(nodes: Sequence[onnx.NodeProto], name: str) -> str:
+    """An Identity that nothing reads only gives an output its name. The loss depends on the tensor before it."""
+    naming = next((node for node in nodes if node.op_type == "Identity" and name in node.output), None)
+    return name if not naming or any(name in node.input for node in protos.all_nodes(nodes)) else naming.input[0]
 
 
 def _check_operators(nodes: Sequence[onnx.NodeProto], opset: int) -> None:

@@ -14,6 +14,7 @@ from stageline.compiler.targets import TYPICAL_CPU
 from stageline.frontend.source import Source
 from stageline.ir.errors import Error, printable
 from stageline.ir.graph import Shape
+from stageline.ir.limits import MOST_AXES
 from stageline.ir.meshes import Constraints
 from stageline.ir.sizes import Closed, OpenAxes, Size, Sizes, fix
 
@@ -31,10 +32,10 @@ def with_open_axes(request: Request, known: Mapping[str, Shape], make: Callable[
     wanted = [*request.outputs, *request.gradients, *filter(None, [request.loss])]
     feeds, failures = request.source.feeds_for(wanted), []
     request = replace(request, target=TYPICAL_CPU, constraints=Constraints(), checkpoints=(), held_here=False)
-    for shapes in _examples(request.source, known):
+    for shapes, most_open in _attempts(request.source, known):
         example = {name: shapes[name] for name in feeds}
         try:
-            made, closed = _compiled(replace(request, shapes=example, values=FeedValues()), make)
+            made, closed = _compiled(replace(request, shapes=example, values=FeedValues()), make, most_open)
         except NoFeeds as error:
             raise Error(f"{str(error).partition(', so')[0]}, which a step with gradients cannot leave open.") from None
         except Error as error:
@@ -42,25 +43,37 @@ def with_open_axes(request: Request, known: Mapping[str, Shape], make: Callable[
             continue
         if any(name in known and known[name][number] != example[name][number] for name, number in closed):
             continue
-        lines = [f"  axis {n} of {name!r} must be fixed for {node}" for (name, n), node in closed.items()]
         if any(name not in known for name, _ in closed):
+            lines = [f"  axis {n} of {name!r} must be fixed for {node}" for (name, n), node in closed.items()]
             advice = "Say what sizes to fix them at, with shapes= or --shape."
             raise Error("\n".join(["These axes cannot stay dynamic:", *lines, advice]))
-        if closed:
+        if lines := [f"  axis {n} of {name!r} is {known[name][n]}, for {node}" for (name, n), node in closed.items()]:
             warnings.warn(printable("\n".join(["These axes now have a fixed size:", *lines])), stacklevel=2)
         return made
-    raise failures[0]
+    if known or not _dynamic_axes(request.source, example):
+        raise failures[0]
+    raise Error(f"{failures[0]}\nThe sizes were guessed. If the model needs others, give them with shapes= or --shape.")
+
+
+def _attempts(source: Source, known: Mapping[str, Shape]) -> Iterator[tuple[dict[str, Shape], int]]:
+    """Shapes, and how many of each feed's first axes may be open. The last keep to what is known to run."""
+    yield from ((shapes, MOST_AXES) for shapes in _examples(source, known))
+    yield from ((sample_shapes(source, known, _BATCH), most_open) for most_open in (1, 0) if known)
+
+
+def _dynamic_axes(source: Source, shapes: Mapping[str, Shape]) -> list[Axis]:
+    return [
+        (name, number)
+        for name, shape in shapes.items()
+        for number, size in enumerate(shape)
+        if source.feeds[name].shape[number : number + 1] != (size,)
+    ]
 
 
 def _examples(source: Source, known: Mapping[str, Shape]) -> Iterator[dict[str, Shape]]:
     """A size of 1 may broadcast, so it is not tried first. Tokens start few, to stay within any table of positions."""
     first = sample_shapes(source, known, _BATCH)
-    dynamic = [
-        (name, number)
-        for name, shape in first.items()
-        for number, size in enumerate(shape)
-        if source.feeds[name].shape[number : number + 1] != (size,)
-    ]
+    dynamic = _dynamic_axes(source, first)
 
     def changed(sizes: Mapping[Axis, int]) -> dict[str, Shape]:
         return {name: tuple(sizes.get((name, n), x) for n, x in enumerate(shape)) for name, shape in first.items()}
@@ -81,19 +94,21 @@ def _has_floats(source: Source) -> bool:
     return any(feed.dtype.kind == "f" and len(feed.shape) > 2 for feed in source.feeds.values())
 
 
-def _compiled(request: Request, make: Callable[[Request], Made]) -> tuple[Made, dict[Axis, str]]:
+def _compiled(request: Request, make: Callable[[Request], Made], most_open: int) -> tuple[Made, dict[Axis, str]]:
     """Also gives the node for which each axis was closed."""
     axes, opened, formulas = OpenAxes(is_bounded=False), dict[object, Size](), dict[Axis, Size]()
+    closed: dict[Axis, str] = {}
     for name, shape in request.shapes.items():
         feed = request.source.feeds[name]
         for number, (label, size) in enumerate(zip(feed.shape or [None] * len(shape), shape, strict=True)):
-            if not isinstance(label, int) and size:
+            if not isinstance(label, int) and number >= most_open:
+                closed[name, number] = "this model"
+            elif not isinstance(label, int) and size:
                 key = label or (name if number else None, number), size
                 if key not in opened:
                     is_new = label and label not in axes.names.values()
                     opened[key] = axes.open(str(label) if is_new else f"{name}_{number}", size, size)
                 formulas[name, number] = opened[key]
-    closed: dict[Axis, str] = {}
     while True:
         tied = {
             name: tuple(axes.tied(formulas.get((name, n), size)) for n, size in enumerate(shape))

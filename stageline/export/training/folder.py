@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -27,6 +28,7 @@ from stageline.ir.graph import Role, Shape
 
 VERSION = 1
 MANIFEST, INIT, UPDATE, PREDICT, SOURCE = "manifest.json", "init.onnx", "step.onnx", "predict.onnx", "source.onnx"
+BESIDE = "source.zip"
 _FORMAT = "stageline training step"
 
 
@@ -61,9 +63,17 @@ def export_gradients(request: Request, order: Sequence[str], now: Snapshot, path
 
 
 def export_training(
-    request: Request, predicted: Sequence[str], now: Snapshot, folder: Path, notes: Mapping[str, Any]
+    request: Request,
+    predicted: Sequence[str],
+    now: Snapshot,
+    folder: Path,
+    notes: Mapping[str, Any],
+    beside: Mapping[str, bytes],
 ) -> None:
-    """`predicted` are the outputs of the model that does not train, and `notes` go into the manifest."""
+    """`predicted` are the outputs of the model that does not train, and `notes` go into the manifest.
+
+    The files that belong `beside` the merged model, such as its tokenizer, wait in an archive.
+    """
     check_folder(folder)
     step = _lowered(request, now.shapes, lambda asked: graphs.update(asked, now.seed))
     if not step.state:
@@ -103,6 +113,10 @@ def export_training(
         write_function(step, frozen, scratch / UPDATE, state)
         write_function(predict, frozen, scratch / PREDICT, state)
         write_source(request.source, now.arrays, scratch / SOURCE)
+        if beside:
+            with zipfile.ZipFile(scratch / BESIDE, "w", zipfile.ZIP_DEFLATED) as archive:
+                for name, content in beside.items():
+                    archive.writestr(name, content)
         manifest["files"] = sorted([*os.listdir(scratch), MANIFEST])
         (scratch / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
     _replace(folder.resolve(), draft)
@@ -123,6 +137,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         known, version = manifest["format"] == _FORMAT and {"files", "state"} <= manifest.keys(), manifest["version"]
     except (OSError, ValueError, LookupError, TypeError):
         known = False
+    if not known and folder.is_file():
+        raise Error(f"{folder} is a file. Name the folder that holds the training step.")
     if not known:
         raise Error(f"{folder} does not hold a training step: it has no {MANIFEST} of one.")
     if version != VERSION:
@@ -135,7 +151,7 @@ def check_folder(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise Error(f"{folder} is a file, and a training step is a folder. Choose another name.")
     check_destination(folder / MANIFEST, [])
-    if present := [name for name in (MANIFEST, INIT, UPDATE, PREDICT, SOURCE) if (folder / name).exists()]:
+    if present := [name for name in (MANIFEST, INIT, UPDATE, PREDICT, SOURCE, BESIDE) if (folder / name).exists()]:
         try:
             read_manifest(folder)
         except Error:

@@ -8,6 +8,7 @@ import numpy as np
 from stageline.data.formats.safetensors import read_safetensors
 from stageline.export.model import export_model
 from stageline.export.training.folder import SOURCE, read_manifest
+from stageline.export.training.graphs import next_name
 from stageline.frontend.source import Source
 from stageline.ir.dtypes import is_float
 from stageline.ir.errors import Error, listed
@@ -17,10 +18,16 @@ State = PathLike | Mapping[str, Any]
 
 
 def read_state(state: State) -> Mapping[str, Any]:
-    if isinstance(state, Mapping):
-        return state
-    check_not_a_pointer(path := as_path(state))
-    return read_safetensors(path)
+    if isinstance(state, list | tuple):
+        raise Error("A state is a dict of arrays by their names in the manifest's `state`, and not a list.")
+    if not isinstance(state, Mapping):
+        check_not_a_pointer(path := as_path(state))
+        return read_state(read_safetensors(path))
+    if outputs := [name for name in state if str(name).startswith(next_name(""))]:
+        raise Error(
+            f"{outputs[0]!r} is an output of the step. Name each array as its input, by the manifest's `state`."
+        )
+    return state
 
 
 def merge_state(folder: PathLike, state: State, path: PathLike, *, external_data: bool = False) -> None:

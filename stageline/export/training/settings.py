@@ -93,7 +93,7 @@ class Settings:
             values.extend(float(function(step)) for step in range(1, _TABULATED))
         message = (
             f"The schedule of {name} is no formula that can be followed, so the step has a table of its first "
-            f"{len(values):,} values, and then keeps the last. Use NumPy's functions in place of math's to avoid that."
+            f"{len(values):,} values, and then keeps the last. Arithmetic and NumPy's functions can be followed."
         )
         warnings.warn(printable(message), stacklevel=2)
         while len(values) > 1 and values[-1] == values[-2]:

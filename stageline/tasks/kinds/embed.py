@@ -61,7 +61,7 @@ class Embed(Task):
         modules = self.model.folder / MODULES
         if not features.endswith(self.result) and modules.is_file() and b".Dense" in modules.read_bytes():
             raise Error(f"{self.model.name} has a Dense module outside its graph. Export it with {self.result}.")
-        x, count = self.pooled(tensors, features), len(self.record["inputs"])
+        x, count = self.pooled(tensors, features), len(self.record.get("inputs", ())) or 2  # with no data, pairs
         self.record |= {"pooling": self.pooling, "width": x.shape[1]}
         unit = x / b.op.Sqrt(b.op.Max((x * x).sum(1, keepdims=True), 1e-24))
         together = unit.reshape(-1, count, x.shape[1])

@@ -49,8 +49,8 @@ class Regress(Task):
 
     def assume(self, classes: Sequence[str]) -> None:
         super().assume(classes)
-        count = len(self.s.label_column) or 1
-        self.record |= {"mean": [0.0] * count, "deviation": [1.0] * count}
+        targets = list(self.s.label_column) or ["value"]
+        self.record |= {"targets": targets, "mean": [0.0] * len(targets), "deviation": [1.0] * len(targets)}
 
     def head(self, b: Builder, tensors: heads.Tensors) -> dict[str, Tensor]:
         mean, deviation = (np.array(self.record[name], np.float32) for name in ("mean", "deviation"))

@@ -66,7 +66,6 @@ class Task:
         """Fills as much of the record as the head needs, when there is no data."""
         if classes:
             raise Error(f"The task {self.s.task} has no classes.")
-        self.record["inputs"] = ["text", "other text"]  # embed compares pairs
 
     def examples(self, table: Table, labelled: bool = True) -> list[Example]:
         """Rows that cannot be used are noted in the table."""

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -46,12 +46,22 @@ def _written_in(folder: Path) -> set[str]:
 
 
 def write_folder(folder: Path, task: Task, session: Session, report: str) -> None:
+    def describe(draft: Path) -> None:
+        for name, content in (files_beside(task) | {REPORT: report.encode()}).items():
+            (draft / name).parent.mkdir(exist_ok=True)
+            (draft / name).write_bytes(content)
+
+    assemble(folder, lambda path: session.export(path, model_outputs(task)), describe)
+
+
+def assemble(folder: Path, export: Callable[[Path], None], describe: Callable[[Path], None]) -> None:
+    """All ranks `export` the model to a path. One then calls `describe`, which puts the other files into a folder."""
     folder = folder.resolve()
     draft = folder.with_name(f".{folder.name}.new")
     world().alone(lambda: shutil.rmtree(draft, ignore_errors=True))
     try:
-        session.export(draft / MODEL, model_outputs(task))
-        world().alone(lambda: _finish(folder, draft, task, report))
+        export(draft / MODEL)
+        world().alone(lambda: _finish(folder, draft, describe))
     finally:
         if not world().rank:
             shutil.rmtree(draft, ignore_errors=True)
@@ -69,7 +79,7 @@ def _stays(output: str, task: Task) -> bool:
     return task.s.task == "lm" and output.startswith("present")
 
 
-def _finish(folder: Path, draft: Path, task: Task, report: str) -> None:
+def _finish(folder: Path, draft: Path, describe: Callable[[Path], None]) -> None:
     with atomic(draft.with_name(f".{folder.name}.whole")) as scratch:
         draft.rename(scratch)
         graphs = list(scratch.iterdir())
@@ -79,12 +89,9 @@ def _finish(folder: Path, draft: Path, task: Task, report: str) -> None:
                 os.link(file, scratch / "onnx" / file.name)
             except OSError:
                 shutil.copy(file, scratch / "onnx")
-        for name, content in (_beside(task) | {REPORT: report.encode()}).items():
-            (scratch / name).parent.mkdir(exist_ok=True)
-            (scratch / name).write_bytes(content if isinstance(content, bytes) else _json(content))
-        longest = getattr(task.inputs, "longest", None)
-        record = {"version": published.RECORD_VERSION, "task": task.s.task, **task.record, "max_length": longest}
-        (scratch / published.RECORD).write_bytes(_json(record | {"files": sorted(_names_in(scratch))}))
+        describe(scratch)
+        record, names = scratch / published.RECORD, sorted(_names_in(scratch) - {published.RECORD})
+        record.write_bytes(_json(json.loads(record.read_bytes()) | {"files": names}))
     _replace(folder, draft.with_name(f".{folder.name}.whole"))
 
 
@@ -104,8 +111,8 @@ def _replace(folder: Path, new: Path) -> None:
     shutil.rmtree(old, ignore_errors=True)
 
 
-def _beside(task: Task) -> dict[str, Any]:
-    """The other files' bytes or JSON, by name."""
+def files_beside(task: Task) -> dict[str, bytes]:
+    """All but the model and the report, by name."""
     model, is_images = task.model, isinstance(task.inputs, Images)
     files: dict[str, Any] = {published.PREPROCESSOR: task.inputs.settings} if is_images else dict(task.inputs.files)
     config = {key: x for key, x in model.config.items() if key not in ("id2label", "label2id", "problem_type")}
@@ -118,7 +125,15 @@ def _beside(task: Task) -> dict[str, Any]:
         if settings := model.settings(name):
             settings.get("model", {}).get("decoder", {})["filename"] = MODEL
             files[name] = settings
-    return files | (_for_sentence_transformers(task) if isinstance(task, Embed) else {})
+    files |= _for_sentence_transformers(task) if isinstance(task, Embed) else {}
+    longest = getattr(task.inputs, "longest", None)
+    files[published.RECORD] = {
+        "version": published.RECORD_VERSION,
+        "task": task.s.task,
+        **task.record,
+        "max_length": longest,
+    }
+    return {name: content if isinstance(content, bytes) else _json(content) for name, content in files.items()}
 
 
 def _for_sentence_transformers(task: Task) -> dict[str, Any]:
