@@ -12,7 +12,7 @@ import stageline as sl
 from stageline.backends.native import templates
 from stageline.backends.native.calls import Call
 from stageline.ir.graph import Phase
-from stageline.ir.operators import ASSIGN
+from stageline.ir.operators import ACCUMULATE, ASSIGN
 
 # The compiler splits vectors that this processor lacks, so the layouts of AVX-512 and NEON run anywhere.
 CC = os.environ.get("CC", "cc")
@@ -164,3 +164,14 @@ def test_the_only_gradient_of_an_update_overwrites_the_last():
             assert_close(x, leaves[name], name=name)
         cleared = {node.name for node in session.report()._plan.graph.nodes if is_clearing(node)}
     assert cleared == {"twice", "table"}
+
+
+def test_a_rounded_gradient_of_a_transposed_weight_is_added_in_its_own_order():
+    b, (x, dy) = sl.Builder(), np.random.default_rng(0).integers(-99, 99, (2, 7, 5)).astype(np.float32)
+    y = b.input("x", "float32", [7, 5]) @ b.weight("w", np.zeros((3, 5), np.float32)).T
+    options = {"loss": "loss", "optimizer": sl.optim.SGD(1), "precision": "bfloat16", "accumulation": 2}
+    with sl.Session(b.model({"loss": (y * dy[:, :3]).sum()}), reduction="sum", **options) as session:
+        session.run({"x": [x, x]})
+        assert_close(session.weights()["w"], -2 * torch.tensor(dy[:, :3].T @ x).bfloat16().float(), 0)
+        (backward,) = (each for each in session._shared.latest.programs if each.phase.name == "BACKWARD")
+    assert all(backward.view(node.operands[0]).is_dense for node in backward.nodes if node.op == ACCUMULATE)

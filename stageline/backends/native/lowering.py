@@ -1,5 +1,6 @@
 """Which nodes the native backend runs, and the rewrites that bring others to those."""
 
+import functools
 import math
 from typing import Any
 
@@ -16,9 +17,9 @@ from stageline.compiler.lowering.fusion import REDUCTIONS, Form, domain, form, r
 from stageline.compiler.plan import Kernel, Kind, Lowering
 from stageline.ir.dtypes import FLOAT32, HALF_FLOATS
 from stageline.ir.graph import Node
-from stageline.ir.operators import ATTENTION, ATTENTION_GRAD, EFFECTS, RANDOM_BITS, VIEWS
+from stageline.ir.operators import ACCUMULATE, ATTENTION, ATTENTION_GRAD, EFFECTS, RANDOM_BITS, VIEWS
 from stageline.ir.sizes import room
-from stageline.ops.helpers import counting, expand
+from stageline.ops.helpers import counting, expand, made_by
 from stageline.ops.rules import Rules
 from stageline.ops.tables import DEFINITIONS, SIMPLIFY
 from stageline.ops.tensor import Tensor
@@ -38,6 +39,22 @@ def sum_of_images(y: Tensor, x: Tensor, *_: Any, **__: Any) -> Tensor | None:
         return None
     pixels = x.reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1])
     return (expand(x.builder.constant(1, x.dtype), (1, pixels.shape[1])) @ pixels).reshape(y.shape)
+
+
+@rule(ACCUMULATE)
+def rounded_product_turned(_: None, target: Tensor, x: Tensor) -> tuple[()] | None:
+    """The loop that rounds a product would add to a transposed target an element at a time. So the product turns."""
+    b, dtypes, turn = x.builder, list[np.dtype](), made_by(x, "Transpose")
+    if not turn or x.ndim != 2:
+        return None
+    x = b.tensor(turn.operands[0])
+    while cast := made_by(x, "Cast"):
+        dtypes.insert(0, x.dtype)
+        x = b.tensor(cast.operands[0])
+    if not dtypes or not (product := made_by(x, "MatMul")) or any(len(each.shape) != 2 for each in product.operands):
+        return None
+    left, right = map(b.tensor, product.operands)
+    return b.call(ACCUMULATE, target, functools.reduce(Tensor.astype, dtypes, right.T @ left.T))
 
 
 @rule(ATTENTION, ATTENTION_GRAD)

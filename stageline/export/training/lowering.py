@@ -69,7 +69,19 @@ def lower(graph: Graph, axes: OpenAxes | None) -> None:
 
 def requirements(axes: OpenAxes | None) -> list[str]:
     """What the feeds' sizes must satisfy."""
-    return sorted(map(_spelt, axes.guards)) if axes else []
+    return sorted(map(_spelt, _guards(axes))) if axes else []
+
+
+def _guards(axes: OpenAxes) -> list[Size]:
+    """Less those that hold for any sizes."""
+
+    def is_natural(size: Any) -> bool:
+        if not isinstance(size, Size):
+            return size >= 0
+        inner = (x for monomial in size.terms for n in monomial if n in axes.functions for x in axes.functions[n][1])
+        return min(size.terms.values()) >= 0 and all(map(is_natural, inner))
+
+    return sorted((guard for guard in axes.guards if not is_natural(guard)), key=str)
 
 
 def _spelt(guard: Size) -> str:
@@ -147,7 +159,7 @@ class _Spelling:
         """ONNX has no assertion. A lookup that is out of range stands in, and the runtime's error gives its name."""
         b, read = self.b, {x for node in self.graph.nodes for x in node.operands}
         with b.at(Place(0), "sizes"):
-            faults = {f"needs {_spelt(x)}": self.size(x) < 0 for x in sorted(axes.guards, key=str)}
+            faults = {f"needs {_spelt(x)}": self.size(x) < 0 for x in _guards(axes)}
             for feed, number, size in self.dimensions:
                 is_first = next(x for x in self.dimensions if x[2] == size)[:2] == (feed, number)
                 if isinstance(size, Size) and feed in read and not (is_first and size.axis is not None):
