@@ -43,13 +43,7 @@ def compile_open(
         blame(list(axes.names), "this backend")
         raise StaysClosed
     while still_open := [x for size in formulas.values() for x in size.axes if x not in axes.ties]:
-        tied = {
-            name: tuple(axes.tied(formulas.get((name, n), size)) for n, size in enumerate(shape))
-            for name, shape in request.shapes.items()
-        }
-        ties = len(axes.ties)
-        axes.guards.clear()
-        axes.fixed.clear()
+        tied, ties = start_again(axes, formulas, request.shapes), len(axes.ties)
         try:
             with no_collection():
                 asked = replace(request, shapes=tied, open=axes)
@@ -76,6 +70,16 @@ def compile_open(
         axes.settled = True
         return plan
     raise StaysClosed
+
+
+def start_again(axes: OpenAxes, formulas: Mapping[Axis, Size], shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    """Forgets all that the last attempt assumed but its ties. Returns the shapes in the axes that are still open."""
+    axes.guards.clear()
+    axes.fixed.clear()
+    return {
+        name: tuple(axes.tied(formulas.get((name, n), size)) for n, size in enumerate(shape))
+        for name, shape in shapes.items()
+    }
 
 
 def _open(

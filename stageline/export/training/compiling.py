@@ -9,6 +9,7 @@ from typing import TypeVar
 from stageline.compiler.feed_values import FeedValues, NoFeeds
 from stageline.compiler.passes import no_collection
 from stageline.compiler.plan import Request
+from stageline.compiler.planning.open_sizes import Axis, start_again
 from stageline.compiler.samples import other_shapes, sample_shapes
 from stageline.compiler.targets import TYPICAL_CPU
 from stageline.frontend.source import Source
@@ -19,7 +20,6 @@ from stageline.ir.meshes import Constraints
 from stageline.ir.sizes import Closed, OpenAxes, Size, Sizes, fix
 
 Made = TypeVar("Made")
-Axis = tuple[str, int]  # a feed, and the number of one of its axes
 
 _BATCH, _FEW_TOKENS = 2, 8
 
@@ -110,13 +110,7 @@ def _compiled(request: Request, make: Callable[[Request], Made], most_open: int)
                     opened[key] = axes.open(str(label) if is_new else f"{name}_{number}", size, size)
                 formulas[name, number] = opened[key]
     while True:
-        tied = {
-            name: tuple(axes.tied(formulas.get((name, n), size)) for n, size in enumerate(shape))
-            for name, shape in request.shapes.items()
-        }
-        ties = len(axes.ties)
-        axes.guards.clear()
-        axes.fixed.clear()
+        tied, ties = start_again(axes, formulas, request.shapes), len(axes.ties)
         try:
             with no_collection():
                 made = make(replace(request, shapes=tied, open=axes))
