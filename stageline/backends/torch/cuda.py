@@ -23,7 +23,6 @@ from stageline.ir.graph import Shape, Value
 from stageline.ir.machine import cores
 
 _LEAD = 4  # programs that a worker may queue ahead. Their feeds and messages take memory meanwhile.
-_LITTLE = 2**22  # bytes of scratch space, for which a capture need not empty PyTorch's cache
 # Loading a kernel and emptying PyTorch's cache wait for the whole GPU, which no thread may do while another captures.
 _preparing = threading.RLock()
 
@@ -34,10 +33,6 @@ class _Steady:
 
     threads: set[int] = field(default_factory=set)  # that have launched it, and so have cuBLAS's and cuDNN's handles
     graph: Any = None
-
-
-def _may_take_room(call: Callable[[], Any]) -> bool:
-    return not isinstance(call, Launches) or call.scratch_bytes > _LITTLE
 
 
 class CudaBackend(TorchBackend):
@@ -131,7 +126,7 @@ class CudaBackend(TorchBackend):
         def run() -> None:
             steady = self._steady.setdefault(weakref.ref(launch), _Steady()) if lasting else _Steady()
             if steady.graph or threading.get_ident() in steady.threads:
-                steady.graph = steady.graph or self._captured(launch, any(map(_may_take_room, calls)))
+                steady.graph = steady.graph or self._captured(launch)
                 steady.graph.replay()
             else:
                 with _preparing:
@@ -163,12 +158,11 @@ class CudaBackend(TorchBackend):
             with ThreadPoolExecutor(min(cores(), 16), "stageline-compile") as pool:
                 list(pool.map(compile_one, jobs.values()))
 
-    def _captured(self, launch: Callable[[], None], takes_room: bool) -> Any:
+    def _captured(self, launch: Callable[[], None]) -> Any:
         """Nothing that a graph allocates outlives it, so all of a device's graphs share one pool."""
         graph = torch.cuda.CUDAGraph()
         with _preparing, no_collection():  # a collection might destroy another session's graph
-            if takes_room:  # what the first run freed is of no use to the pool, nor can a capture release it
-                torch.cuda.empty_cache()
+            torch.cuda.empty_cache()  # what the first run freed is of no use to the pool, nor can a capture release it
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 launch()
