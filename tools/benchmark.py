@@ -3,7 +3,7 @@
     python tools/benchmark.py [PART ...] [--sizes tiny mini base] [--rounds 5] [--lengths HISTOGRAM] [--text WIKITEXT]
 
 Contenders have every core, pick their own best micro-batch size and layout, and then take turns. A ratio is the median
-of the rounds' own ratios. docs/performance.md describes each part. All of them take about an hour on two cores.
+of the rounds' own ratios. docs/performance.md describes each part. All of them take an estimated hour on two cores.
 """
 
 import argparse

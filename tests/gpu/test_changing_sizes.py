@@ -124,13 +124,18 @@ def test_a_few_graphs_serve_all_numbers_of_live_rows(monkeypatch):
         for length in range(3, 30, 2):
             session.run(with_lengths(length, 3))
     assert machine.counts["captures"] == captures > 0 and session.report().compiles == 1
+    assert session._shared.latest.packings
 
 
 def test_sizes_beyond_those_that_are_kept_run_with_no_graph(monkeypatch):
     monkeypatch.setattr(backend, "_MOST_KEPT", 0)
-    model, batches = sizes.model_of(["dense"]), of_shapes((2, 3), (3, 5), (3, 5), (3, 5), (2, 4), (3, 5))
-    with pretending(monkeypatch, interpret_loops=False):
-        follow(model, batches, target="cuda")
+    model, captures = sizes.model_of(["dense"]), []
+    with pretending(monkeypatch, interpret_loops=False) as machine:
+        for other in ((3, 5), (2, 4)):  # a second size that recurs would have graphs of its own
+            machine.counts.clear()
+            follow(model, of_shapes((2, 3), *[(3, 5)] * 3, *[other] * 3), target="cuda")
+            captures.append(machine.counts["captures"])
+    assert captures[0] == captures[1]
 
 
 def test_a_constant_is_uploaded_once_for_all_sizes(monkeypatch):
